@@ -1,0 +1,26 @@
+"""Where the tokens of one forward pass write and read in the pool."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+SCRATCH = 0
+"""Slot 0 and block 0 belong to no request. Padding writes there, and in a table 0 means "none"."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A token sees the start of its request's prompt, which its siblings share, and then a tail of its own.
+
+    A tile is a run of consecutive tokens of one request: the unit that reads the prompt once. Padding tokens are in
+    no tile, and padding tiles hold no token.
+    """
+
+    slot: Tensor  # [tokens]: where each token's key and value go
+    shared: Tensor  # [tokens]: how many prompt tokens it sees
+    tiles: Tensor  # [tiles, 3]: first token, number of tokens, row of `blocks`
+    tile_size: int  # the most tokens in a tile
+    blocks: Tensor  # [requests, blocks]: each prompt's blocks
+    block_size: int
+    tails: Tensor | None = None  # [tokens, span]: its own slots, then SCRATCH; None in prefill
+    tail_length: Tensor | None = None  # [tokens]

@@ -1,0 +1,91 @@
+"""The rotary embedding and the write to the pool, in one Triton launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _rotated(heads: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """The vectors that `heads` [heads, 1] points to, rotated; `cos` and `sin` point to the token's row."""
+    dim = tl.arange(0, mask.shape[1])[None, :]
+    low = dim < DIM // 2
+    x = tl.load(heads + dim, mask, 0.0).to(tl.float32)
+    above = tl.load(heads + DIM // 2 + dim, mask & low, 0.0).to(tl.float32)
+    below = tl.load(heads - DIM // 2 + dim, mask & ~low, 0.0).to(tl.float32)
+    c = tl.load(cos + dim, dim < DIM, 0.0).to(tl.float32)
+    s = tl.load(sin + dim, dim < DIM, 0.0).to(tl.float32)
+    return x * c + (below - above) * s
+
+
+@triton.jit
+def _store(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slot: tl.tensor,
+    query_token: tl.tensor,
+    query_head: tl.tensor,
+    key_token: tl.tensor,
+    key_head: tl.tensor,
+    value_token: tl.tensor,
+    value_head: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    H: tl.constexpr,
+    KV: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    dim, kv_head = tl.arange(0, D)[None, :], tl.arange(0, KV)[:, None]
+    mask = (kv_head < KV_HEADS) & (dim < DIM)
+    target = (tl.load(slot + token) * KV_HEADS + kv_head) * DIM + dim
+    tl.store(values + target, tl.load(value + token * value_token + kv_head * value_head + dim, mask), mask)
+    key_heads = key + token * key_token + kv_head * key_head
+    if cos is None:
+        tl.store(keys + target, tl.load(key_heads + dim, mask), mask)
+    else:
+        tl.store(keys + target, _rotated(key_heads, mask, cos + token * DIM, sin + token * DIM, DIM), mask)
+        head = tl.arange(0, H)[:, None]
+        query_mask = (head < HEADS) & (dim < DIM)
+        query_heads = query + token * query_token + head * query_head
+        rotated = _rotated(query_heads, query_mask, cos + token * DIM, sin + token * DIM, DIM)
+        tl.debug_barrier()  # in place: each thread has read an element that another one writes
+        tl.store(query_heads + dim, rotated, query_mask)
+
+
+def store(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rotary: tuple[Tensor, Tensor] | None,
+    pool: Tensor,
+    slot: Tensor,
+) -> None:
+    """See the torch version."""
+    tokens, heads, dim = query.shape
+    cos, sin = (None, None) if rotary is None else (part.contiguous() for part in rotary)
+    _store[(tokens,)](
+        query,
+        key,
+        value,
+        cos,
+        sin,
+        pool[0],
+        pool[1],
+        slot,
+        *query.stride()[:2],
+        *key.stride()[:2],
+        *value.stride()[:2],
+        HEADS=heads,
+        KV_HEADS=key.shape[1],
+        DIM=dim,
+        H=triton.next_power_of_2(heads),
+        KV=triton.next_power_of_2(key.shape[1]),
+        D=triton.next_power_of_2(dim),
+    )
