@@ -1,0 +1,72 @@
+"""Beam search of a fixed width, by the rule of HF `generate`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from decodelab.decoding.beam import best_extensions, check_widths
+from decodelab.decoding.greedy import Greedy
+from decodelab.engine import checks
+from decodelab.engine.rows import Rows
+from decodelab.engine.strategy import Bounds, Branches, Strategy
+
+
+@dataclass(frozen=True)
+class BeamHF(Strategy):
+    """A finished beam's place is refilled, and the `num_beams` best finished hypotheses form a pool.
+
+    A hypothesis of t tokens scores its total / t ** length_penalty. Once the pool is full, the search stops:
+    at once if `early_stopping` is True; if False, when the best running beam, scored at its present length, does
+    not beat the pool's worst; if "never", when it could not at any length.
+    """
+
+    num_beams: int = 4
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    num_return_sequences: int = 1
+
+    capturable = True
+
+    def __post_init__(self) -> None:
+        check_widths(self.num_beams, self.num_return_sequences)
+        checks.finite("length_penalty", self.length_penalty)
+        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
+            raise ValueError(f'early_stopping must be True, False or "never", not {self.early_stopping!r}')
+
+    def bounds(self, max_new_tokens: int) -> Bounds:
+        return Bounds(rows=self.num_beams, outputs=self.num_return_sequences)
+
+    def request_state(self) -> Mapping[str, Tensor]:
+        return {"pool": torch.full((self.num_beams,), -math.inf)}
+
+    def step_batch(self, rows: Rows) -> Branches:
+        width, length = self.num_beams, rows.length[:, :1] + 1
+        if width == 1:  # HF hands this case to its greedy loop
+            path = Greedy().step_batch(rows)
+            return replace(path, score=self._normalised(path.score, length).where(path.finished, path.score))
+
+        # With this many candidates, `width` are left to run on even if every beam's every EOS is among them.
+        total, parent, token = best_extensions(rows, (1 + rows.eos_token_ids.shape[-1]) * width)
+        ends = rows.ends(parent, token)
+        finished = ends & (torch.arange(total.shape[1], device=total.device) < width)
+        running = total.masked_fill(ends | ((~ends).cumsum(1) > width), -math.inf)
+
+        score = self._normalised(total, length).masked_fill(~finished, -math.inf)
+        pool = torch.cat([rows.request_state["pool"], score], 1).topk(width).values
+        worst = pool[:, -1:]  # -inf until the pool is full
+        if self.early_stopping is True:
+            done = worst > -math.inf
+        else:
+            longest = self.early_stopping == "never" and self.length_penalty > 0
+            horizon = rows.max_new_tokens[:, None] if longest else length
+            done = self._normalised(running.amax(1, keepdim=True), horizon) <= worst
+
+        score = score.where(finished, running.masked_fill(done, -math.inf))
+        return Branches(parent, token, score, finished, request_state={"pool": pool})
+
+    def _normalised(self, total: Tensor, length: Tensor) -> Tensor:
+        return total / (length.double() ** self.length_penalty).float()

@@ -1,0 +1,25 @@
+"""Greedy decoding."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from decodelab.engine.rows import Rows
+from decodelab.engine.strategy import Bounds, Branches, Strategy
+
+
+@dataclass(frozen=True)
+class Greedy(Strategy):
+    """The likeliest token at every step. The score is the output's log-probability."""
+
+    capturable = True
+
+    def bounds(self, max_new_tokens: int) -> Bounds:
+        return Bounds(rows=1)
+
+    def step_batch(self, rows: Rows) -> Branches:
+        best, token = rows.process(rows.logits, inplace=True).max(-1)  # [requests, 1]
+        parent = torch.zeros_like(token)
+        score = (rows.score + rows.logprob(parent, token)).masked_fill(best.isneginf(), -math.inf)
+        return Branches(parent, token, score, finished=rows.ends(parent, token))

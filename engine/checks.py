@@ -1,0 +1,44 @@
+"""Checks on arguments, made once where they enter. Each error names the argument and what is allowed."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+
+
+def integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    allowed = f"an integer of at least {least}" if most is None else f"an integer from {least} to {most}"
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be {allowed}, not {value!r}")
+    if int(value) < least or (most is not None and int(value) > most):
+        raise ValueError(f"{name} must be {allowed}, not {value}")
+    return int(value)
+
+
+def finite(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def token_ids(name: str, value: object) -> tuple[int, ...]:
+    """One id, several (a list, a tensor) or None, as distinct ids in their order."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None:
+        return ()
+    return tuple(dict.fromkeys(integer(name, v, 0) for v in (value if isinstance(value, list | tuple) else [value])))
+
+
+def known(kind: str, names: Iterable[str], allowed: Collection[str]) -> None:
+    for name in names:
+        if name not in allowed:
+            hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(name, allowed, 1, 0.8))
+            raise TypeError(f"unknown {kind} {name!r}{hint}; supported: {', '.join(allowed)}")

@@ -1,0 +1,176 @@
+"""From a strategy's branches to the next rows: on the device, in fixed shapes, and without moving a key."""
+
+import math
+from collections.abc import Mapping
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from decodelab.engine.rows import Rows
+from decodelab.engine.strategy import KEEP, Bounds, Branches
+from decodelab.engine.table import Fate, RowTable, inherit, take
+from decodelab.kernels.layout import SCRATCH
+
+
+class Fault(Enum):
+    """Why a step failed a request, most telling first. A faulty branch is dropped, so it harms nothing else."""
+
+    LOGITS = "the model's logits hold NaN or infinity"
+    SCORE = "{strategy} gave a branch the score NaN"
+    TOKEN = "{strategy} chose a token outside the vocabulary"
+    PARENT = "{strategy} named a parent that does not exist, or gave a token to a row that is still parked"
+    CHAIN = "{strategy} hung a branch on another: both must be live, the later must add a token, within Bounds.chain"
+    LENGTH = "{strategy} went on past max_new_tokens; finish the branches that rows.ends marks"
+    ROWS = "{strategy} kept more live or parked rows than its Bounds allow"
+    NODES = "{strategy} kept more tokens than Bounds.nodes allows"
+
+
+class Record(NamedTuple):
+    """What the host learns of a step."""
+
+    counts: Tensor  # [requests, 3]: live rows, branches finished so far, tail slots in use
+    faults: Tensor  # [requests, len(Fault)]
+    links: Tensor  # [requests, branches, 3]: the parent's node, the token, the fate
+    values: Tensor  # [requests, branches, 2]: the score, the token's log-probability
+    # Tokens of the step before that hung on another branch have a log-probability only now.
+    late_nodes: Tensor | None  # [requests, width]; -1 for none
+    late_logprobs: Tensor | None
+    extras: Mapping[str, Tensor]  # each [requests, branches]
+
+
+class Space(NamedTuple):
+    """Where the requests' new rows may go."""
+
+    blocks: Tensor  # [requests, blocks]: each one's tail blocks, padded with SCRATCH
+    block_size: int
+    pool_slots: int
+    first_node: Tensor  # [requests]: the node that each one's first branch becomes
+
+
+class Forks(NamedTuple):
+    table: RowTable  # [requests, width]
+    row_state: Mapping[str, Tensor]
+    finished: Tensor  # [requests]
+    record: Record
+
+
+def fork(rows: Rows, branches: Branches, bounds: Bounds, space: Space) -> Forks:
+    table, logits, width, chain = rows._table, rows._logits, rows.width, bounds.chain
+    branches = _at_least(branches, width)
+    parent, token = branches.parent, branches.token
+    column = torch.arange(parent.shape[1], device=parent.device)
+
+    grows = token != KEEP
+    length = inherit(table.length, parent, chain, lambda before: before + grows)
+    fate, flaws = _judge(rows, branches, length, chain)
+    live, held = fate == Fate.LIVE, fate <= Fate.PARKED
+    grows &= fate != Fate.DROPPED
+
+    # Paths are zero past their end, so adding an entry appends it, and adding zero changes nothing.
+    end = length.clamp(max=table.tokens.shape[-1] - 1)[..., None]
+
+    def extended(paths: Tensor, entry: Tensor) -> Tensor:
+        return inherit(paths, parent, chain, lambda path: path.scatter_add_(2, end, entry[..., None]))
+
+    inherited = inherit(table.slots, parent, chain) * held[..., None]
+    needs_slot = live & (inherited.gather(2, end)[..., 0] == SCRATCH)
+    slot, in_use, overflow = _allocate(inherited, needs_slot, space)
+    slots = inherited.scatter_add_(2, end, slot[..., None]) if chain == 1 else extended(table.slots, slot)
+
+    node = space.first_node[:, None] + column
+    parent_node = take(torch.cat([table.node, node], 1), parent.clamp(0, width + len(column) - 1))
+    source = torch.full_like(parent, -1)
+    late_nodes = late_logprobs = None
+    if chain > 1:
+        source = source.where(parent < width, take(live.cumsum(1) - 1, (parent - width).clamp(0, len(column) - 1)))
+        late_nodes = table.node.where(rows.live & (table.source >= 0), -1)
+        late_logprobs = logits.logprob(table.source, table.tokens.gather(2, table.length[..., None])[..., 0])
+
+    order = fate.argsort(dim=1, stable=True)[:, :width]
+    score = branches.score.where(held, -math.inf)
+    grown = RowTable(extended(table.tokens, token * grows), slots, end[..., 0], fate, score, node, source)
+    row_state = {name: inherit(before, parent, chain) for name, before in rows.row_state.items()}
+
+    fates = torch.arange(Fate.DROPPED, device=fate.device)
+    live_rows, parked_rows, just_finished = (fate[..., None] == fates).sum(1).unbind(1)
+    finished = rows.finished + just_finished
+    too_many = (live_rows + finished if bounds.shrinks else live_rows) > bounds.rows
+    unsound = (rows.live[:, : bounds.rows] & ~logits.normaliser.isfinite()).any(1)
+    faults = torch.stack([unsound, *flaws.unbind(1), too_many | (parked_rows > bounds.parked), overflow], 1)
+    return Forks(
+        RowTable(*(take(values, order) for values in grown)),
+        {name: take(values, order) for name, values in {**row_state, **branches.row_state}.items()},
+        finished,
+        Record(
+            torch.stack([live_rows, finished, in_use], 1),
+            faults,
+            torch.stack([parent_node, token, fate], 2),
+            torch.stack([branches.score, logits.logprob(parent, token)], 2),
+            late_nodes,
+            late_logprobs,
+            branches.extras,
+        ),
+    )
+
+
+def _judge(rows: Rows, branches: Branches, length: Tensor, chain: int) -> tuple[Tensor, Tensor]:
+    """Each branch's fate, and [requests, 5]: whether any has each of the faults from SCORE to LENGTH."""
+    parent, token, width = branches.parent, branches.token, rows.width
+    wanted = ~branches.score.isneginf()
+    fate = torch.where(branches.finished, Fate.FINISHED, Fate.LIVE if branches.parked is None else branches.parked * 1)
+
+    parents = rows._table.fate
+    if chain > 1:
+        parents = torch.cat([parents, fate.where(wanted, Fate.DROPPED)], 1)
+    place = parent.clamp(0, parents.shape[1] - 1)
+    parent_fate = take(parents, place)
+    orphan = (place != parent) | (parent_fate > (token == KEEP))  # a live parent will do, and for KEEP a parked one
+    tangled = torch.zeros_like(wanted)
+    if chain > 1:
+        hops = inherit(torch.zeros_like(rows.length), parent, chain, lambda before: before + 1)
+        above = (place - width).clamp(min=0)
+        sound = (above < torch.arange(parent.shape[1], device=parent.device)) & (take(hops, above) < chain)
+        tangled = (parent >= width) & ~(sound & (token != KEEP) & (fate == Fate.LIVE))
+
+    stray = token != token.clamp(KEEP, rows.vocab - 1)
+    too_long = length > rows.max_new_tokens[:, None]
+    flaws = torch.stack([branches.score.isnan(), stray, orphan, tangled, too_long], 2) & wanted[..., None]
+    return fate.where(wanted & ~flaws.any(2), Fate.DROPPED), flaws.any(1)
+
+
+def _allocate(paths: Tensor, needs_slot: Tensor, space: Space) -> tuple[Tensor, Tensor, Tensor]:
+    """Give each branch that needs one the lowest slot of its request that none of `paths` reaches.
+
+    So the slots of pruned and finished branches are used again at once. Returns the slots [requests, branches],
+    SCRATCH where none is needed, how many each request then has in use, and whether it has run out.
+    """
+    own = (space.blocks[..., None] * space.block_size + torch.arange(space.block_size, device=paths.device)).flatten(1)
+    reached = paths.new_zeros(space.pool_slots, dtype=torch.bool).index_fill_(0, paths.flatten(), True)
+    real = own >= space.block_size
+    free, asked = (real & ~reached[own]).cumsum(1), needs_slot.cumsum(1)
+    slot = own.gather(1, torch.searchsorted(free, asked).clamp_(max=own.shape[1] - 1))
+    spare = free[:, -1] - asked[:, -1]
+    return slot * needs_slot, real.sum(1) - spare, spare < 0
+
+
+def _at_least(branches: Branches, count: int) -> Branches:
+    """Pad with dropped branches, so that there is one for every row."""
+    missing = count - branches.parent.shape[1]
+    if missing <= 0:
+        return branches
+
+    def padded(values: Tensor, fill: float = 0) -> Tensor:
+        return pad(values, (0, 0) * (values.ndim - 2) + (0, missing), value=fill)
+
+    return Branches(
+        padded(branches.parent),
+        padded(branches.token),
+        padded(branches.score, -math.inf),
+        padded(branches.finished),
+        parked=None if branches.parked is None else padded(branches.parked),
+        row_state={name: padded(values) for name, values in branches.row_state.items()},
+        extras={name: padded(values) for name, values in branches.extras.items()},
+    )

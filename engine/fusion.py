@@ -1,0 +1,99 @@
+"""Replacements, in the engine's copy of a model, for the modules that surround the matmuls of Llama and Qwen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from decodelab.engine.attention import Context
+from decodelab.kernels.backend import Backend
+
+_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Qwen2Moe", "Qwen3Moe")
+
+
+def fuse(module: nn.Module, backend: Backend) -> None:
+    """Replace the children of `module`, which must all be torch's or HF's own classes and free of hooks."""
+    for name, child in list(module.named_children()):
+        fuse(child, backend)
+        kind = type(child).__name__
+        if kind in (f"{family}RMSNorm" for family in _FAMILIES):
+            setattr(module, name, _Norm(child, backend))
+        elif kind in (f"{family}Attention" for family in _FAMILIES):
+            setattr(module, name, _Attention(child))
+        elif kind in (f"{family}MLP" for family in _FAMILIES) and "SiLU" in type(child.act_fn).__name__:
+            setattr(module, name, _GatedMLP(child, backend))
+
+
+def _joined(parameters: Sequence[Tensor]) -> Tensor:
+    """The parameters end to end, as one tensor that they are views of.
+
+    Their owner sees the same values and trains them as before; they are held once, and an edit shows in both.
+    """
+    first = parameters[0]
+    sizes = [len(parameter) for parameter in parameters]
+    storage, offset = first.untyped_storage().data_ptr(), first.storage_offset()
+    for parameter in parameters:
+        here = parameter.untyped_storage().data_ptr(), parameter.storage_offset()
+        if here != (storage, offset) or not parameter.is_contiguous():
+            break
+        offset += parameter.numel()
+    else:
+        return first.detach().as_strided((sum(sizes), *first.shape[1:]), first.stride())
+    with torch.inference_mode(first.is_inference()), torch.no_grad():
+        whole = torch.cat(list(parameters))
+        for parameter, view in zip(parameters, whole.split(sizes), strict=True):
+            parameter.data = view
+    return whole
+
+
+class _Projections:
+    """Several linear layers of one input, as one matmul."""
+
+    def __init__(self, *layers: nn.Linear) -> None:
+        self.sizes = [layer.out_features for layer in layers]
+        self._weight = _joined([layer.weight for layer in layers])
+        self._bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self._weight, self._bias)
+
+
+class _Norm(nn.Module):
+    def __init__(self, norm: Any, backend: Backend) -> None:
+        super().__init__()
+        self._weight, self._eps, self._backend = norm.weight.detach(), norm.variance_epsilon, backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._backend.rms_norm(x, self._weight, self._eps)
+
+
+class _GatedMLP(nn.Module):
+    def __init__(self, mlp: Any, backend: Backend) -> None:
+        super().__init__()
+        self._gate_up, self._down, self._backend = _Projections(mlp.gate_proj, mlp.up_proj), mlp.down_proj, backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._down(self._backend.silu_gate(self._gate_up(x)))
+
+
+class _Attention(nn.Module):
+    def __init__(self, attention: Any) -> None:
+        super().__init__()
+        self._qkv = _Projections(attention.q_proj, attention.k_proj, attention.v_proj)
+        self._out = attention.o_proj
+        self._norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+        self._layer, self._dim, self._scale = attention.layer_idx, attention.head_dim, attention.scaling
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], paged: Context, **_: Any
+    ) -> tuple[Tensor, None]:
+        """`hidden_states` is [1, tokens, hidden], and the rotary cosine and sine are [1, tokens, dim]."""
+        heads = self._qkv(hidden_states[0]).unflatten(1, (-1, self._dim))
+        q, k, v = heads.split([size // self._dim for size in self._qkv.sizes], 1)
+        if self._norms:
+            q, k = self._norms[0](q), self._norms[1](k)
+        cos, sin = position_embeddings
+        attended = paged.attend(self._layer, q, k, v, self._scale, (cos[0], sin[0]))
+        return self._out(attended.flatten(1))[None], None

@@ -1,0 +1,51 @@
+"""Loading a model and its tokenizer by name."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from decodelab.engine.model import check_config
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def resolve_device(device: str | torch.device | None) -> torch.device:
+    """None is the GPU if there is one."""
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = str(device).partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise ValueError(f"device must be cpu, cuda or cuda:N, not {device!r}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device {device} is not available: torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device(device)
+
+
+def resolve_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    return _DTYPES[name]
+
+
+def load_model(
+    name: str | os.PathLike[str], dtype: str | torch.dtype, device: str | torch.device | None, revision: str | None
+) -> Any:
+    dtype, device = resolve_dtype(dtype), resolve_device(device)
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision)
+    except (OSError, ValueError) as error:
+        where = "the folder holds no usable config.json" if Path(name).is_dir() else "no such folder or hub model"
+        raise OSError(f"cannot load the model {str(name)!r}: {where} ({str(error).splitlines()[0]})") from error
+    check_config(config)  # before any weights are downloaded
+    return AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype, revision=revision).to(device)
+
+
+def load_tokenizer(name: str | os.PathLike[str], revision: str | None) -> Any:
+    """None for a folder that holds no tokenizer; transformers would make up an empty one."""
+    if Path(name).is_dir() and not any([*Path(name).glob("tokenizer*"), *Path(name).glob("vocab*")]):
+        return None
+    return AutoTokenizer.from_pretrained(name, revision=revision)

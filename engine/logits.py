@@ -1,0 +1,35 @@
+"""The logits of one step's rows, read where the model left them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from decodelab.kernels.backend import Backend
+
+
+@dataclass(frozen=True)
+class Logits:
+    backend: Backend
+    packed: Tensor  # [rows of the forward pass, vocab], in the model's dtype
+    index: Tensor  # [..., rows]: each row's line in `packed`
+    normaliser: Tensor  # [..., rows]
+
+    @classmethod
+    def of(cls, backend: Backend, packed: Tensor, index: Tensor) -> "Logits":
+        return cls(backend, packed, index, backend.logsumexp(packed, index))
+
+    def of_request(self, request: int, rows: int) -> "Logits":
+        return replace(self, index=self.index[request, :rows], normaliser=self.normaliser[request, :rows])
+
+    def dense(self) -> Tensor:
+        return self.backend.shifted(self.packed, self.index, torch.zeros_like(self.normaliser))
+
+    def log_softmax(self) -> Tensor:
+        return self.backend.shifted(self.packed, self.index, self.normaliser)
+
+    def logprob(self, row: Tensor, token: Tensor) -> Tensor:
+        """Of `token` [..., n] after `row` [..., n]. Indices are clamped, since a device assert ends the process."""
+        row = row.clamp(0, self.index.shape[-1] - 1)
+        logit = self.packed[self.index.gather(-1, row), token.clamp(0, self.packed.shape[1] - 1)]
+        return logit - self.normaliser.gather(-1, row)

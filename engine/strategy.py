@@ -1,0 +1,172 @@
+"""The protocol between the engine and a decoding strategy. docs/strategies.md is its manual."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from decodelab.engine import checks
+from decodelab.engine.rows import Rows
+from decodelab.engine.table import inherit
+
+KEEP = -1
+"""As a branch's token: carry the parent row over as it is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """The most that one request can need. It is admitted on these, and fails if its strategy passes them."""
+
+    rows: int
+    """Rows scored in one step."""
+    outputs: int = 1
+    """How many finished branches the result holds: those with the best scores."""
+    parked: int = 0
+    """Rows held without being scored."""
+    chain: int = 1
+    """Tokens that one step may add to a path, by hanging branches on each other."""
+    nodes: int | None = None
+    """Distinct scored tokens on the paths of all rows at once. The default, rows that share nothing, always holds."""
+    shrinks: bool = False
+    """Whether each finished branch gives up a row for good, which frees its share of the batch and the pool."""
+
+    def __post_init__(self) -> None:
+        for name, least in ("rows", 1), ("outputs", 1), ("parked", 0), ("chain", 1):
+            checks.integer(f"Bounds.{name}", getattr(self, name), least)
+        if self.nodes is not None:
+            checks.integer("Bounds.nodes", self.nodes, 0)
+        checks.boolean("Bounds.shrinks", self.shrinks)
+
+
+@dataclass(frozen=True)
+class Branches:
+    """What comes next. Tensors are [branches] from `step`, and [requests, branches] from `step_batch`.
+
+    Naming a parent twice forks it; leaving it out prunes it. Branches that neither finish nor park are the next
+    step's scored rows, in this order, and a request ends when there are none.
+    """
+
+    parent: Tensor
+    """A row; or `rows.width + i` for branch i, an earlier one, which gives a tree to score in one pass."""
+    token: Tensor
+    """The token to append, or KEEP."""
+    score: Tensor
+    """The next step's `rows.score`, or what an output is ranked by. A branch that scores -inf is dropped."""
+    finished: Tensor
+    parked: Tensor | None = field(default=None, kw_only=True)
+    """Rows to hold without scoring them. A later KEEP branch that is not parked takes one up."""
+    row_state: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
+    """New values, one for each branch. What is left out is inherited from the parent."""
+    request_state: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
+    """New values. What is left out stays."""
+    extras: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
+    """A number for each branch; a finished one shows it in `Output.extras`."""
+
+
+class Strategy:
+    """A decoding algorithm: it owns its width, its finishing and its ranking, and never sees the cache.
+
+    Write a frozen dataclass with `bounds`, and either `step` or `step_batch`.
+    """
+
+    capturable: ClassVar[bool] = False
+    """True promises that `step_batch` has fixed shapes, asks the host nothing and has no side effects."""
+
+    def __init_subclass__(cls) -> None:
+        if "step" in vars(cls) and "step_batch" not in vars(cls) and cls.step_batch is not Strategy.step_batch:
+            raise TypeError(f"{cls.__name__}.step would never run, since it inherits a step_batch; override that")
+
+    def bounds(self, max_new_tokens: int) -> Bounds:
+        raise NotImplementedError(f"{type(self).__name__} must define bounds(max_new_tokens)")
+
+    def row_state(self) -> Mapping[str, Tensor]:
+        """The first row's state, which follows forks. Its shapes and dtypes hold for every row."""
+        return {}
+
+    def request_state(self) -> Mapping[str, Tensor]:
+        """A request's state at its start. Its shapes and dtypes hold for every step."""
+        return {}
+
+    def step(self, rows: Rows) -> Branches:
+        """One step of one request."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(rows) or step_batch(rows)")
+
+    def step_batch(self, rows: Rows) -> Branches:
+        """One step of all the running requests that have this strategy."""
+        each = [checked(self, self.step(one), one) for one in rows.unbind()]
+        return _stack(each, rows)
+
+
+def checked(strategy: Strategy, branches: Branches, rows: Rows) -> Branches:
+    """Refuse wrong types and shapes. Wrong values are found on the device, in forks.py."""
+    name = type(strategy).__name__
+    if not isinstance(branches, Branches):
+        raise TypeError(f"{name} must return Branches from its step, not {type(branches).__name__}")
+    lead = tuple(rows.score.shape[:-1])
+    count = branches.parent.shape[-1] if isinstance(branches.parent, Tensor) and branches.parent.ndim else 1
+
+    def tensor(label: str, value: object, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} gave a {type(value).__name__} as Branches.{label}; it must be a tensor")
+        if value.shape != shape:
+            raise ValueError(f"{name} gave Branches.{label} the shape {list(value.shape)}, not {list(shape)}")
+        if dtype is not None and value.numel() and not torch.can_cast(value.dtype, dtype):
+            raise TypeError(f"{name} gave Branches.{label} as {value.dtype}; it must be {dtype}")
+        return value.to(rows.score.device, dtype)
+
+    def state(label: str, new: Mapping[str, Tensor], old: Mapping[str, Tensor], front: tuple[int, ...]) -> dict:
+        checks.known(f"{name}.{label}() entry", new, old)
+        return {
+            k: tensor(f"{label}[{k!r}]", v, front + old[k].shape[len(front) :], old[k].dtype) for k, v in new.items()
+        }
+
+    shape = (*lead, count)
+    return Branches(
+        tensor("parent", branches.parent, shape, torch.int64),
+        tensor("token", branches.token, shape, torch.int64),
+        tensor("score", branches.score, shape, torch.float32),
+        tensor("finished", branches.finished, shape, torch.bool),
+        parked=None if branches.parked is None else tensor("parked", branches.parked, shape, torch.bool),
+        row_state=state("row_state", branches.row_state, rows.row_state, shape),
+        request_state=state("request_state", branches.request_state, rows.request_state, lead),
+        extras={k: tensor(f"extras[{k!r}]", v, shape, None) for k, v in branches.extras.items()},
+    )
+
+
+def _stack(each: Sequence[Branches], rows: Rows) -> Branches:
+    """The branches of single requests as one batch, padded with dropped ones."""
+
+    def padded(tensors: list[Tensor], fill: float = 0) -> Tensor:
+        return pad_sequence(tensors, batch_first=True, padding_value=fill)
+
+    # A single request numbers its branches from its own width, and the batch from the padded one.
+    held = (rows.live | rows.parked).sum(-1, keepdim=True)
+    parent = padded([one.parent for one in each])
+    parent = torch.where(parent < held, parent, parent - held + rows.width)
+
+    inherited = {name: inherit(before, parent, rows._chain) for name, before in rows.row_state.items()}
+    # An extra may be given only in the steps that finish something, so a request without it gets zeros.
+    extras = {name: value for one in each for name, value in one.extras.items()}
+    return Branches(
+        parent,
+        padded([one.token for one in each]),
+        padded([one.score for one in each], -math.inf),
+        padded([one.finished for one in each]),
+        parked=padded([torch.zeros_like(one.finished) if one.parked is None else one.parked for one in each]),
+        row_state={
+            name: padded([one.row_state.get(name, before[i, : len(one.parent)]) for i, one in enumerate(each)])
+            for name, before in inherited.items()
+        },
+        request_state={
+            name: torch.stack([one.request_state.get(name, before[i]) for i, one in enumerate(each)])
+            for name, before in rows.request_state.items()
+        },
+        extras={
+            name: padded([one.extras.get(name, like.new_zeros(len(one.parent))) for one in each])
+            for name, like in extras.items()
+        },
+    )

@@ -1,0 +1,82 @@
+"""The rows of all running requests, as the device holds them."""
+
+import math
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Fate(IntEnum):
+    """What became of a branch. A request's rows are sorted by it."""
+
+    LIVE = 0
+    PARKED = 1
+    FINISHED = 2
+    DROPPED = 3
+
+
+class RowTable(NamedTuple):
+    """One entry for each row: [capacity] for the whole engine, or [requests, width] for one step.
+
+    A path starts with the prompt's last token, so a request's first step is a step like any other. Past its end,
+    `tokens` and `slots` are zero. Row 0 of the engine's table is never live, and pads every batch.
+    """
+
+    tokens: Tensor  # [..., span]
+    slots: Tensor  # [..., span]: where the path's keys are; a parked row's last token may have none yet
+    length: Tensor  # generated tokens: the index of the path's last entry
+    fate: Tensor
+    score: Tensor  # -inf unless live or parked
+    node: Tensor  # the path's end in the request's tree; -1 is the prompt
+    source: Tensor  # the row whose logits, in this same pass, give its last token a log-probability; else -1
+
+    @classmethod
+    def empty(cls, capacity: int, span: int, device: torch.device) -> "RowTable":
+        def filled(value: float, *shape: int) -> Tensor:
+            dtype = torch.int64 if isinstance(value, int) else torch.float32
+            return torch.full((capacity, *shape), value, dtype=dtype, device=device)
+
+        dropped = int(Fate.DROPPED)
+        return cls(
+            filled(0, span), filled(0, span), filled(0), filled(dropped), filled(-math.inf), filled(-1), filled(-1)
+        )
+
+    def narrow(self, span: int) -> "RowTable":
+        """A view with shorter paths."""
+        return self._replace(tokens=self.tokens[..., :span], slots=self.slots[..., :span])
+
+    def read(self, rows: Tensor) -> "RowTable":
+        return RowTable(*(column[rows] for column in self))
+
+    def write(self, rows: Tensor, values: "RowTable") -> None:
+        for column, value in zip(self, values, strict=True):
+            column[rows] = value
+
+    def start(self, rows: Tensor, first: Tensor, token: Tensor, slot: Tensor) -> None:
+        """Clear `rows`, then make each of `first` a live row that holds one token."""
+        self.write(rows, RowTable.empty(1, self.tokens.shape[-1], rows.device))
+        self.tokens[first, 0] = token
+        self.slots[first, 0] = slot
+        self.fate.index_fill_(0, first, Fate.LIVE)
+        self.score.index_fill_(0, first, 0.0)
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """`values` [requests, n, ...] at `index` [requests, m], as [requests, m, ...]."""
+    rest = values.shape[2:]
+    return values.gather(1, index.view(*index.shape, *[1] * len(rest)).expand(*index.shape, *rest))
+
+
+def inherit(values: Tensor, parent: Tensor, chain: int, change: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+    """Hand the rows' `values` [requests, width, ...] down to branches, applying `change` at each branch on the way.
+
+    `parent` [requests, branches] names a row or, past the width, another branch, in chains of at most `chain`.
+    """
+    width = values.shape[1]
+    result = change(take(values, parent.clamp(0, width - 1)))
+    for _ in range(chain - 1):
+        result = change(take(torch.cat([values, result], 1), parent.clamp(0, width + parent.shape[1] - 1)))
+    return result
