@@ -24,7 +24,7 @@ HONOURED = (
 )
 # HF reads these only when sampling, for an assistant, for an encoder or for its own cache, so no result here depends
 # on them.
-_WITHOUT_EFFECT = (
+WITHOUT_EFFECT = (
     "temperature",
     "top_k",
     "top_p",
@@ -47,6 +47,8 @@ _NEUTRAL: dict[str, object] = {
     "guidance_scale": 1,
     "num_beam_groups": 1,
     "cache_implementation": "dynamic",
+    "max_time": None,
+    "assistant_early_exit": None,
 }
 KNOWN = tuple(name for name in vars(GenerationConfig()) if not name.startswith("_") and name != "transformers_version")
 
@@ -67,7 +69,7 @@ def refuse_unsupported(settings: Mapping[str, Any], remedy: str) -> None:
     asked = [
         f"{name}={value!r:.60}"
         for name, value in settings.items()
-        if name not in HONOURED and name not in _WITHOUT_EFFECT and not is_off(name, value)
+        if name not in HONOURED and name not in WITHOUT_EFFECT and not is_off(name, value)
     ]
     if asked:
         raise ValueError(f"not supported: {', '.join(asked)}; {remedy}")

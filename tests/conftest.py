@@ -1,0 +1,63 @@
+import os
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
+
+import dataclasses
+import importlib.util
+
+import pytest
+from hypothesis import settings
+
+from decodelab.engine.loop import Loop
+from decodelab.kernels import backend
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and importlib.util.find_spec("triton")):
+        pytest.skip("needs a CUDA device and Triton")
+
+
+@pytest.fixture(autouse=True)
+def pool_is_checked(monkeypatch):
+    """After every step of every test the pool is sound, and after every call it is empty."""
+    launch, run = Loop._launch, Loop.run
+
+    def checked_launch(self):
+        transfers = launch(self)
+        self._workspace.blocks.check()
+        return transfers
+
+    def checked_run(self):
+        assert self._workspace.blocks.held == 0
+        run(self)
+        self._workspace.blocks.check()
+        assert self._workspace.blocks.held == 0
+
+    monkeypatch.setattr(Loop, "_launch", checked_launch)
+    monkeypatch.setattr(Loop, "run", checked_run)
+
+
+@pytest.fixture(params=["in_step", "ahead"])
+def pace(request, monkeypatch):
+    """Both ways to drive a device: step by step on torch's kernels, or padded and a step ahead of the host.
+
+    On a GPU the second is the real thing, with Triton and graphs. On a CPU it borrows torch's kernels.
+    """
+    if request.param == "in_step":
+        monkeypatch.setattr(backend, "choose", lambda device: backend.TORCH)
+    elif not torch.cuda.is_available():
+        monkeypatch.setattr(backend, "choose", lambda device: dataclasses.replace(backend.TORCH, static=True))
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def triton():
+    """The Triton kernels: compiled on a GPU, and interpreted without one."""
+    pytest.importorskip("triton", reason="Triton is not installed")
+    return backend.triton_backend()

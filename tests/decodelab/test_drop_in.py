@@ -1,0 +1,140 @@
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+import decodelab
+from decodelab import drop_in, hf_settings
+from tests.models import DEVICE, FAMILIES, VOCAB, shared, table_model, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic", "ignore:Unfeasible length")  # from HF
+
+IDS = torch.tensor([[7, 7, 7, 3, 4], [1, 2, 3, 4, 5], [7, 7, 7, 7, 9]], device=DEVICE)
+MASK = (IDS != 7).long()
+
+
+def assert_same(model, *args, **kwargs):
+    ours, theirs = decodelab.generate(model, *args, **kwargs), model.generate(*args, **kwargs)
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, torch.Tensor):
+        torch.testing.assert_close(ours, theirs)
+        return
+    torch.testing.assert_close(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.get("sequences_scores"), theirs.get("sequences_scores"), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padded_batches_get_hfs_shapes_padding_and_scores(family, seed):
+    rng = random.Random(f"{family}{seed}")
+    settings = {"max_new_tokens": rng.randint(1, 14), "eos_token_id": rng.choice([None, 0, 2, [4, 0, 11]])}
+    settings |= {"pad_token_id": rng.choice([None, 0, 7]), "return_dict_in_generate": rng.random() < 0.7}
+    if seed % 4:
+        width = rng.randint(2, 4)
+        settings |= {"num_beams": width, "num_return_sequences": rng.randint(1, width), "output_scores": seed > 1}
+        settings |= {"length_penalty": rng.choice([0.0, 1.0, 2.0]), "early_stopping": rng.choice([True, "never"])}
+    assert_same(shared(family), IDS, attention_mask=MASK, **settings)
+
+
+@pytest.mark.parametrize("num_beams", [1, 3])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_length": 9},
+        {"max_length": 9, "max_new_tokens": 12},
+        {"min_length": 11, "eos_token_id": list(range(9))},
+        {"min_length": 14, "min_new_tokens": 2, "eos_token_id": list(range(9))},
+        {"min_new_tokens": 9, "max_new_tokens": 4, "eos_token_id": 1},
+        {"forced_eos_token_id": 2, "eos_token_id": torch.tensor([2, 3]), "max_new_tokens": 5},
+        {"do_sample": False, "temperature": 0.3, "top_k": 2, "use_cache": True, "repetition_penalty": 1.0},
+        {"streamer": None, "logits_processor": [], "synced_gpus": False},
+    ],
+    ids=str,
+)
+def test_lengths_and_neutral_values_mean_what_they_do_in_hf(settings, num_beams):
+    assert_same(shared(), input_ids=IDS, attention_mask=MASK, num_beams=num_beams, **settings)
+
+
+@pytest.mark.parametrize("eos", [7, 2])
+def test_without_a_mask_pad_ids_are_padding_unless_they_are_eos(eos):
+    assert_same(shared(), IDS, pad_token_id=7, eos_token_id=eos, num_beams=2)
+
+
+def test_arguments_beat_a_given_config_which_beats_the_models():
+    model = tiny()
+    model.generation_config.update(num_beams=3, max_length=15, eos_token_id=[2, 5], bos_token_id=1)
+    model.config.eos_token_id = 4  # HF does not read this
+    config = GenerationConfig(length_penalty=2.0, max_new_tokens=6, num_return_sequences=2, num_beams=2)
+    assert_same(model)
+    assert_same(model, IDS, attention_mask=MASK)
+    assert_same(model, IDS, config, attention_mask=MASK)
+    assert_same(model, IDS, generation_config=config, attention_mask=MASK, num_beams=4, eos_token_id=None)
+
+
+def test_the_default_length_stops_at_the_context():
+    assert_same(shared("gpt2"), torch.ones(1, 250, dtype=torch.long, device=DEVICE))
+
+
+def test_too_few_continuations_are_filled_up_with_dead_rows():
+    model = table_model(3, {}, [0.5, 0.3, 0.2])
+    settings = {"num_beams": 4, "num_return_sequences": 4, "return_dict_in_generate": True, "output_scores": True}
+    output = decodelab.generate(model, IDS[1:2, :1], max_new_tokens=1, **settings)
+    assert output.sequences[:, 1].tolist() == [0, 1, 2, 0]
+    assert output.sequences_scores[3] == -1e9
+
+
+def test_a_shipped_setting_that_cannot_be_honoured_is_refused_until_cleared():
+    model = tiny()
+    model.generation_config.update(do_sample=True, temperature=0.7, repetition_penalty=1.1)
+    with pytest.raises(ValueError, match=r"do_sample=True, repetition_penalty=1\.1"):
+        decodelab.generate(model, IDS)
+    assert_same(model, IDS, do_sample=False, repetition_penalty=None)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "error", "message"),
+    [
+        ({"num_beam": 2}, TypeError, "'num_beam'.*did you mean num_beams"),
+        ({"num_beams": 0}, ValueError, "num_beams"),
+        ({"num_return_sequences": 2}, ValueError, "num_return_sequences"),
+        ({"no_repeat_ngram_size": 2}, ValueError, "no_repeat_ngram_size=2"),
+        ({"bad_words_ids": [[0]]}, ValueError, "bad_words_ids"),
+        ({"max_time": 0}, ValueError, "max_time"),
+        ({"logits_processor": [print]}, ValueError, "logits_processor"),
+        ({"position_ids": IDS}, ValueError, "position_ids"),
+        ({"output_scores": True, "return_dict_in_generate": True}, ValueError, "output_scores"),
+        ({"max_length": 5}, ValueError, "max_length=5 leaves no room"),
+        ({"max_new_tokens": 254}, ValueError, "row 0.*context of 256"),
+        ({"attention_mask": MASK.flip(1)}, ValueError, "row 0 of input_ids ends in padding"),
+        ({"attention_mask": MASK * 0}, ValueError, "row 0.*empty"),
+        ({"attention_mask": MASK[:2]}, ValueError, "attention_mask must"),
+        ({"input_ids": IDS + VOCAB}, ValueError, "outside the vocabulary"),
+        ({"input_ids": IDS[0]}, ValueError, r"\[batch, length\]"),
+        ({"input_ids": [[1]]}, TypeError, "tensor of integers"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(kwargs, error, message):
+    with pytest.raises(error, match=message):
+        decodelab.generate(shared(), **{"input_ids": IDS, **kwargs})
+
+
+def test_one_engine_serves_a_model_and_goes_with_it():
+    model = tiny()
+    decodelab.generate(model, IDS)
+    engine = weakref.ref(drop_in._engines[model])
+    random_state = torch.get_rng_state()
+    assert not decodelab.generate(model, IDS, num_beams=2).is_inference()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert drop_in._engines[model] is engine()
+    del model
+    gc.collect()
+    assert engine() is None
+
+
+def test_the_manual_lists_every_argument(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "generate.md").read_text(encoding="utf-8")
+    assert [name for name in hf_settings.HONOURED + hf_settings.WITHOUT_EFFECT if f"`{name}`" not in manual] == []

@@ -1,0 +1,81 @@
+import gc
+import random
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request
+from decodelab.engine.graphs import padded_size
+from decodelab.engine.group import Group
+from decodelab.engine.model import PagedModel
+from tests.models import FAMILIES, shared, tiny
+from tests.references import assert_matches, assert_right, hf_outputs, random_prompt
+
+
+def test_a_draining_batch_meets_few_sizes_and_little_padding():
+    sizes = {n: padded_size(n) for n in range(1, 1025)}
+    assert len(set(sizes.values())) <= 30
+    assert all(n <= size <= 1.5 * n for n, size in sizes.items())
+
+
+def ragged():
+    rng, kinds = random.Random(0), [BeamHF(4), Greedy(), BeamLegacy(3)]
+    return [Request(random_prompt(rng), kinds[i % 3], max_new_tokens=5 + i, eos_token_id=[3]) for i in range(12)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_warm_call_decodes_from_graphs_alone_and_never_stalls(family, monkeypatch):
+    model, requests, passes = shared(family), ragged(), []
+    engine, forward = Engine(model), PagedModel.__call__
+    engine.generate(requests)
+    graphs = engine.stats.graphs
+
+    monkeypatch.setattr(Group, "_step", lambda *_: pytest.fail("a step ran outside its graph"))
+    monkeypatch.setattr(PagedModel, "__call__", lambda *args, logits: passes.append(logits) or forward(*args, logits))
+    real = Group.step
+
+    def forbidding_syncs(*args):
+        torch.cuda.set_sync_debug_mode(
+            "error"
+        )  # from the first step on; waiting for an earlier step's event is allowed
+        return real(*args)
+
+    monkeypatch.setattr(Group, "step", forbidding_syncs)
+    try:
+        results = engine.generate(requests)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    assert passes == [False]  # the prefill
+    assert engine.stats.graphs == graphs > 0
+    for request, result in zip(requests, results, strict=True):
+        assert_right(model, request, result)
+
+
+@pytest.mark.gpu
+def test_a_strategy_that_breaks_its_promise_runs_without_graphs_and_says_so(caplog):
+    @dataclass(frozen=True)
+    class Peeking(Greedy):
+        def step_batch(self, rows):
+            rows.score.sum().item()
+            return super().step_batch(rows)
+
+    (result,) = Engine(shared()).generate([[1, 2]], Peeking(), max_new_tokens=9)
+    assert "Peeking runs without CUDA graphs" in caplog.text
+    assert_matches(result, hf_outputs(shared(), [1, 2], Greedy(), max_new_tokens=9))
+
+
+@pytest.mark.gpu
+def test_the_weights_are_held_once_and_closing_frees_the_rest():
+    Engine(shared()).generate(ragged())  # cuBLAS keeps a workspace for good
+    model = tiny(hidden_size=512, intermediate_size=2048, head_dim=128)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    engine = Engine(model)
+    assert torch.cuda.memory_allocated() - before < 0.1 * model.get_memory_footprint()
+    loaded = torch.cuda.memory_allocated()
+    engine.generate(ragged())
+    engine.close()
+    assert torch.cuda.memory_allocated() <= loaded

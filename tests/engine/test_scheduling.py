@@ -1,0 +1,112 @@
+import random
+
+import pytest
+
+from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request
+from decodelab.engine import runner, workspace
+from decodelab.engine.blocks import BlockPool
+from decodelab.engine.group import Group
+from decodelab.engine.model import PagedModel
+from tests.models import DEVICE, shared
+from tests.references import assert_right, random_options, random_prompt
+
+
+def mixed(count, seed=0):
+    rng, kinds = random.Random(seed), [Greedy(), BeamHF(3, num_return_sequences=2), BeamLegacy(4, 4)]
+    return [Request(random_prompt(rng), kinds[i % 3], **random_options(rng)) for i in range(count)]
+
+
+def assert_all_right(engine, requests):
+    for request, result in zip(requests, engine.generate(requests), strict=True):
+        assert_right(engine.model, request, result)
+
+
+def test_different_strategies_and_lengths_share_their_steps(pace):
+    engine = Engine(shared())
+    requests = [
+        Request([1] * 30, Greedy(), max_new_tokens=12),
+        Request([2] * 3, BeamHF(4), max_new_tokens=12),
+        Request([3], BeamLegacy(2), max_new_tokens=12),
+    ]
+    assert_all_right(engine, requests)
+    assert engine.stats.steps == 12
+    assert engine.stats.prefill_tokens == 29 + 2  # each prompt once, whatever its width
+    assert engine.stats.rows == 3 + 11 * (1 + 4 + 2)
+
+
+@pytest.mark.parametrize(("cache_tokens", "block_size"), [(125, 1), (140, 7), (256, 16)])
+def test_requests_wait_for_a_small_pool(cache_tokens, block_size, pace):
+    engine, requests = Engine(shared(), cache_tokens=cache_tokens, block_size=block_size), mixed(15)
+    assert_all_right(engine, requests)
+    assert engine.stats.steps > 20
+    assert engine.stats.peak_cache_tokens <= engine.stats.cache_tokens == cache_tokens
+
+
+def test_requests_wait_for_rows_and_a_finished_one_leaves_at_once(pace, monkeypatch):
+    monkeypatch.setitem(workspace._ROWS, DEVICE.type, 2)
+    requests = [Request([1, 2], Greedy(), max_new_tokens=n) for n in (40, 5, 5, 5, 5, 5)]
+    engine, order = Engine(shared()), []
+    engine.generate(requests, on_result=lambda result: order.append(result.id))
+    assert order == ["1", "2", "3", "4", "5", "0"]
+    assert engine.stats.steps == 40
+    assert_all_right(engine, requests)
+
+
+def test_long_prompts_go_in_chunks(pace, monkeypatch):
+    monkeypatch.setitem(runner._PREFILL_TOKENS, DEVICE.type, 11)
+    assert_all_right(Engine(shared()), mixed(6))
+
+
+def test_beams_share_their_prompt_and_reuse_dead_branches_slots(pace):
+    engine = Engine(shared(), block_size=4)
+    engine.generate([list(range(10)) * 10], BeamHF(8), max_new_tokens=100)
+    assert engine.stats.peak_cache_tokens < 100 + 8 * 100 / 2
+
+
+def test_the_pool_is_sized_to_the_work_and_grows_between_calls(pace):
+    engine = Engine(shared())
+    assert_all_right(engine, mixed(2))
+    small = engine.stats.cache_tokens
+    assert_all_right(engine, [*mixed(12), Request([1], BeamHF(6), max_new_tokens=70)])
+    assert small == 512 < engine.stats.cache_tokens
+    assert_all_right(engine, mixed(2))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize(
+    ("owner", "method", "calls"),
+    [
+        (PagedModel, "__call__", 0),
+        (PagedModel, "__call__", 2),
+        (Group, "_step", 0),
+        (Group, "step", 7),
+        (BlockPool, "fill", 9),
+        (BlockPool, "release", 1),
+    ],
+)
+def test_after_an_interrupt_every_block_is_back_and_the_engine_works(owner, method, calls, error, pace, monkeypatch):
+    engine, original, left = Engine(shared(), cache_tokens=256), getattr(owner, method), iter(range(calls))
+
+    def interrupted(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if next(left, None) is None:
+            raise error
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, interrupted)
+        with pytest.raises(error):
+            engine.generate(mixed(6))
+    engine._workspace.blocks.check()
+    assert engine._workspace.blocks.held == 0
+    assert_all_right(engine, mixed(3, seed=1))
+
+
+def test_a_call_from_inside_a_call_is_refused_and_a_second_engine_serves():
+    engine, other, inner = Engine(shared()), Engine(shared()), []
+    with pytest.raises(RuntimeError, match="second Engine"):
+        engine.generate([[1]], Greedy(), on_result=lambda _: engine.generate([[1]], Greedy()))
+    requests = mixed(4)
+    outer = engine.generate(requests, on_result=lambda _: inner.extend(other.generate(requests[1:2])))
+    for request, result in zip(requests + requests[1:2] * 4, outer + inner, strict=True):
+        assert_right(shared(), request, result)

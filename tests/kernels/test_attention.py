@@ -1,0 +1,96 @@
+"""Both versions of paged attention against a loop over tokens in float64."""
+
+import random
+
+import pytest
+import torch
+
+from decodelab.kernels.backend import TORCH
+from decodelab.kernels.layout import Layout
+from tests.models import DEVICE
+
+# The interpreter's bfloat16 arithmetic is wrong, so that dtype needs a GPU.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+SHAPES = [(64, 4, 16), (80, 3, 16), (96, 7, 5), (256, 1, 16), (128, 4, 1), (8, 2, 16)]  # head size, group, block size
+
+
+@pytest.fixture(params=["torch", "triton"])
+def kernels(request):
+    return TORCH if request.param == "torch" else request.getfixturevalue("triton")
+
+
+def scene(requests, tile_size, block_size, decoding, first_block=1):
+    """A layout of (prompt length, tokens) requests in shuffled blocks, and the slots that each token must see."""
+    rng = random.Random(0)
+    free = list(range(first_block, first_block + 700))
+    rng.shuffle(free)
+    blocks, tiles, shared, tails, seen = [], [], [], [], []
+    for request, (length, count) in enumerate(requests):
+        blocks.append([free.pop() for _ in range(-(-length // block_size))])
+        prompt = [blocks[-1][i // block_size] * block_size + i % block_size for i in range(length)]
+        tiles += [(len(shared) + i, min(tile_size, count - i), request) for i in range(0, count, tile_size)]
+        own = [free.pop() * block_size for _ in range(30)]
+        for i in range(count):
+            shared.append(length if decoding else length - count + i + 1)
+            tails.append(rng.sample(own, rng.randint(1, 12)) if decoding else [])
+            seen.append(prompt[: shared[-1]] + tails[-1])
+
+    def table(lines, width):
+        return torch.tensor([line + [0] * (width - len(line)) for line in lines], device=DEVICE)
+
+    layout = Layout(
+        slot=torch.tensor([slots[-1] for slots in seen], device=DEVICE),
+        shared=torch.tensor(shared, device=DEVICE),
+        tiles=torch.tensor([*tiles, (0, 0, 0)], device=DEVICE),
+        tile_size=tile_size,
+        blocks=table(blocks, 200),
+        block_size=block_size,
+        tails=table(tails, 17) if decoding else None,
+        tail_length=torch.tensor([len(tail) for tail in tails], device=DEVICE) if decoding else None,
+    )
+    return layout, seen
+
+
+def check(kernels, requests, dim, group, block_size, dtype, decoding, kv_heads=2, first_block=1):
+    torch.manual_seed(0)
+    tile_size = kernels.tile_size(max(count for _, count in requests), group, dim, dtype, not decoding)
+    layout, seen = scene(requests, tile_size, block_size, decoding, first_block)
+    # Every slot that nobody may read is NaN, and the query is a slice, as it is of a merged projection.
+    pool = torch.full((2, (first_block + 700) * block_size, kv_heads, dim), torch.nan, dtype=dtype, device=DEVICE)
+    used = sorted({slot for slots in seen for slot in slots})
+    pool[:, used] = torch.randn(2, len(used), kv_heads, dim, device=DEVICE).to(dtype)
+    query = torch.randn(len(seen), kv_heads * group + 3, dim, device=DEVICE).to(dtype)[:, :-3]
+
+    out = kernels.attention(layout)(query, pool[0], pool[1], dim**-0.5)
+
+    for token, slots in enumerate(seen):
+        keys, values = pool[:, slots].double().repeat_interleave(group, 2)
+        weights = (torch.einsum("hd,nhd->hn", query[token].double(), keys) * dim**-0.5).softmax(-1)
+        expected = torch.einsum("hn,nhd->hd", weights, values)
+        torch.testing.assert_close(out[token].double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dim", "group", "block_size"), SHAPES)
+def test_a_row_sees_its_prompt_and_its_own_tail(kernels, dim, group, block_size, dtype):
+    check(kernels, [(150, 5), (0, 2), (33, 19)], dim, group, block_size, dtype, decoding=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dim", "group", "block_size"), SHAPES)
+def test_a_prompt_chunk_sees_what_comes_before_it(kernels, dim, group, block_size, dtype):
+    check(kernels, [(140, 70), (1, 1), (37, 37)], dim, group, block_size, dtype, decoding=False)
+
+
+def test_many_requests_need_no_split_of_the_context(kernels):
+    check(kernels, [(70, 2)] * 17, 16, 1, 16, torch.float32, decoding=True, kv_heads=8)
+
+
+def test_a_group_may_be_larger_than_a_tile(kernels):
+    check(kernels, [(20, 3)], 16, 71, 16, torch.float32, decoding=True, kv_heads=1)
+
+
+@pytest.mark.gpu
+def test_a_pool_may_have_more_elements_than_32_bits_count(triton):
+    check(triton, [(150, 5)], 128, 4, 16, torch.bfloat16, decoding=True, first_block=2**31 // (16 * 2 * 128))

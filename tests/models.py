@@ -1,0 +1,87 @@
+"""Small models for the tests."""
+
+import functools
+
+import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM, PreTrainedTokenizerFast
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FAMILIES = ["gpt2", "llama", "qwen2", "qwen3"]
+VOCAB = 19  # so small that any EOS is likely
+
+
+def tiny_config(family="llama", **changes):
+    # A large initializer range keeps a random model from repeating one token.
+    settings = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    settings |= {"max_position_embeddings": 256, "initializer_range": 0.3}
+    settings |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    if family != "gpt2":
+        settings |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    if family.endswith("moe"):
+        settings |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    if family == "qwen2_moe":
+        settings |= {"shared_expert_intermediate_size": 16}
+    return AutoConfig.for_model(family, **settings | changes)
+
+
+def tiny(family="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their misuse
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model.to(DEVICE).eval()
+
+
+shared = functools.cache(tiny)
+"""For tests that leave the model as it is."""
+
+
+class _TableModel(LlamaForCausalLM):
+    def forward(self, input_ids, position_ids=None, attention_mask=None, logits_to_keep=0, **kwargs):
+        output = super().forward(input_ids, attention_mask=attention_mask, position_ids=position_ids, **kwargs)
+        logits = self.table[position_ids.clamp(max=len(self.table) - 1), input_ids]
+        output.logits = logits[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+        return output
+
+
+def table_model(vocab, rows, otherwise=None):
+    """A model whose next-token probabilities are `rows[position, last token]`, else `otherwise`, else uniform.
+
+    In a key, `...` stands for every token.
+    """
+    model = _TableModel(tiny_config(vocab_size=vocab))
+    table = torch.tensor(otherwise or [1 / vocab] * vocab).repeat(2 + max([0] + [p for p, _ in rows]), vocab, 1)
+    for (position, token), probabilities in rows.items():
+        table[position, token] = torch.tensor(probabilities)
+    model.register_buffer("table", table.log())
+    return model.to(DEVICE).eval()
+
+
+def scripted_model(tokens, vocab=8):
+    """After a prompt of one token, it most likely says `tokens`."""
+    return table_model(
+        vocab, {(i, ...): [0.93 if t == token else 0.01 for t in range(vocab)] for i, token in enumerate(tokens)}
+    )
+
+
+def byte_tokenizer(chat=True):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(BPE({piece: i for i, piece in enumerate(["<end>", *alphabet])}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    if chat:
+        tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[bot]"
+    return tokenizer
+
+
+def save_text_model(folder, chat=True):
+    """A tiny model that takes any text, and ends now and then."""
+    tokenizer = byte_tokenizer(chat)
+    model = tiny(vocab_size=len(tokenizer), max_position_embeddings=1024, eos_token_id=list(range(0, 250, 25)))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

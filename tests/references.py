@@ -1,0 +1,88 @@
+"""What the engine is compared with: HF `generate`, and searches written without a cache."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from decodelab import BeamHF, BeamLegacy
+from tests.models import VOCAB
+
+
+def close(value):
+    return pytest.approx(value, rel=1e-4, abs=1e-4)
+
+
+def random_prompt(rng, longest=40, vocab=VOCAB):
+    return [rng.randrange(vocab) for _ in range(rng.randint(1, longest))]
+
+
+def hf_outputs(model, prompt, strategy, eos_token_id=(), **options):
+    """(tokens, score) of each sequence that HF returns for one unpadded prompt. Greedy has no score."""
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        eos_token_id=list(eos_token_id) or None,
+        return_dict_in_generate=True,
+        output_scores=True,
+        **dataclasses.asdict(strategy),
+        **options,
+    )
+    sequences = output.sequences[:, len(prompt) :].tolist()
+    ends = [next((i + 1 for i, token in enumerate(row) if token in eos_token_id), len(row)) for row in sequences]
+    scores = output.sequences_scores.tolist() if "sequences_scores" in output else [None]
+    return [(row[:end], score) for row, end, score in zip(sequences, ends, scores, strict=True)]
+
+
+@torch.no_grad()
+def next_logprobs(model, tokens):
+    ids = torch.tensor([tokens], device=model.device)
+    positions = torch.arange(len(tokens), device=model.device)[None]
+    return model(ids, position_ids=positions, use_cache=False).logits[0, -1].double().log_softmax(-1).tolist()
+
+
+def token_logprobs(model, prompt, tokens):
+    return [next_logprobs(model, prompt + tokens[:i])[token] for i, token in enumerate(tokens)]
+
+
+def shrinking_beam(model, prompt, strategy, max_new_tokens, eos_token_id=(), min_new_tokens=0):
+    alive, frozen = [([], 0.0)], []
+    while alive:
+        extensions = [
+            ([*tokens, token], total + logprob)
+            for tokens, total in alive
+            for token, logprob in enumerate(next_logprobs(model, prompt + tokens))
+            if token not in eos_token_id or len(tokens) >= min_new_tokens
+        ]
+        kept = sorted(extensions, key=lambda beam: -beam[1])[: strategy.num_beams - len(frozen)]
+        alive = [beam for beam in kept if beam[0][-1] not in eos_token_id and len(beam[0]) < max_new_tokens]
+        frozen += [beam for beam in kept if beam not in alive]
+    return sorted(frozen, key=lambda beam: -beam[1])[: strategy.num_return_sequences]
+
+
+def assert_matches(result, expected):
+    assert result.error is None
+    assert [output.token_ids for output in result.outputs] == [tokens for tokens, _ in expected]
+    for output, (_, score) in zip(result.outputs, expected, strict=True):
+        if score is not None:
+            assert output.score == close(score)
+
+
+def assert_right(model, request, result):
+    """The result is what the request's own reference gives for it alone."""
+    reference = shrinking_beam if isinstance(request.strategy, BeamLegacy) else hf_outputs
+    assert_matches(result, reference(model, request.prompt, request.strategy, **request.options))
+
+
+def random_options(rng):
+    most = rng.randint(1, 20)
+    eos = rng.sample(range(VOCAB), rng.randint(1, 3))
+    return {"max_new_tokens": most, "min_new_tokens": rng.choice([0, 0, rng.randint(0, most)]), "eos_token_id": eos}
+
+
+def random_beam(rng):
+    width = rng.randint(2, 8)
+    penalty = rng.choice([-1.0, -0.3, 0.0, 0.6, 1.0, 2.0])
+    return BeamHF(width, penalty, rng.choice([True, False, "never"]), rng.randint(1, width))
