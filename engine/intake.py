@@ -57,7 +57,7 @@ class Intake:
         jobs = []
         for index, (id, request) in enumerate(zip(ids, requests, strict=True)):
             own = Options(**{**options, **request.options})
-            self._check_token_options(own)
+            own.check_ids(self.model.vocab)
             chosen = _checked_strategy(strategy if request.strategy is None else request.strategy)
             bounds = chosen.bounds(own.max_new_tokens)
             if not isinstance(bounds, Bounds):
@@ -71,11 +71,6 @@ class Intake:
             job.error = job.error or self._fault(job)
             jobs.append(job)
         return jobs
-
-    def _check_token_options(self, options: Options) -> None:
-        for name in ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id"):
-            for token in checks.token_ids(name, getattr(options, name)):
-                checks.integer(name, token, 0, self.model.vocab - 1)
 
     def _encode(self, prompt: Any) -> list[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt

@@ -51,6 +51,11 @@ class Options:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
 
+    def check_ids(self, vocab: int) -> None:
+        for name in ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id"):
+            for token in checks.token_ids(name, getattr(self, name)):
+                checks.integer(name, token, 0, vocab - 1)
+
     @property
     def eos(self) -> tuple[int, ...]:
         """The ids that end this request."""

@@ -42,6 +42,8 @@ shared = functools.cache(tiny)
 
 class _TableModel(LlamaForCausalLM):
     def forward(self, input_ids, position_ids=None, attention_mask=None, logits_to_keep=0, **kwargs):
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         output = super().forward(input_ids, attention_mask=attention_mask, position_ids=position_ids, **kwargs)
         logits = self.table[position_ids.clamp(max=len(self.table) - 1), input_ids]
         output.logits = logits[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]

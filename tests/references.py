@@ -39,8 +39,7 @@ def hf_outputs(model, prompt, strategy, eos_token_id=(), **options):
 @torch.no_grad()
 def next_logprobs(model, tokens):
     ids = torch.tensor([tokens], device=model.device)
-    positions = torch.arange(len(tokens), device=model.device)[None]
-    return model(ids, position_ids=positions, use_cache=False).logits[0, -1].double().log_softmax(-1).tolist()
+    return model(ids, use_cache=False).logits[0, -1].double().log_softmax(-1).tolist()
 
 
 def token_logprobs(model, prompt, tokens):

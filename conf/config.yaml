@@ -1,0 +1,35 @@
+defaults:
+  - _self_
+  - decoding: beam_hf
+  - model: smollm2
+  - data: examples
+  - experiment: decode
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+generation:
+  max_new_tokens: 40
+  min_new_tokens: 0
+  eos_token_id: null  # null: the model's own
+  ignore_eos: false
+  defaults: none  # or model: apply the settings that the model ships with
+
+engine:
+  cache_tokens: null  # null: sized to the work
+  block_size: 16
+
+parity:
+  limit: auto  # prompts checked against HF: a number or all; auto is 16, and 0 in a sweep
+
+seed: 0
+output_dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
+
+hydra:
+  output_subdir: null  # metrics.json holds the config
+  job:
+    name: decodelab
+  run:
+    dir: ${output_dir}
+  sweep:
+    dir: ${output_dir}
+    subdir: ${hydra.job.num}

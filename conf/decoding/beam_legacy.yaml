@@ -1,0 +1,3 @@
+_target_: decodelab.BeamLegacy
+num_beams: 4
+num_return_sequences: 1

@@ -1,0 +1,1 @@
+"""The command line and its experiments. Only this package imports Hydra."""

@@ -1,0 +1,79 @@
+"""Time, memory and the device's own limits."""
+
+import gc
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+T = TypeVar("T")
+
+
+def timed(device: torch.device, work: Callable[[], T]) -> tuple[float, T]:
+    """Wall seconds, until the device has finished too."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    result = work()
+    return now() - start, result
+
+
+class GpuMemory:
+    """The peak, from its creation on, beyond what was in use then."""
+
+    def __init__(self, device: torch.device) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        self._device, self._before = device, torch.cuda.memory_allocated(device)
+
+    @property
+    def allocated(self) -> int:
+        return torch.cuda.max_memory_allocated(self._device) - self._before
+
+    @property
+    def reserved(self) -> int:
+        """With the allocator's free lists and the graphs' scratch memory."""
+        return torch.cuda.max_memory_reserved(self._device) - self._before
+
+
+class CpuMemory(TorchDispatchMode):
+    """The peak size of the tensors made inside it. A process's size would mostly show what malloc has kept."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.allocated = self._now = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {x.untyped_storage().data_ptr() for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor)}
+        for made in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(made, Tensor) and (storage := made.untyped_storage()).data_ptr() not in given:
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
+        return result
+
+    def _count(self, size: int) -> None:
+        self._now += size
+        self.allocated = max(self.allocated, self._now)
+
+
+def device_limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """Bytes a second in a large copy, counting reads and writes, and FLOPs a second in a large matmul."""
+    side, size = (8192, 2**30) if device.type == "cuda" else (1024, 2**26)
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    source = torch.randn(size, device=device, dtype=dtype)
+    target = torch.empty_like(source)
+
+    def fastest(work: Callable[[], object]) -> float:
+        return min(timed(device, work)[0] for _ in range(8))
+
+    return 2 * source.nbytes / fastest(lambda: target.copy_(source)), 2 * side**3 / fastest(lambda: matrix @ matrix)

@@ -1,0 +1,44 @@
+"""The generation settings that a model ships with, which a run applies only when asked."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from decodelab import hf_settings
+
+# The engine takes these from the model by itself, or has no use for them.
+_IDS = ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "bos_token_id", "pad_token_id")
+_NOT_SETTINGS = (*_IDS, "decoder_start_token_id", "use_cache")
+_OVERRULED_BY = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
+
+
+def _shipped(model: Any) -> dict[str, Any]:
+    stated = hf_settings.stated(model.generation_config)
+    return {name: value for name, value in stated.items() if name not in _NOT_SETTINGS}
+
+
+def not_applied(model: Any, config: Mapping[str, Any]) -> dict[str, Any]:
+    used = {**config["generation"], **config["decoding"]}
+    return {
+        name: value
+        for name, value in _shipped(model).items()
+        if (used[name] != value if name in used else not hf_settings.is_off(name, value))
+    }
+
+
+def applied(model: Any, config: Mapping[str, Any], overridden: Collection[str]) -> dict[str, Any]:
+    """`config` with the model's settings in place of its defaults. The user's own keys win."""
+    config, shipped = dict(config), _shipped(model)
+    for section in ("generation", "decoding"):
+        taken = {k: v for k, v in shipped.items() if k in config[section] and f"{section}.{k}" not in overridden}
+        config[section] = {**config[section], **taken}
+    given = {*shipped, *(key.removeprefix("generation.") for key in overridden)}
+    left = [
+        f"{name}={value!r}"
+        for name, value in not_applied(model, config).items()
+        if name not in (*config["generation"], *config["decoding"], *hf_settings.WITHOUT_EFFECT)
+        and _OVERRULED_BY.get(name) not in given
+        and not (name in ("num_beams", "num_return_sequences", "length_penalty") and value == 1)
+    ]
+    if left:
+        raise ValueError(f"generation.defaults=model: this run cannot apply the model's {', '.join(left)}")
+    return config

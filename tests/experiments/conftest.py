@@ -1,0 +1,27 @@
+import sys
+
+import pytest
+
+from decodelab.experiments import cli
+from tests.models import save_text_model
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return save_text_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys, model_folder):
+    """Runs the command line in a fresh folder, on a tiny model. Returns the status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        flags, overrides = [a for a in arguments if a.startswith("-")], [a for a in arguments if not a.startswith("-")]
+        monkeypatch.setattr(sys, "argv", ["run.py", *flags, f"model.name={model_folder}", "output_dir=out", *overrides])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run

@@ -1,0 +1,193 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import GenerationConfig
+
+from decodelab import BeamHF, Engine
+from decodelab.experiments.folder import FORMAT_VERSION, RunFolder, read_metrics
+from tests import faults
+from tests.models import save_text_model
+
+SHORT = "generation.max_new_tokens=8", "data.limit=3"
+
+
+def outputs(name="out/outputs.jsonl"):
+    return [json.loads(line) for line in Path(name).read_text(encoding="utf-8").splitlines()]
+
+
+def metrics(folder="out"):
+    return read_metrics(Path(folder, "metrics.json"))
+
+
+def test_the_main_job_writes_three_files_and_proves_its_results(command, model_folder):
+    status, printed = command("decoding=beam_hf", "decoding.num_return_sequences=2", "generation.max_new_tokens=10")
+    assert status == 0
+    assert "12 of 12 equal to HF generate" in printed
+    assert "x batched HF" in printed
+    assert sorted(map(str, Path().rglob("*"))) == ["out", "out/metrics.json", "out/outputs.jsonl", "out/report.html"]
+
+    lines = outputs()
+    chats = [[{"role": "user", "content": line["prompt"]}] for line in lines]
+    results = Engine.from_pretrained(model_folder).generate(chats, BeamHF(4, num_return_sequences=2), max_new_tokens=10)
+    assert lines[0]["prompt"] == "What is the capital of Australia?"
+    for line, result in zip(lines, results, strict=True):
+        assert (line["id"], line["error"]) == (result.id, None)
+        assert [(o["token_ids"], o["text"]) for o in line["outputs"]] == [(o.token_ids, o.text) for o in result.outputs]
+    assert metrics()["config"]["decoding"]["num_return_sequences"] == 2
+    assert {"torch", "transformers"} <= set(metrics()["versions"])
+
+
+@pytest.mark.parametrize("plant", [faults.wrong_length_penalty, faults.shifted_position])
+def test_a_planted_fault_fails_the_run(command, plant, monkeypatch):
+    plant(monkeypatch)
+    status, printed = command(*SHORT)
+    assert status == 1
+    assert "3 FAULTS" in printed
+    assert metrics()["parity"]["fault"] == len(outputs()) == 3
+    assert "HF gives:" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_the_shrinking_beam_is_shown_as_a_difference(command):
+    status, printed = command("decoding=beam_legacy", "decoding.num_return_sequences=4", "parity.limit=all")
+    assert status == 0
+    assert "HF's nearest strategy" in printed
+    assert metrics()["parity"]["different"] > 0
+    assert metrics()["speed"] is None
+
+
+def test_a_sweep_has_a_folder_for_each_job_and_no_reference(command):
+    assert command("-m", "decoding=greedy,beam_legacy", *SHORT)[0] == 0
+    assert [(metrics(f"out/{job}")["strategy"][:6], metrics(f"out/{job}")["parity"]) for job in (0, 1)] == [
+        ("Greedy", None),
+        ("BeamLe", None),
+    ]
+
+
+def test_a_strategy_in_the_current_folder_runs(command):
+    shutil.copy(Path(__file__).parents[1] / "strategies.py", "my_strategies.py")
+    arguments = "decoding=greedy", "decoding._target_=my_strategies.ShrinkingBeam", "+decoding.num_beams=2"
+    assert command(*arguments, *SHORT)[0] == 0
+    assert metrics()["strategy"] == "ShrinkingBeam(num_beams=2)"
+
+
+def test_bad_prompts_fail_alone_and_text_stays_text(command):
+    prompts = ["<script>alert(1)</script> {{ 7 * 7 }} ${x} \x1b[2J", "", "long " * 300, "\ud800", "fine"]
+    Path("in.jsonl").write_text("".join(json.dumps({"text": prompt}) + "\n" for prompt in prompts))
+    status, printed = command("data.path=in.jsonl", "generation.max_new_tokens=4")
+    assert status == 0
+    assert [line["prompt"] for line in outputs()] == prompts
+    assert [bool(line["error"]) for line in outputs()] == [False, True, True, True, False]
+    assert "prompt 1 failed: the prompt is empty" in printed
+    assert "\x1b[2J" not in printed
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;alert(1)&lt;/script&gt; {{ 7 * 7 }} ${x}" in page
+    assert "<script" not in page
+
+
+def test_a_run_in_which_every_prompt_fails_is_a_failure(command):
+    status, printed = command("engine.cache_tokens=16")
+    assert status == 1
+    assert "the whole pool holds 16" in printed
+
+
+def test_a_model_without_a_chat_template_gets_the_raw_text(command):
+    save_text_model("plain", chat=False)
+    assert command("model.name=plain", *SHORT)[0] == 0
+    assert not metrics()["chat_template"]
+    assert metrics()["engine"]["prefill_tokens"] == sum(len(line["prompt"]) - 1 for line in outputs())
+
+
+def test_shipped_settings_are_listed_and_applied_only_on_request(command, model_folder):
+    shutil.copytree(model_folder, "shipping")
+    GenerationConfig(num_beams=3, length_penalty=2.0, max_new_tokens=5).save_pretrained("shipping")
+    run = "model.name=shipping", "data.limit=1", "parity.limit=0"
+    assert "num_beams=3" in command(*run)[1]
+    assert metrics()["model_settings_not_applied"] == {"num_beams": 3, "length_penalty": 2.0, "max_new_tokens": 5}
+
+    command(*run, "generation.defaults=model", "decoding.length_penalty=0.5", "output_dir=applied")
+    assert metrics("applied")["strategy"] == repr(BeamHF(3, 0.5))
+    assert metrics("applied")["model_settings_not_applied"] == {"length_penalty": 2.0}
+
+    GenerationConfig(repetition_penalty=1.2).save_pretrained("shipping")
+    status, printed = command(*run, "generation.defaults=model", "output_dir=refused")
+    assert status == 2
+    assert "cannot apply the model's repetition_penalty=1.2" in printed
+
+
+def test_an_interrupt_keeps_what_had_finished(command, monkeypatch):
+    add = RunFolder.add
+
+    def interrupted(self, line):
+        add(self, line)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "add", interrupted)
+        assert command(*SHORT)[0] == 130
+    (kept,) = outputs("out/outputs.jsonl.partial")
+    assert command(*SHORT, "decoding=greedy")[0] == 2
+    assert command(*SHORT)[0] == 0
+    assert kept in outputs()
+
+
+def test_a_different_run_never_overwrites_a_folder(command):
+    command(*SHORT, "parity.limit=0")
+    before = outputs()
+    for change in ("decoding.num_beams=2", "data.limit=2"):
+        status, printed = command(*SHORT, change)
+        assert status == 2
+        assert "holds the files of a different run" in printed
+    assert outputs() == before
+    assert command(*SHORT, "parity.limit=1")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("data.path=absent.txt", "no such file: absent.txt"),
+        ("data.path=.", "is a folder"),
+        ("data.limit=0", "data.limit must be an integer of at least 1"),
+        ("decoding.num_beams=0", "num_beams must be an integer of at least 1"),
+        ("decoding.num_return_sequences=5", "num_return_sequences (5) must be at most num_beams (4)"),
+        ("decoding.num_beam=2", "num_beam"),
+        ("+decoding.top_k=2", "top_k"),
+        ("decoding._target_=nowhere.Thing", "nowhere"),
+        ("+generation.top_k=2", "unknown option 'top_k'"),
+        ("generation.eos_token_id=999", "eos_token_id must be an integer from 0 to 256"),
+        ("generation.defaults=hf", "none or model"),
+        ("+model.nam=x", "did you mean name"),
+        ("+colour=red", "no use for colour"),
+        ("model.dtype=int8", "dtype must be one of"),
+        ("model.name=./no/such/folder", "cannot load the model './no/such/folder'"),
+        ("parity.limit=some", "parity.limit must be"),
+        ("seed=${nothing}", "nothing"),
+    ],
+)
+def test_a_wrong_option_gets_one_message_and_no_traceback(command, argument, message):
+    status, printed = command(argument)
+    assert status != 0
+    assert message in printed
+    assert "Traceback" not in printed
+    assert not list(Path().glob("out/*"))
+
+
+def shape(value):
+    """The keys of nested records."""
+    if isinstance(value, list):
+        return {key for item in value for key in shape(item)}
+    return {(k, *key) for k, v in value.items() for key in {(), *shape(v)}} if isinstance(value, dict) else set()
+
+
+def test_a_folder_of_format_1_opens_and_new_runs_keep_its_fields(command):
+    sample = Path(__file__).parents[1] / "samples" / "run_format_1"
+    old = metrics(sample)
+    assert (old["format_version"], old["parity"]["equal"]) == (1, 2)
+    command(*SHORT)
+    assert shape(outputs(sample / "outputs.jsonl")) <= shape(outputs())
+    assert {key for key in shape(old) if key[0] not in ("finish_reasons", "versions")} <= shape(metrics())
+
+    Path("newer.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(ValueError, match="upgrade"):
+        read_metrics(Path("newer.json"))

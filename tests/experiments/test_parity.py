@@ -1,0 +1,91 @@
+import dataclasses
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from decodelab import BeamHF, BeamLegacy, Engine, Greedy
+from decodelab.engine.request import Options
+from decodelab.experiments.parity import Parity
+from tests import faults
+from tests.models import shared, table_model, tiny
+from tests.references import random_prompt
+
+OPTIONS = Options(max_new_tokens=12, min_new_tokens=2, eos_token_id=(2, 5, 9))
+
+
+def checks(model, strategy, options=OPTIONS, prompts=None, reference=None):
+    rng = random.Random(0)
+    prompts = prompts or [random_prompt(rng) for _ in range(10)]
+    results = Engine(model).generate(prompts, strategy, **dataclasses.asdict(options) | {"trace": True})
+    return [Parity(reference or model, strategy, options).check(result) for result in results]
+
+
+def verdicts(*args, **kwargs):
+    return Counter(check.verdict for check in checks(*args, **kwargs))
+
+
+@pytest.mark.parametrize("strategy", [Greedy(), BeamHF(1), BeamHF(4, 2.0, "never", 3)], ids=repr)
+def test_a_sound_engine_is_equal_whatever_the_model_ships(strategy):
+    model = tiny()
+    model.generation_config.update(do_sample=True, repetition_penalty=3.0, num_beams=2, eos_token_id=1)
+    assert verdicts(model, strategy) == {"equal": 10}
+    assert model.generation_config.repetition_penalty == 3.0
+
+
+def test_hfs_dead_duplicates_are_no_difference():
+    model = table_model(3, {(0, ...): [0.6, 0.4, 0.0]})
+    assert verdicts(model, BeamHF(4, num_return_sequences=4), Options(1), [[0]]) == {"equal": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("plant", "strategy", "reason"),
+    [
+        (faults.wrong_length_penalty, BeamHF(3), "HF's rule gives"),
+        (faults.shifted_position, BeamHF(3), "HF's forward pass gives"),
+        (faults.shifted_position, Greedy(), "HF's forward pass gives"),
+        (faults.shifted_position, BeamLegacy(3), "HF's forward pass gives"),
+        (faults.missed_ban, BeamHF(3), "which hypotheses finish"),
+        (faults.hasty_stop, BeamHF(3, 2.0, "never"), "when to stop"),
+        (faults.second_best, Greedy(), "which tokens go on"),
+    ],
+)
+def test_a_planted_fault_is_a_fault(plant, strategy, reason, dtype, monkeypatch):
+    plant(monkeypatch)
+    found = checks(tiny().to(dtype), strategy)
+    assert any(check.verdict == "fault" and reason in check.reason for check in found)
+    assert dtype != torch.float32 or all(check.verdict != "near_tie" for check in found)
+
+
+@pytest.mark.parametrize(("gap", "verdict"), [(2e-6, "near_tie"), (2e-5, "near_tie"), (3e-4, "fault")])
+@pytest.mark.parametrize(
+    ("strategy", "first", "eos", "what"),
+    [
+        (Greedy(), lambda d: [0.05, 0.4, 0.4 - d, 0.15 + d], (), "which tokens go on"),
+        (BeamHF(2, num_return_sequences=2), lambda d: [0.5, 0.2, 0.2 - d, 0.1 + d], (), "which tokens go on"),
+        (BeamHF(2, num_return_sequences=2), lambda d: [0.5, 0.2, 0.2 - d, 0.1 + d], (1,), "which hypotheses finish"),
+        (BeamHF(2), lambda d: [0.05, 0.4, 0.4 - d, 0.15 + d], (), "the final ranking"),
+    ],
+)
+def test_only_a_margin_within_rounding_is_excused(strategy, first, eos, what, gap, verdict):
+    """The engine's model and the reference agree on token 1, and put token 2 just below and just above it."""
+    ours, theirs = (table_model(4, {(0, ...): first(d / 2)}, [0.001, 0.002, 0.003, 0.994]) for d in (gap, -gap))
+    (check,) = checks(ours, strategy, Options(2, eos_token_id=eos), [[0]], reference=theirs)
+    assert check.verdict == verdict
+    assert what in check.reason
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("strategy", [Greedy(), BeamHF(4, num_return_sequences=2)], ids=repr)
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
+def test_half_precision_differs_only_in_near_ties(family, strategy, dtype):
+    found = verdicts(tiny(family).to(dtype), strategy)
+    assert found["equal"] + found["near_tie"] == 10
+    assert found["equal"] >= 5
+
+
+def test_a_strategy_that_hf_lacks_may_differ_from_its_nearest():
+    assert Parity(shared(), BeamLegacy(4, 2), OPTIONS).reference == BeamHF(4, 0.0, num_return_sequences=2)
+    assert set(verdicts(shared(), BeamLegacy(4, 4))) == {"equal", "different"}

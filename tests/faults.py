@@ -1,0 +1,45 @@
+"""Faults to plant in the engine, which a parity check must find."""
+
+import dataclasses
+import math
+
+from decodelab import BeamHF, Greedy
+from decodelab.engine.model import PagedModel
+from decodelab.engine.processors import Rules
+
+
+def wrong_length_penalty(monkeypatch):
+    """The length counts one token too many."""
+    normalised = BeamHF._normalised
+    monkeypatch.setattr(BeamHF, "_normalised", lambda self, total, length: normalised(self, total, length + 1))
+
+
+def shifted_position(monkeypatch):
+    """Generated tokens stand one place too far from the prompt."""
+    forward = PagedModel.__call__
+
+    def shifted(self, tokens, positions, layout, pool, logits):
+        return forward(self, tokens, positions + int(logits), layout, pool, logits)
+
+    monkeypatch.setattr(PagedModel, "__call__", shifted)
+
+
+def missed_ban(monkeypatch):
+    monkeypatch.setattr(Rules, "process", lambda self, scores, length, inplace: scores)
+
+
+def hasty_stop(monkeypatch):
+    step = BeamHF.step_batch
+    monkeypatch.setattr(
+        BeamHF, "step_batch", lambda self, rows: step(dataclasses.replace(self, early_stopping=True), rows)
+    )
+
+
+def second_best(monkeypatch):
+    step = Greedy.step_batch
+
+    def without_the_best(self, rows):
+        rows.logits.scatter_(-1, rows.logits.argmax(-1, keepdim=True), -math.inf)
+        return step(self, rows)
+
+    monkeypatch.setattr(Greedy, "step_batch", without_the_best)
