@@ -45,6 +45,8 @@ def _joined(parameters: Sequence[Tensor]) -> Tensor:
         whole = torch.cat(list(parameters))
         for parameter, view in zip(parameters, whole.split(sizes), strict=True):
             parameter.data = view
+    if whole.is_cuda:
+        torch.cuda.empty_cache()  # or the allocator keeps the old copies, each too small for the next join
     return whole
 
 

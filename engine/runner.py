@@ -12,7 +12,7 @@ from decodelab.engine.table import Fate
 from decodelab.engine.workspace import Workspace, span_for
 from decodelab.kernels.layout import Layout
 
-_PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}  # in one pass, which bounds the activations
+_PREFILL_TOKENS = {"cuda": 4096, "cpu": 1024}  # in one pass, which bounds the activations
 
 
 class _Chunk(NamedTuple):

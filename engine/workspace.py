@@ -34,7 +34,7 @@ def size_for(jobs: Sequence[Job], device: torch.device, most_blocks: int) -> Siz
     rows = max(*widths, min(power_of_two(sum(widths)), _ROWS[device.type]))
     largest = sorted((job.most_blocks for job in jobs), reverse=True)[: rows // min(widths)]
     blocks = sum(largest)
-    grain = max(32, power_of_two(blocks) // 16)
+    grain = max(32, power_of_two(blocks) // 32)
     return Size(min(-(-blocks // grain) * grain, most_blocks), rows, span_for(jobs))
 
 

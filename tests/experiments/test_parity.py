@@ -65,7 +65,7 @@ def test_a_planted_fault_is_a_fault(plant, strategy, reason, dtype, monkeypatch)
     [
         (Greedy(), lambda d: [0.05, 0.4, 0.4 - d, 0.15 + d], (), "which tokens go on"),
         (BeamHF(2, num_return_sequences=2), lambda d: [0.5, 0.2, 0.2 - d, 0.1 + d], (), "which tokens go on"),
-        (BeamHF(2, num_return_sequences=2), lambda d: [0.5, 0.2, 0.2 - d, 0.1 + d], (1,), "which hypotheses finish"),
+        (BeamHF(2, 0.0, False, 2), lambda d: [0.5, 0.2, 0.2 - d, 0.1 + d], (1,), "which hypotheses finish"),
         (BeamHF(2), lambda d: [0.05, 0.4, 0.4 - d, 0.15 + d], (), "the final ranking"),
     ],
 )
