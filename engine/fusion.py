@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from decodelab.engine.attention import Context
 from decodelab.kernels.backend import Backend
+from decodelab.kernels.linear import linear
 
 _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Qwen2Moe", "Qwen3Moe")
 
@@ -16,14 +16,17 @@ _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Qwen2Moe", "Qwen3Moe")
 def fuse(module: nn.Module, backend: Backend) -> None:
     """Replace the children of `module`, which must all be torch's or HF's own classes and free of hooks."""
     for name, child in list(module.named_children()):
-        fuse(child, backend)
         kind = type(child).__name__
-        if kind in (f"{family}RMSNorm" for family in _FAMILIES):
+        if type(child) is nn.Linear:
+            setattr(module, name, _Projections(child))
+        elif kind in (f"{family}RMSNorm" for family in _FAMILIES):
             setattr(module, name, _Norm(child, backend))
         elif kind in (f"{family}Attention" for family in _FAMILIES):
-            setattr(module, name, _Attention(child))
+            setattr(module, name, _Attention(child, backend))
         elif kind in (f"{family}MLP" for family in _FAMILIES) and "SiLU" in type(child.act_fn).__name__:
             setattr(module, name, _GatedMLP(child, backend))
+        else:
+            fuse(child, backend)
 
 
 def _joined(parameters: Sequence[Tensor]) -> Tensor:
@@ -32,6 +35,8 @@ def _joined(parameters: Sequence[Tensor]) -> Tensor:
     Their owner sees the same values and trains them as before; they are held once, and an edit shows in both.
     """
     first = parameters[0]
+    if len(parameters) == 1:
+        return first.detach()
     sizes = [len(parameter) for parameter in parameters]
     storage, offset = first.untyped_storage().data_ptr(), first.storage_offset()
     for parameter in parameters:
@@ -50,15 +55,16 @@ def _joined(parameters: Sequence[Tensor]) -> Tensor:
     return whole
 
 
-class _Projections:
-    """Several linear layers of one input, as one matmul."""
+class _Projections(nn.Module):
+    """One or more linear layers of one input, as one matmul."""
 
     def __init__(self, *layers: nn.Linear) -> None:
+        super().__init__()
         self.sizes = [layer.out_features for layer in layers]
         self._weight = _joined([layer.weight for layer in layers])
         self._bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers])
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return linear(x, self._weight, self._bias)
 
 
@@ -74,18 +80,21 @@ class _Norm(nn.Module):
 class _GatedMLP(nn.Module):
     def __init__(self, mlp: Any, backend: Backend) -> None:
         super().__init__()
-        self._gate_up, self._down, self._backend = _Projections(mlp.gate_proj, mlp.up_proj), mlp.down_proj, backend
+        self._gate_up, self._down = _Projections(mlp.gate_proj, mlp.up_proj), _Projections(mlp.down_proj)
+        self._backend = backend
 
     def forward(self, x: Tensor) -> Tensor:
         return self._down(self._backend.silu_gate(self._gate_up(x)))
 
 
 class _Attention(nn.Module):
-    def __init__(self, attention: Any) -> None:
+    def __init__(self, attention: Any, backend: Backend) -> None:
         super().__init__()
         self._qkv = _Projections(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out = attention.o_proj
-        self._norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+        self._out = _Projections(attention.o_proj)
+        self._norms = [
+            _Norm(getattr(attention, name), backend) for name in ("q_norm", "k_norm") if hasattr(attention, name)
+        ]
         self._layer, self._dim, self._scale = attention.layer_idx, attention.head_dim, attention.scaling
 
     def forward(

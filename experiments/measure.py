@@ -33,16 +33,17 @@ class GpuMemory:
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-        self._device, self._before = device, torch.cuda.memory_allocated(device)
+        self._device = device
+        self._allocated, self._reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
 
     @property
     def allocated(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device) - self._before
+        return torch.cuda.max_memory_allocated(self._device) - self._allocated
 
     @property
     def reserved(self) -> int:
         """With the allocator's free lists and the graphs' scratch memory."""
-        return torch.cuda.max_memory_reserved(self._device) - self._before
+        return torch.cuda.max_memory_reserved(self._device) - self._reserved
 
 
 class CpuMemory(TorchDispatchMode):

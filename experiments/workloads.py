@@ -69,6 +69,7 @@ def random_model(size: str, device: torch.device) -> Any:
     """Llama's shapes in bfloat16, with random weights and no EOS."""
     shape = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
     config = LlamaConfig(**shape, **SIZES[size], bos_token_id=None, eos_token_id=None)
+    torch.cuda.empty_cache()  # or the weights would pin the large blocks that an earlier workload left
     torch.manual_seed(0)
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

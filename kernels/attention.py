@@ -42,9 +42,11 @@ class Attention:
         out = query.new_zeros(query.shape)
         with sdpa_kernel(_BACKENDS):
             for tokens, slots, visible in self._buckets:
-                q, k, v = _take(query, tokens), _take(keys, slots), _take(values, slots)
-                attended = scaled_dot_product_attention(q, k, v, visible[:, None], scale=scale, enable_gqa=True)
-                out[tokens] = attended.transpose(1, 2)
+                # The query heads of a KV head become rows of one matrix, so its keys are read once.
+                q = _take(query, tokens).reshape(len(tokens), keys.shape[1], -1, query.shape[2])
+                mask = visible.repeat(1, query.shape[1] // keys.shape[1], 1)[:, None]
+                attended = scaled_dot_product_attention(q, _take(keys, slots), _take(values, slots), mask, scale=scale)
+                out[tokens] = attended.reshape(len(tokens), query.shape[1], -1, query.shape[2]).transpose(1, 2)
         return out
 
 

@@ -56,6 +56,10 @@ def test_the_triton_kernels_give_hfs_results(family, triton, monkeypatch):
     assert_equals_hf(Engine(shared(family)), longest=20, new=4)
 
 
+def test_a_model_on_the_cpu_runs_there_on_any_machine():
+    assert_equals_hf(Engine(tiny("qwen2").cpu()))
+
+
 def test_longrope_stops_at_its_original_length():
     factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     engine = Engine(tiny(**rope("longrope", factor=4.0, original_max_position_embeddings=64, **factors)))

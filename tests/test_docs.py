@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import decodelab
+from decodelab.engine.request import OPTION_NAMES
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if "```python" in text))
+def test_the_examples_run_without_a_failed_request(page):
+    names = {"__name__": __name__}
+    for example in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
+        exec(example, names)
+    values = [item for value in names.values() for item in (value if isinstance(value, list) else [value])]
+    assert {value.error for value in values if isinstance(value, decodelab.Result)} == {None}
+
+
+def test_every_public_name_and_option_is_in_the_manual():
+    manual = "\n".join(PAGES.values())
+    assert [name for name in (*decodelab.__all__, *OPTION_NAMES) if not re.search(rf"\b{name}\b", manual)] == []
