@@ -183,7 +183,7 @@ class Attention:
             DIM=dim,
             BLOCK_SIZE=layout.block_size,
             M=m,
-            N=32 if bulky else 64,
+            N=32 if bulky else 128 if d <= 64 and m <= 64 else 64,  # narrow tiles wait on loads, not on matmuls
             D=d,
             num_warps=8 if m * d >= 128 * 128 else 4,
             num_stages=2 if bulky else 3,

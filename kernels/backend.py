@@ -1,6 +1,7 @@
 """The choice between the Triton kernels and their torch versions."""
 
 import functools
+import importlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decodelab.kernels import attention, gate, norm, softmax, store
+from decodelab.kernels.cut import Cut, Warp
+from decodelab.kernels.draw import Stream
+from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
@@ -18,46 +21,49 @@ Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 class Backend:
     """One implementation of every kernel. The torch files document the signatures."""
 
-    name: str
     static: bool  # no kernel asks the host anything, so a step can be padded, captured and run ahead of the host
     tile_size: Callable[[int, int, int, torch.dtype, bool], int]
-    attention: Callable[[Layout], Attend]
+    Attention: Callable[[Layout], Attend]
     store: Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor, Tensor], None]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     silu_gate: Callable[[Tensor], Tensor]
     logsumexp: Callable[[Tensor, Tensor], Tensor]
     shifted: Callable[[Tensor, Tensor, Tensor], Tensor]
+    bias_words: Callable[[Tensor, History, Tensor, int], None]
+    ban_ngrams: Callable[[Tensor, History, Tensor], None]
+    penalise: Callable[[Tensor, History, Tensor, bool], None]
+    force: Callable[[Tensor, Tensor], None]
+    find_cut: Callable[[Tensor, Tensor, Warp], Cut]
+    draw: Callable[[Tensor, Tensor, Cut, float, Stream], Tensor]
 
 
-TORCH = Backend(
-    name="torch",
-    static=False,
-    tile_size=attention.tile_size,
-    attention=attention.Attention,
-    store=store.store,
-    rms_norm=norm.rms_norm,
-    silu_gate=gate.silu_gate,
-    logsumexp=softmax.logsumexp,
-    shifted=softmax.shifted,
-)
+_FILES = {
+    "attention": ("tile_size", "Attention"),
+    "store": ("store",),
+    "norm": ("rms_norm",),
+    "gate": ("silu_gate",),
+    "softmax": ("logsumexp", "shifted"),
+    "words": ("bias_words",),
+    "ngrams": ("ban_ngrams",),
+    "penalties": ("penalise",),
+    "force": ("force",),
+    "cut": ("find_cut",),
+    "draw": ("draw",),
+}
+
+
+def _load(suffix: str, static: bool) -> Backend:
+    modules = {file: importlib.import_module(f"decodelab.kernels.{file}{suffix}") for file in _FILES}
+    return Backend(static, **{name: getattr(modules[file], name) for file, names in _FILES.items() for name in names})
+
+
+TORCH = _load("", static=False)
 
 
 @functools.cache
 def triton_backend() -> Backend:
     """Imports Triton, which is optional."""
-    from decodelab.kernels import attention_triton, gate_triton, norm_triton, softmax_triton, store_triton
-
-    return Backend(
-        name="triton",
-        static=True,
-        tile_size=attention_triton.tile_size,
-        attention=attention_triton.Attention,
-        store=store_triton.store,
-        rms_norm=norm_triton.rms_norm,
-        silu_gate=gate_triton.silu_gate,
-        logsumexp=softmax_triton.logsumexp,
-        shifted=softmax_triton.shifted,
-    )
+    return _load("_triton", static=True)
 
 
 def choose(device: torch.device) -> Backend:

@@ -5,19 +5,11 @@ import random
 import pytest
 import torch
 
-from decodelab.kernels.backend import TORCH
 from decodelab.kernels.layout import Layout
-from tests.models import DEVICE
+from tests.models import DEVICE, DTYPES
 
-# The interpreter's bfloat16 arithmetic is wrong, so that dtype needs a GPU.
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 SHAPES = [(64, 4, 16), (80, 3, 16), (96, 7, 5), (256, 1, 16), (128, 4, 1), (8, 2, 16)]  # head size, group, block size
-
-
-@pytest.fixture(params=["torch", "triton"])
-def kernels(request):
-    return TORCH if request.param == "torch" else request.getfixturevalue("triton")
 
 
 def scene(requests, tile_size, block_size, decoding, first_block=1):
@@ -62,7 +54,7 @@ def check(kernels, requests, dim, group, block_size, dtype, decoding, kv_heads=2
     pool[:, used] = torch.randn(2, len(used), kv_heads, dim, device=DEVICE).to(dtype)
     query = torch.randn(len(seen), kv_heads * group + 3, dim, device=DEVICE).to(dtype)[:, :-3]
 
-    out = kernels.attention(layout)(query, pool[0], pool[1], dim**-0.5)
+    out = kernels.Attention(layout)(query, pool[0], pool[1], dim**-0.5)
 
     for token, slots in enumerate(seen):
         keys, values = pool[:, slots].double().repeat_interleave(group, 2)

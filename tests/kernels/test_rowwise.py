@@ -7,11 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from decodelab.kernels.backend import TORCH
-from tests.models import DEVICE
+from tests.models import DEVICE, DTYPES
 
-pytestmark = pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-)
+pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 def randn(*shape, dtype):

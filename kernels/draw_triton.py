@@ -1,0 +1,92 @@
+"""The temperature, the cut, the noise and the draw in one Triton pass. See the torch version for the method."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from decodelab.kernels import draw as reference
+from decodelab.kernels.cut import Cut
+from decodelab.kernels.draw import Stream
+
+_CHUNK, _TILE = 2048, 256
+_MIX_1, _MIX_2, _GOLDEN = tl.constexpr(reference.MIX_1), tl.constexpr(reference.MIX_2), tl.constexpr(reference.GOLDEN)
+_INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ ((x >> 16) & 0xFFFF)) * _MIX_1
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * _MIX_2
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+@triton.jit
+def _absorb(a: tl.tensor, b: tl.tensor, word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    b = b ^ _mix(a + _GOLDEN)
+    return a ^ _mix(b + word), b
+
+
+@triton.jit
+def _gumbel(a: tl.tensor, b: tl.tensor, token: tl.tensor) -> tl.tensor:
+    bits = _mix(_mix(token + a) ^ b)
+    u = tl.minimum((((bits >> 1) & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # -log(1 - u), by its series where the subtraction would lose u's bits.
+    exponential = tl.where(u < 2.0**-5, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
+    return -tl.log(exponential)
+
+
+@triton.jit(do_not_specialize=["purpose"])
+def _draw_in_chunks(
+    scores: tl.tensor,
+    rows: tl.tensor,
+    peaks: tl.tensor,
+    floors: tl.tensor,
+    lasts: tl.tensor,
+    seeds: tl.tensor,
+    positions: tl.tensor,
+    lanes: tl.tensor,
+    purpose: tl.tensor,
+    best: tl.tensor,
+    winners: tl.tensor,
+    vocab: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    scale: tl.tensor,
+    CHUNK: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    index, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, seed = scores + tl.load(rows + index) * row_stride, tl.load(seeds + index)
+    peak, floor, last = tl.load(peaks + index), tl.load(floors + index), tl.load(lasts + index).to(tl.int32)
+    a, b = _absorb(seed.to(tl.int32), (seed >> 32).to(tl.int32), purpose)
+    a, b = _absorb(a, b, tl.load(positions + index).to(tl.int32))
+    a, b = _absorb(a, b, tl.load(lanes + index).to(tl.int32))
+    a, b = _absorb(a, b, 0)
+
+    top, winner = tl.full([N], -_INF, tl.float32), tl.full([N], -1, tl.int32)
+    token = chunk * CHUNK + tl.arange(0, N)
+    ahead = tl.load(row + token * stride, token < vocab, -_INF)
+    for offset in range(0, CHUNK, N):
+        x = ahead.to(tl.float32)
+        ahead = tl.load(row + (token + N) * stride, (token + N < vocab) & (offset + N < CHUNK), -_INF)
+        kept = (x > floor) | ((x == floor) & (token <= last))
+        if tl.max(kept.to(tl.int32)) > 0:
+            noisy = (x - peak) * scale + _gumbel(a, b, token)
+            better = kept & (noisy > top)
+            top, winner = tl.where(better, noisy, top), tl.where(better, token, winner)
+        token += N
+    place = index * tl.num_programs(1) + chunk
+    tl.store(best + place, tl.max(top))
+    tl.store(winners + place, tl.min(tl.where(top == tl.max(top), winner, vocab)))
+
+
+def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, stream: Stream) -> Tensor:
+    """See the torch version."""
+    vocab = scores.shape[1]
+    chunk = min(_CHUNK, triton.cdiv(vocab, _TILE) * _TILE)
+    grid = len(rows), triton.cdiv(vocab, chunk)
+    best, winners = scores.new_empty(grid, dtype=torch.float32), rows.new_empty(grid)
+    sizes = vocab, *scores.stride(), 1 / divisor
+    _draw_in_chunks[grid](scores, rows, *cut, *stream, best, winners, *sizes, CHUNK=chunk, N=_TILE, num_warps=1)
+    return winners.gather(1, best.argmax(1, keepdim=True))[:, 0]
