@@ -14,12 +14,15 @@ if not (Path(__file__).parent / "engine").is_dir():
 from decodelab.decoding.beam_hf import BeamHF
 from decodelab.decoding.beam_legacy import BeamLegacy
 from decodelab.decoding.greedy import Greedy
+from decodelab.decoding.sampling import Sampling
 from decodelab.drop_in import generate
+from decodelab.engine.callbacks import Processor
 from decodelab.engine.engine import Engine
 from decodelab.engine.request import Request
-from decodelab.engine.result import Output, Result, Stats, Trace
+from decodelab.engine.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
 from decodelab.engine.rows import Rows
 from decodelab.engine.strategy import KEEP, Bounds, Branches, Strategy
+from decodelab.kernels.cut import Warp
 
 __version__ = "0.1.0"
 
@@ -30,13 +33,19 @@ __all__ = [
     "Bounds",
     "Branches",
     "Engine",
+    "Event",
     "Greedy",
     "Output",
+    "Processor",
     "Request",
+    "RequestStats",
     "Result",
     "Rows",
+    "Sampling",
     "Stats",
     "Strategy",
+    "TokenDetails",
     "Trace",
+    "Warp",
     "generate",
 ]

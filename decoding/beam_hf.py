@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from decodelab.decoding.beam import best_extensions, check_widths
 from decodelab.decoding.greedy import Greedy
+from decodelab.decoding.sampling import Sampling
 from decodelab.engine import checks
 from decodelab.engine.rows import Rows
 from decodelab.engine.strategy import Bounds, Branches, Strategy
@@ -22,35 +23,50 @@ class BeamHF(Strategy):
     A hypothesis of t tokens scores its total / t ** length_penalty. Once the pool is full, the search stops:
     at once if `early_stopping` is True; if False, when the best running beam, scored at its present length, does
     not beat the pool's worst; if "never", when it could not at any length.
+
+    With `sampling`, it is HF's beam sampling: each step's candidates are drawn without replacement from the softmax
+    of the totals, to which the warped log-probabilities were added.
     """
 
     num_beams: int = 4
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     num_return_sequences: int = 1
-
-    capturable = True
+    sampling: Sampling | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_widths(self.num_beams, self.num_return_sequences)
         checks.finite("length_penalty", self.length_penalty)
         if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
             raise ValueError(f'early_stopping must be True, False or "never", not {self.early_stopping!r}')
+        if self.sampling is not None and not (isinstance(self.sampling, Sampling) and self.sampling.n == 1):
+            raise ValueError(f"sampling must be None or a Sampling with n=1, not {self.sampling!r}")
+
+    @property
+    def capturable(self) -> bool:
+        return self.sampling is None or self.sampling.capturable
+
+    def split_seed(self) -> tuple[Self, int | None]:
+        if self.sampling is None:
+            return self, None
+        sampling, seed = self.sampling.split_seed()
+        return replace(self, sampling=sampling), seed
 
     def bounds(self, max_new_tokens: int) -> Bounds:
-        return Bounds(rows=self.num_beams, outputs=self.num_return_sequences)
+        if abs(self.length_penalty) * math.log10(max_new_tokens) > 30:
+            raise ValueError(f"length_penalty={self.length_penalty} overflows float32 at {max_new_tokens} tokens")
+        return Bounds(rows=self.num_beams, outputs=self.num_return_sequences, lockstep=True)
 
     def request_state(self) -> Mapping[str, Tensor]:
         return {"pool": torch.full((self.num_beams,), -math.inf)}
 
     def step_batch(self, rows: Rows) -> Branches:
         width, length = self.num_beams, rows.length[:, :1] + 1
-        if width == 1:  # HF hands this case to its greedy loop
-            path = Greedy().step_batch(rows)
+        if width == 1:  # HF hands this case to its greedy and sampling loop
+            path = (self.sampling or Greedy()).step_batch(rows)
             return replace(path, score=self._normalised(path.score, length).where(path.finished, path.score))
 
-        # With this many candidates, `width` are left to run on even if every beam's every EOS is among them.
-        total, parent, token = best_extensions(rows, (1 + rows.eos_token_ids.shape[-1]) * width)
+        total, parent, token = self._candidates(rows)
         ends = rows.ends(parent, token)
         finished = ends & (torch.arange(total.shape[1], device=total.device) < width)
         running = total.masked_fill(ends | ((~ends).cumsum(1) > width), -math.inf)
@@ -67,6 +83,19 @@ class BeamHF(Strategy):
 
         score = score.where(finished, running.masked_fill(done, -math.inf))
         return Branches(parent, token, score, finished, request_state={"pool": pool})
+
+    def _candidates(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """Totals, parents and tokens, best first: enough to leave `num_beams` if each beam's every EOS is there."""
+        each = 1 + rows.stop_token_ids.shape[-1]
+        if self.sampling is None:
+            return best_extensions(rows, each * self.num_beams)
+
+        logprobs = rows.process(rows.log_softmax(), inplace=True)
+        warped = self.sampling.warped(rows, logprobs, keep=each)
+        noisy, parent, token = rows.best(warped + rows.gumbel(), each * self.num_beams)
+        total = rows.score.gather(1, parent) + warped.flatten(1).gather(1, parent * rows.vocab + token)
+        total, order = total.masked_fill(noisy.isneginf(), -math.inf).sort(descending=True, stable=True)
+        return total, parent.gather(1, order), token.gather(1, order)
 
     def _normalised(self, total: Tensor, length: Tensor) -> Tensor:
         return total / (length.double() ** self.length_penalty).float()

@@ -16,7 +16,7 @@ class Greedy(Strategy):
     capturable = True
 
     def bounds(self, max_new_tokens: int) -> Bounds:
-        return Bounds(rows=1)
+        return Bounds(rows=1, lanes=True)
 
     def step_batch(self, rows: Rows) -> Branches:
         best, token = rows.process(rows.logits, inplace=True).max(-1)  # [requests, 1]

@@ -1,1 +1,1 @@
-"""The strategy protocol, the scheduler, the paged cache and the model runner. `decodelab` exports what is public."""
+"""The strategy protocol, the scheduler, the paged cache, the model runner and logit processing."""

@@ -17,7 +17,7 @@ class Context:
     def __init__(self, backend: Backend, pool: Tensor, layout: Layout) -> None:
         self.layers_served = 0
         self._backend, self._pool, self._slot = backend, pool, layout.slot
-        self._attend = backend.attention(layout)
+        self._attend = backend.Attention(layout)
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, rotary: tuple[Tensor, Tensor] | None = None

@@ -23,6 +23,23 @@ def finite(name: str, value: object) -> float:
     return float(value)
 
 
+def positive(name: str, value: object) -> float:
+    if (number := finite(name, value)) <= 0:
+        raise ValueError(f"{name} must be above 0, not {value}")
+    return number
+
+
+def within(name: str, value: object, least: float, most: float) -> float:
+    if not least <= (number := finite(name, value)) <= most:
+        raise ValueError(f"{name} must be from {least:g} to {most:g}, not {value}")
+    return number
+
+
+def seed(value: object) -> int:
+    """It must fit 63 bits, with room for a sample's index."""
+    return integer("seed", value, 0, 2**63 - 2**32)
+
+
 def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")

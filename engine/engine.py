@@ -3,23 +3,28 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Self
 
 import torch
 
-from decodelab.engine import checks
-from decodelab.engine.intake import Intake, model_options
+from decodelab.engine import checks, scoring
+from decodelab.engine.call import Call
+from decodelab.engine.intake import Intake
 from decodelab.engine.job import Job
 from decodelab.engine.loading import load_model, load_tokenizer
 from decodelab.engine.loop import Loop
 from decodelab.engine.model import PagedModel
-from decodelab.engine.request import Prompt, Request, checked_options
-from decodelab.engine.result import Result, Stats
+from decodelab.engine.prompts import encode, listed
+from decodelab.engine.request import Prompt, Request
+from decodelab.engine.result import Event, Result, Stats
 from decodelab.engine.strategy import Strategy
-from decodelab.engine.tree import Tree
+from decodelab.engine.tape import Tape
 from decodelab.engine.workspace import Size, Workspace, affordable_blocks, size_for
+
+Prompts = Iterable[Prompt | Request] | str | Request
 
 logger = logging.getLogger("decodelab")
 
@@ -40,13 +45,20 @@ class Engine:
             raise TypeError(f"tokenizer must be a transformers tokenizer or None, not {tokenizer!r}")
         self._model, self._tokenizer = model, tokenizer
         self._paged: PagedModel | None = PagedModel(model)
+        if self._blocks and self._blocks > (most := affordable_blocks(self._paged, self._block_size, share=1.0)):
+            raise ValueError(
+                f"cache_tokens={cache_tokens} does not fit: the free memory holds {most * self._block_size}"
+            )
         self._workspace: Workspace | None = None
-        self._lock, self._busy = threading.RLock(), False
+        self._intake = Intake(tokenizer, self._block_size)
+        self._lock = threading.Lock()
+        self._owner: int | None = None  # the thread whose call holds the lock
+        self._streaming = False  # whether that call is a stream, which may never be taken up again
+        self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._streams: weakref.WeakSet[Generator] = weakref.WeakSet()
         self.stats = Stats()
         if self._paged.device.type == "cuda" and not self._paged.backend.static:
             logger.warning("Triton is not installed, so the engine runs on torch alone, without CUDA graphs")
-        elif self._paged.device.type == "cuda" and not self._paged.stock:
-            logger.warning("%s has hooks or custom modules, so it runs without CUDA graphs", self._paged.name)
 
     @classmethod
     def from_pretrained(
@@ -78,7 +90,7 @@ class Engine:
 
     def generate(
         self,
-        prompts: Iterable[Prompt | Request] | str | Request,
+        prompts: Prompts,
         strategy: Strategy | None = None,
         *,
         seed: int | None = None,
@@ -91,29 +103,62 @@ class Engine:
         """
         if on_result is not None and not callable(on_result):
             raise TypeError(f"on_result must be a function, not {on_result!r}")
+        call = self._prepare(prompts, strategy, seed, options, False, on_result)
+        with closing(self._steps(call)) as steps:
+            for _ in steps:
+                pass
+        return [call.results[id] for id in call.jobs]
+
+    def stream(
+        self, prompts: Prompts, strategy: Strategy | None = None, *, seed: int | None = None, **options: object
+    ) -> Generator[Event, None, None]:
+        """As `generate`, but yields what is new in each output as it comes. A search's outputs come at its end.
+
+        The engine is busy until the stream is used up, closed or dropped.
+        """
+        call = self._prepare(prompts, strategy, seed, options, True, None)
+
+        def events() -> Generator[Event, None, None]:
+            with closing(self._steps(call)) as steps:
+                for _ in steps:
+                    while call.events:
+                        yield call.events.popleft()
+            yield from call.events  # the engine is free by now
+
+        self._streams.add(stream := events())
+        return stream
+
+    def abort(self, request_id: str) -> bool:
+        """End a request with an error, from any thread or between events. Returns whether it was still open."""
+        calls = [call for call in list(self._calls) if request_id in call.jobs and request_id not in call.results]
+        for call in calls:
+            call.aborted.append(call.jobs[request_id])
+        return bool(calls)
+
+    def score(self, prompts: Iterable[Prompt] | str, continuations: Iterable[Any] | str) -> list[Result]:
+        """The model's log-probabilities of given continuations: for each prompt one, or a list of them.
+
+        Each becomes an output of that prompt's result, in order. Equal prompts are computed once.
+        """
         with self._exclusive():
             paged = self._current_model()
-            defaults = {**model_options(self._model), **checked_options(options)}
-            jobs = Intake(paged, self._tokenizer, self._block_size).jobs(prompts, strategy, seed, defaults)
-            self.stats = Stats()
-            results: dict[int, Result] = {}
-
-            def finish(job: Job, tree: Tree | None) -> None:
-                failed = Result(id=job.id, prompt_ids=job.prompt, error=job.error)
-                results[job.index] = failed if tree is None else tree.result(job, self._decode)
-                if on_result is not None:
-                    on_result(results[job.index])
-
-            most_blocks = self._refuse_oversized(paged, jobs)
-            for job in jobs:
-                if job.error:
-                    finish(job, None)
-            if runnable := [job for job in jobs if not job.error]:
-                self._run(paged, runnable, most_blocks, finish)
-            return [results[job.index] for job in jobs]
+        ids = [encode(self._tokenizer, prompt) for prompt in listed("prompts", prompts)]
+        given = [
+            [encode(self._tokenizer, one, whole=False) for one in scoring.several(own)]
+            for own in listed("continuations", continuations)
+        ]
+        if len(ids) != len(given):
+            raise ValueError(f"continuations needs an entry for each of the {len(ids)} prompts, and has {len(given)}")
+        for tokens in (tokens for own in given for tokens in own if tokens):
+            for token in (min(tokens), max(tokens)):
+                checks.integer("each id in continuations", token, 0, paged.vocab - 1)
+        return scoring.score(ids, given, paged.context, lambda requests: self.generate(requests, seed=0))
 
     def close(self) -> None:
         """Free the pool and the graphs, and let go of the model."""
+        for stream in list(self._streams):
+            with suppress(ValueError):  # another thread is inside it, which is refused below
+                stream.close()
         with self._exclusive():
             self._model = self._paged = self._workspace = None
 
@@ -124,15 +169,62 @@ class Engine:
         self.close()
 
     @contextmanager
-    def _exclusive(self) -> Iterator[None]:
+    def _exclusive(self, streams: bool = False) -> Iterator[None]:
+        if self._streaming or self._owner == threading.get_ident():
+            raise RuntimeError(
+                "this engine is in the middle of a call or a stream; close the stream, or use a second Engine"
+            )
         with self._lock:
-            if self._busy:
-                raise RuntimeError("this engine is in the middle of a call; use a second Engine on the same model")
             try:
-                self._busy = True
+                self._owner, self._streaming = threading.get_ident(), streams
                 yield
             finally:
-                self._busy = False
+                self._owner, self._streaming = None, False
+
+    def _prepare(
+        self,
+        prompts: Prompts,
+        strategy: Strategy | None,
+        seed: int | None,
+        options: Mapping[str, object],
+        streams: bool,
+        on_result: Callable[[Result], object] | None,
+    ) -> Call:
+        with self._exclusive():
+            jobs = self._intake.jobs(self._model, self._current_model(), prompts, strategy, seed, options)
+        self._calls.add(call := Call(jobs, self._tokenizer, streams, on_result))
+        return call
+
+    def _steps(self, call: Call) -> Generator[None, None, None]:
+        """Run `call`, with a pause before each step. No torch mode of the engine's is left on during a pause."""
+        with self._exclusive(call.streams):
+            try:
+                # A stream may start long after it was made.
+                paged = self._paged if self._paged and not call.streams else self._current_model()
+                self.stats = Stats()
+                most_blocks = self._refuse_oversized(paged, list(call.jobs.values()))
+                for job in call.jobs.values():
+                    if job.error:
+                        call.finish(job, None)
+                if jobs := [job for job in call.jobs.values() if not job.error]:
+                    tape = Tape(jobs)
+                    with _running_on(paged.device):
+                        workspace = self._workspace_for(
+                            paged, size_for(jobs, paged.device, most_blocks, len(tape.array))
+                        )
+                        loop = Loop(workspace, jobs, tape, call, self.stats)
+                    self.stats.cache_tokens = workspace.size.blocks * self._block_size
+                    while not loop.done:
+                        yield
+                        with _running_on(paged.device):
+                            loop.advance()
+                        self.stats.graphs = len(workspace.graphs)
+            except BaseException:
+                if self._workspace is not None:
+                    self._workspace.blocks.clear()
+                raise
+            finally:
+                self._calls.discard(call)
 
     def _current_model(self) -> PagedModel:
         if self._paged is None:
@@ -156,26 +248,17 @@ class Engine:
                 )
         return most
 
-    def _run(
-        self, paged: PagedModel, jobs: Sequence[Job], most_blocks: int, finish: Callable[[Job, Tree], None]
-    ) -> None:
-        device = paged.device
-        on_device = torch.cuda.device(device if device.type == "cuda" else -1)
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False), on_device:
-            size = size_for(jobs, device, most_blocks)
-            size = size._replace(blocks=self._blocks or size.blocks)
-            if self._workspace is None or not self._workspace.serves(size):
-                size = Size(*map(max, size, self._workspace.size)) if self._workspace else size
-                self._workspace = None  # frees the old one first
-                self._workspace = Workspace(paged, size, self._block_size)
-            workspace = self._workspace
-            self.stats.cache_tokens = workspace.size.blocks * self._block_size
-            try:
-                Loop(workspace, jobs, self.stats, finish).run()
-            except BaseException:
-                workspace.blocks.clear()
-                raise
-            self.stats.graphs = len(workspace.graphs)
+    def _workspace_for(self, paged: PagedModel, size: Size) -> Workspace:
+        size = size._replace(blocks=self._blocks or size.blocks)
+        if self._workspace is None or not self._workspace.serves(size):
+            size = Size(*map(max, size, self._workspace.size)) if self._workspace else size
+            self._workspace = None  # frees the old one first
+            self._workspace = Workspace(paged, size, self._block_size)
+        return self._workspace
 
-    def _decode(self, ids: list[int]) -> str | None:
-        return None if self._tokenizer is None else self._tokenizer.decode(ids, skip_special_tokens=True)
+
+@contextmanager
+def _running_on(device: torch.device) -> Iterator[None]:
+    on_device = torch.cuda.device(device if device.type == "cuda" else -1)
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False), on_device:
+        yield

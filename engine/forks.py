@@ -39,6 +39,8 @@ class Record(NamedTuple):
     late_nodes: Tensor | None  # [requests, width]; -1 for none
     late_logprobs: Tensor | None
     extras: Mapping[str, Tensor]  # each [requests, branches]
+    details: Mapping[str, Tensor]  # each [requests, branches, ...]; see details.py
+    rows: Mapping[str, Tensor]  # each [requests, rows, vocab]; these stay on the device
 
 
 class Space(NamedTuple):
@@ -54,6 +56,7 @@ class Forks(NamedTuple):
     table: RowTable  # [requests, width]
     row_state: Mapping[str, Tensor]
     finished: Tensor  # [requests]
+    branches: Branches  # as the record has them, padded
     record: Record
 
 
@@ -91,7 +94,9 @@ def fork(rows: Rows, branches: Branches, bounds: Bounds, space: Space) -> Forks:
 
     order = fate.argsort(dim=1, stable=True)[:, :width]
     score = branches.score.where(held, -math.inf)
-    grown = RowTable(extended(table.tokens, token * grows), slots, end[..., 0], fate, score, node, source)
+    grown = RowTable(
+        extended(table.tokens, token * grows), slots, end[..., 0], fate, score, node, column.expand_as(node), source
+    )
     row_state = {name: inherit(before, parent, chain) for name, before in rows.row_state.items()}
 
     fates = torch.arange(Fate.DROPPED, device=fate.device)
@@ -104,6 +109,7 @@ def fork(rows: Rows, branches: Branches, bounds: Bounds, space: Space) -> Forks:
         RowTable(*(take(values, order) for values in grown)),
         {name: take(values, order) for name, values in {**row_state, **branches.row_state}.items()},
         finished,
+        branches,
         Record(
             torch.stack([live_rows, finished, in_use], 1),
             faults,
@@ -112,6 +118,8 @@ def fork(rows: Rows, branches: Branches, bounds: Bounds, space: Space) -> Forks:
             late_nodes,
             late_logprobs,
             branches.extras,
+            details={},
+            rows={},
         ),
     )
 

@@ -7,36 +7,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decodelab.engine import processors
+from decodelab.engine import details
 from decodelab.engine.forks import Record, Space, fork
 from decodelab.engine.graphs import Tensors, padded_size, power_of_two, upload
 from decodelab.engine.job import Job
 from decodelab.engine.logits import Logits
+from decodelab.engine.processors import Rules
 from decodelab.engine.rows import Rows
 from decodelab.engine.runner import pad_lines
-from decodelab.engine.strategy import checked
+from decodelab.engine.strategy import checked, identity
+from decodelab.engine.tape import Tape
 from decodelab.engine.workspace import Workspace, span_for
 
 
 def group_key(job: Job) -> Hashable:
     """Equal for jobs that can share a step's tensors. A strategy with no hash is equal only to itself."""
-    try:
-        hash(job.strategy)
-    except TypeError:
-        return id(job.strategy), replace(job.bounds, nodes=None)
-    return job.strategy, replace(job.bounds, nodes=None)
+    strategy = identity(job.strategy) or id(job.strategy)
+    options = job.options
+    shown = options.logprobs, options.logprobs_of, options.output_scores, options.output_logits
+    return strategy, replace(job.bounds, nodes=None), max(1, len(options.stop_ids)), options.calls_python, shown
 
 
 class Group:
-    def __init__(self, workspace: Workspace, jobs: Sequence[Job]) -> None:
-        self._workspace = workspace
+    def __init__(self, workspace: Workspace, jobs: Sequence[Job], tape: Tape) -> None:
+        self._workspace, self._example = workspace, jobs[0]
         self._strategy, self._bounds, self._key = jobs[0].strategy, jobs[0].bounds, group_key(jobs[0])
-        self._static = self._strategy.capturable and workspace.model.backend.static
+        self._static = jobs[0].capturable and workspace.model.backend.static
         self._span = span_for(jobs)
 
         # What the host tells each step, with a line for each job.
         self._line = {job: line for line, job in enumerate(jobs)}
-        self._rules = processors.tabulate(jobs)
+        self._rules, self._most_groups = tape.columns(jobs)
         self._seeds = np.array([job.seed for job in jobs])
         self._nodes = np.zeros(len(jobs), np.int64)
         # And with a line for each row of the workspace, used at a running job's first row.
@@ -82,10 +83,10 @@ class Group:
         }
         if self._static:
             arrays = {name: pad_lines(array, padded_size(len(jobs))) for name, array in arrays.items()}
-        visible = None if self._strategy.capturable else jobs
+        visible = None if self._example.capturable else jobs
         record = self._workspace.graphs.run(
             type(self._strategy).__name__,
-            (self._key, self._span) if self._static else None,
+            (self._key, self._span, *self._most_groups.values()) if self._static else None,
             lambda plan: self._step(plan, logits, visible),
             arrays,
         )
@@ -95,16 +96,22 @@ class Group:
     def _step(self, plan: Tensors, logits: Tensor, jobs: Sequence[Job] | None) -> Record:
         workspace, (row_state, request_state) = self._workspace, self._state
         table, index, first = workspace.table.narrow(self._span), plan["rows"], plan["rows"][:, 0]
+        backend, before = workspace.model.backend, table.read(index)
+        callers = jobs if jobs and self._example.options.calls_python else ()
+        scored = Logits.of(backend, logits, plan["logits"])
         rows = Rows(
             workspace.finished[first],
             plan["seed"],
             {name: values[index] for name, values in row_state.items()},
             {name: values[first] for name, values in request_state.items()},
-            table.read(index),
-            Logits.of(workspace.model.backend, logits, plan["logits"]),
-            processors.Rules(**{name: plan[name] for name in self._rules}),
-            self._bounds.chain,
+            before,
+            scored,
+            Rules(
+                backend, workspace.tape, {name: plan[name] for name in self._rules}, self._most_groups, before, callers
+            ),
+            self._bounds,
             jobs,
+            scored.dense() if details.watches(self._example) else None,
         )
         branches = checked(self._strategy, self._strategy.step_batch(rows), rows)
         space = Space(plan["blocks"], workspace.blocks.block_size, workspace.pool.shape[2], plan["first_node"])
@@ -116,4 +123,5 @@ class Group:
             row_state[name][index] = values
         for name, values in branches.request_state.items():
             request_state[name][first] = values
-        return forks.record
+        shown = details.of_branches(self._example, rows, forks.branches), details.of_rows(self._example, rows)
+        return forks.record._replace(details=shown[0], rows=shown[1])

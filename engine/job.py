@@ -1,10 +1,12 @@
 """A request inside the engine: checked, tokenised, and with what the host knows of its progress."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from decodelab.engine.blocks import Lease, blocks_for
-from decodelab.engine.request import Options, Request
+from decodelab.engine.options import Options
+from decodelab.engine.request import Request
 
 if TYPE_CHECKING:
     from decodelab.engine.strategy import Bounds, Strategy
@@ -22,6 +24,8 @@ class Job:
     seed: int
     block_size: int
     error: str | None = None
+    criteria: tuple[Callable, ...] = ()  # its stopping criteria, with the one for its stop strings
+    memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks.py keeps between steps
 
     # Given on admission. The lease holds the prompt's blocks, then the tail's.
     lease: Lease = field(default_factory=lambda: Lease(0))
@@ -34,6 +38,11 @@ class Job:
     live: int = 1
     finished: int = 0
     tail_slots: int = 1
+    idle_steps: int = 0
+
+    @property
+    def capturable(self) -> bool:
+        return self.strategy.capturable and not self.options.calls_python
 
     @property
     def width(self) -> int:

@@ -1,6 +1,8 @@
 """Loading a model and its tokenizer by name."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +43,27 @@ def load_model(
         where = "the folder holds no usable config.json" if Path(name).is_dir() else "no such folder or hub model"
         raise OSError(f"cannot load the model {str(name)!r}: {where} ({str(error).splitlines()[0]})") from error
     check_config(config)  # before any weights are downloaded
-    return AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype, revision=revision).to(device)
+    with _reading("weights", name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=dtype, revision=revision, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the model {str(name)!r} lacks weights, which would be random: {', '.join(missing):.200}")
+    return model.to(device)
 
 
 def load_tokenizer(name: str | os.PathLike[str], revision: str | None) -> Any:
     """None for a folder that holds no tokenizer; transformers would make up an empty one."""
     if Path(name).is_dir() and not any([*Path(name).glob("tokenizer*"), *Path(name).glob("vocab*")]):
         return None
-    return AutoTokenizer.from_pretrained(name, revision=revision)
+    with _reading("tokenizer", name):
+        return AutoTokenizer.from_pretrained(name, revision=revision)
+
+
+@contextmanager
+def _reading(part: str, name: str | os.PathLike[str]) -> Iterator[None]:
+    """A damaged file raises whatever its parser likes."""
+    try:
+        yield
+    except Exception as error:
+        raise OSError(f"cannot load the {part} of {str(name)!r}: {type(error).__name__}: {error}") from error

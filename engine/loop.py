@@ -1,20 +1,27 @@
 """The decoding loop: admit, launch a step, read an earlier one back."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from decodelab.engine.call import Call
 from decodelab.engine.forks import Fault, Record
 from decodelab.engine.group import Group, group_key
 from decodelab.engine.job import Job
 from decodelab.engine.result import Stats
 from decodelab.engine.runner import Runner
 from decodelab.engine.scheduler import Scheduler
-from decodelab.engine.tree import Tree
+from decodelab.engine.strategy import KEEP
+from decodelab.engine.table import Fate
+from decodelab.engine.tape import Tape
+from decodelab.engine.tree import Step, Tree
 from decodelab.engine.workspace import Workspace
+
+_IDLE_STEPS = 100
 
 
 class _Transfer:
@@ -22,12 +29,15 @@ class _Transfer:
 
     def __init__(self, jobs: Sequence[Job], record: Record) -> None:
         def send(tensor: Tensor) -> Tensor:
-            return tensor.to("cpu", non_blocking=True)
+            return (tensor.float() if tensor.is_floating_point() else tensor).to("cpu", non_blocking=True)
 
         self.jobs = jobs
-        tensors = {name: send(value) for name, value in record._asdict().items() if isinstance(value, Tensor)}
-        extras = {name: value.float() if value.is_floating_point() else value for name, value in record.extras.items()}
-        self._record = record._replace(**tensors, extras={name: send(value) for name, value in extras.items()})
+        self._record = record._replace(
+            **{name: send(value) for name, value in record._asdict().items() if isinstance(value, Tensor)},
+            extras={name: send(value) for name, value in record.extras.items()},
+            details={name: send(value) for name, value in record.details.items()},
+            rows={name: value[: len(jobs)].clone() for name, value in record.rows.items()},  # a graph reuses its own
+        )
         self._arrived = torch.cuda.current_stream().record_event() if record.counts.is_cuda else None
 
     def wait(self) -> Record:
@@ -37,12 +47,12 @@ class _Transfer:
 
 
 class Loop:
-    """One call. `deliver` gets each job, with its tree, as soon as it is done."""
+    """Runs the `jobs` of one call, and tells `call` of each one's steps and end."""
 
-    def __init__(
-        self, workspace: Workspace, jobs: Sequence[Job], stats: Stats, deliver: Callable[[Job, Tree], None]
-    ) -> None:
-        self._workspace, self._stats, self._deliver = workspace, stats, deliver
+    def __init__(self, workspace: Workspace, jobs: Sequence[Job], tape: Tape, call: Call, stats: Stats) -> None:
+        self._workspace, self._call, self._stats = workspace, call, stats
+        self._in_flight: deque[list[_Transfer]] = deque()
+        workspace.tape[: len(tape.array)].copy_(torch.from_numpy(tape.array), non_blocking=True)
         self._scheduler = Scheduler(jobs, workspace.blocks, workspace.size.rows)
         self._runner = Runner(workspace, jobs)
         self._trees: dict[Job, Tree] = defaultdict(Tree)
@@ -51,16 +61,28 @@ class Loop:
             alike[group_key(job)].append(job)
         self._group: dict[Job, Group] = {}
         for members in alike.values():
-            self._group.update(dict.fromkeys(members, Group(workspace, members)))
+            self._group.update(dict.fromkeys(members, Group(workspace, members, tape)))
 
-    def run(self) -> None:
-        in_flight: deque[list[_Transfer]] = deque()
-        while self._scheduler.waiting or self._scheduler.running:
-            self._admit()
-            in_flight.append(self._launch())
-            while len(in_flight) > self._may_run_ahead():
-                for transfer in in_flight.popleft():
-                    self._read_back(transfer.jobs, transfer.wait())
+    @property
+    def done(self) -> bool:
+        return not (self._scheduler.waiting or self._scheduler.running)
+
+    def advance(self) -> None:
+        while self._call.aborted:
+            if (job := self._call.aborted.popleft()).id not in self._call.results:
+                job.error = "the request was aborted"
+                self._end(job)
+        if self.done:
+            return
+        self._admit()
+        self._in_flight.append(self._launch())
+        while len(self._in_flight) > self._may_run_ahead():
+            for transfer in self._in_flight.popleft():
+                self._read_back(transfer.jobs, transfer.wait())
+
+    def _end(self, job: Job) -> None:
+        self._scheduler.retire(job)
+        self._call.finish(job, self._trees.pop(job, None))
 
     def _may_run_ahead(self) -> bool:
         """Whether to launch the next step before reading this one, so that the device never waits for the host.
@@ -70,7 +92,7 @@ class Loop:
         running = self._scheduler.running
         return (
             self._workspace.model.backend.static
-            and all(job.strategy.capturable for job in running)
+            and all(job.capturable for job in running)
             and any(job.steps < job.options.max_new_tokens for job in running)
         )
 
@@ -114,13 +136,13 @@ class Loop:
             return tensor.numpy().copy()  # lets go of the pinned memory
 
         links, values = kept(record.links), kept(record.values)
-        extras = {name: kept(tensor) for name, tensor in record.extras.items()}
+        extras, details = ({name: kept(t) for name, t in part.items()} for part in (record.extras, record.details))
         faulty, counts = record.faults.any(1).tolist(), record.counts.tolist()
         for i, job in enumerate(jobs):
             if job not in self._scheduler.running:
                 continue
             tree = self._trees[job]
-            tree.append(links[i], values[i], {name: array[i] for name, array in extras.items()})
+            tree.steps.append(Step(links[i], values[i], _line(extras, i), _line(details, i), _line(record.rows, i)))
             if record.late_nodes is not None and record.late_logprobs is not None:
                 tree.amend(record.late_nodes[i].numpy(), record.late_logprobs[i].numpy())
             job.in_flight -= 1
@@ -129,8 +151,23 @@ class Loop:
                 fault = list(Fault)[record.faults[i].tolist().index(True)]
                 reason = fault.value.format(strategy=type(job.strategy).__name__)
                 job.error = f"at step {job.steps - job.in_flight}, {reason}"
+            elif job.steps > job.options.max_new_tokens:
+                _watch_for_stall(job, links[i])
+            self._call.advance(job, links[i])
             if job.error or not job.live:
-                self._scheduler.retire(job)
-                self._deliver(job, self._trees.pop(job))
+                self._end(job)
             elif job.bounds.shrinks:
                 self._scheduler.trim(job)
+
+
+def _line(arrays: Mapping[str, Any], index: int) -> dict[str, Any]:
+    return {name: array[index] for name, array in arrays.items()}
+
+
+def _watch_for_stall(job: Job, links: np.ndarray) -> None:
+    """A strategy that only carries its rows over would never end."""
+    _, token, fate = links.T
+    moved = (token != KEEP) & (fate != Fate.DROPPED) | (fate == Fate.FINISHED)
+    job.idle_steps = 0 if moved.any() else job.idle_steps + 1
+    if job.idle_steps > _IDLE_STEPS + job.width:
+        job.error = f"{type(job.strategy).__name__} added no token and finished nothing in {job.idle_steps} steps"

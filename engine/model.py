@@ -1,6 +1,8 @@
 """The engine's own view of the caller's model: the same classes and weights, with paged attention."""
 
 import copy
+import functools
+import logging
 from collections.abc import Hashable
 from typing import Any
 
@@ -43,12 +45,12 @@ def _check(model: Any) -> None:
 
 
 def _structure(model: Any) -> Hashable | None:
-    """All that the copy and its graphs depend on: the modules, and where their tensors are.
+    """All that the copy and its graphs depend on: the config, the modules' settings, and their tensors' places.
 
-    Values are left out, since nothing is derived from them. None stands for a model with hooks or with classes of
-    the user's own (an adapter, say), whose behaviour may hang on any Python state.
+    The tensors' values are left out, since nothing is derived from them. None stands for a model with hooks or with
+    classes of the user's own (an adapter, say), whose behaviour may hang on any Python state.
     """
-    parts: list[object] = []
+    parts: list[object] = [repr([item for item in vars(model.config).items() if not item[0].startswith("_")])]
     for module in model.modules():
         code = [type(module), *module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         stock = all(
@@ -56,7 +58,8 @@ def _structure(model: Any) -> Hashable | None:
         )
         if not stock or "forward" in vars(module):
             return None
-        parts.append((id(module), type(module)))
+        settings = [v for k, v in vars(module).items() if type(v) in (int, float, bool, str) and k != "training"]
+        parts.append((id(module), type(module), *settings))
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is not None:
                 if type(tensor) not in (Tensor, nn.Parameter):
@@ -77,6 +80,15 @@ def _shallow_copy(module: Any, config: Any) -> Any:
     if "config" in state:
         state["config"] = config
     return twin
+
+
+@functools.cache
+def _warn_of_custom_code(name: str) -> None:
+    logging.getLogger("decodelab").warning(
+        "%s has hooks or custom modules, so it runs without fused layers or CUDA graphs. They see all requests' "
+        "tokens packed in one row, and must treat every token alike.",
+        name,
+    )
 
 
 class PagedModel:
@@ -100,6 +112,8 @@ class PagedModel:
         self.stock = _structure(model) is not None
         if self.stock:
             fuse(self._module, self.backend)
+        else:
+            _warn_of_custom_code(self.name)
         self._structure = _structure(model)
 
     def follows(self, model: Any) -> bool:

@@ -1,70 +1,98 @@
-"""A request's rules on the device: its logit processors and its stop rules."""
+"""The logit processors and stop rules of the requests in a step. HF's order is stated here, and only here."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from decodelab.engine import callbacks
 from decodelab.engine.job import Job
-
-_NONE = -1
-
-
-class Rules(NamedTuple):
-    """The options of the requests in a step, each [...] like `Rows.finished`. None: no request uses it."""
-
-    max_new_tokens: Tensor
-    eos: Tensor  # [..., ids], padded with -1
-    min_new_tokens: Tensor | None = None
-    forced_first: Tensor | None = None  # a token, or -1
-    forced_last: Tensor | None = None
-
-    def of_request(self, request: int) -> "Rules":
-        return self._replace(**{name: value[request] for name, value in self._asdict().items() if value is not None})
-
-    def process(self, scores: Tensor, length: Tensor, inplace: bool) -> Tensor:
-        """Apply the processors, in HF's order, to `scores` [..., rows, vocab] of rows with `length` [..., rows]."""
-        if self.min_new_tokens is not None:
-            eos = self.eos[..., None, :].expand(*length.shape, -1)
-            banned = (length < self.min_new_tokens[..., None])[..., None] & (eos != _NONE)
-            scores = scores if inplace else scores.clone()
-            scores.scatter_add_(-1, eos.clamp(min=0), torch.where(banned, -math.inf, 0.0).to(scores.dtype))
-        if self.forced_first is not None:
-            scores = _force(scores, torch.where(length == 0, self.forced_first[..., None], _NONE))
-        if self.forced_last is not None:
-            last = length + 1 == self.max_new_tokens[..., None]
-            scores = _force(scores, torch.where(last, self.forced_last[..., None], _NONE))
-        return scores
-
-    def ends(self, token: Tensor, length: Tensor) -> Tensor:
-        """Whether a path of `length` [..., n] that ends in `token` [..., n] meets a stop rule."""
-        eos = (token[..., None] == self.eos[..., None, :]).any(-1) & (token != _NONE)
-        return eos | (length >= self.max_new_tokens[..., None])
+from decodelab.engine.table import Fate, RowTable
+from decodelab.engine.tape import NONE
+from decodelab.kernels.backend import Backend
+from decodelab.kernels.history import History
 
 
-def _force(scores: Tensor, token: Tensor) -> Tensor:
-    only = torch.where(torch.arange(scores.shape[-1], device=scores.device) == token[..., None], 0.0, -math.inf)
-    return torch.where(token[..., None] == _NONE, scores, only.to(scores.dtype))
+@dataclass(frozen=True)
+class Rules:
+    """Tensors here always have the [requests] axis, also for a single request."""
 
+    backend: Backend
+    tape: Tensor
+    columns: Mapping[str, Tensor]  # see tape.py
+    most_groups: Mapping[str, int]
+    table: RowTable  # [requests, width]
+    callers: Sequence[Job]  # a job for each request if they call Python, else none
 
-def tabulate(jobs: Sequence[Job]) -> dict[str, np.ndarray]:
-    """The fields of `Rules` that any of `jobs` uses, with a line for each job."""
-    options = [job.options for job in jobs]
-    ids = max(1, *(len(one.eos) for one in options))
-    columns: dict[str, list] = {
-        "max_new_tokens": [one.max_new_tokens for one in options],
-        "eos": [one.eos + (_NONE,) * (ids - len(one.eos)) for one in options],
-    }
-    optional = {
-        "min_new_tokens": [one.min_new_tokens if one.min_new_tokens and one.eos else None for one in options],
-        # HF forces a BOS only where the whole sequence so far is one token.
-        "forced_first": [job.options.forced_bos_token_id if len(job.prompt) == 1 else None for job in jobs],
-        "forced_last": [one.forced_eos_token_id for one in options],
-    }
-    for name, values in optional.items():
-        if any(value is not None for value in values):
-            columns[name] = [_NONE if value is None else value for value in values]
-    return {name: np.array(values) for name, values in columns.items()}
+    def of_request(self, request: int, width: int) -> "Rules":
+        one = slice(request, request + 1)
+        columns = {name: column[one] for name, column in self.columns.items()}
+        table = RowTable(*(column[one, :width] for column in self.table))
+        return replace(self, columns=columns, table=table, callers=self.callers[one])
+
+    @property
+    def counts(self) -> bool:
+        """Whether any request has a frequency or presence penalty."""
+        return "counts" in self.columns
+
+    @property
+    def idle(self) -> bool:
+        """Whether neither `penalise` nor `process` would change anything."""
+        return "prompt" not in self.columns and not self.callers
+
+    def penalise(self, logits: Tensor) -> None:
+        """The frequency and presence penalties, in place on the contiguous `logits` [requests, scored, vocab]."""
+        if self.counts:
+            penalties = self.columns["counts"].view(torch.float64)
+            self.backend.penalise(logits.flatten(0, 1), self._history(logits.shape[1]), penalties, False)
+
+    def process(self, scores: Tensor) -> None:
+        """The other processors, in place on the contiguous `scores` [requests, scored, vocab]."""
+        backend, columns, flat, scored = self.backend, self.columns, scores.flatten(0, 1), scores.shape[1]
+        history = self._history(scored) if "prompt" in columns else None
+
+        def words(name: str) -> None:
+            if history and name in columns:
+                backend.bias_words(flat, history, columns[name], self.most_groups[name])
+
+        def force(name: str, at: Tensor | int) -> None:
+            if name in columns:
+                backend.force(flat, columns[name][:, None].where(self.table.length[:, :scored] == at, NONE).flatten())
+
+        words("sequence_bias")
+        if history and "repetition" in columns:
+            backend.penalise(flat, history, columns["repetition"].view(torch.float64), True)
+        if history and "ngram" in columns:
+            backend.ban_ngrams(flat, history, columns["ngram"])
+        words("bad_words")
+        words("min_new_tokens")
+        for request, job in enumerate(self.callers):
+            callbacks.constrain(job, self._rows_of(request), scores[request])
+        force("forced_first", 0)
+        if "forced_last" in columns:
+            force("forced_last", columns["max_new_tokens"][:, None] - 1)
+        words("suppress_tokens")
+        words("begin_suppress_tokens")
+        for request, job in enumerate(self.callers):
+            callbacks.process(job, self._rows_of(request), scores[request])
+
+    def ends(self, parent: Tensor, token: Tensor) -> Tensor:
+        """Whether each candidate [requests, n] meets a stop rule. A negative token leaves its parent as it is."""
+        table, grows = self.table, token >= 0
+        parent = parent.clamp(0, table.length.shape[1] - 1)
+        length = table.length.gather(1, parent) + grows
+        last = token.where(grows, table.tokens.gather(2, table.length[..., None])[..., 0].gather(1, parent))
+        stopped = (last[..., None] == self.columns["stops"][:, None]).any(2)
+        for request, job in enumerate(self.callers):
+            stopped[request] |= callbacks.stops(job, self._rows_of(request), parent[request], token[request])
+        return stopped & (length > 0) | (length >= self.columns["max_new_tokens"][:, None])
+
+    def _rows_of(self, request: int) -> RowTable:
+        return RowTable(*(column[request] for column in self.table))
+
+    def _history(self, scored: int) -> History:
+        table = RowTable(*(column[:, :scored] for column in self.table))
+        request = torch.arange(len(table.fate), device=self.tape.device)[:, None].where(table.fate == Fate.LIVE, NONE)
+        generated, length = table.tokens.flatten(0, 1)[:, 1:], table.length.flatten().contiguous()
+        return History(self.tape, self.columns["prompt"], request.flatten(), generated, length)

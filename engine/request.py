@@ -1,65 +1,15 @@
 """A request as the caller states it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from decodelab.engine import checks
+from decodelab.engine.options import checked_options
 
 if TYPE_CHECKING:
     from decodelab.engine.strategy import Strategy
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids or chat messages."""
-
-
-def _token_or_none(name: str, value: object) -> int | None:
-    return None if value is None else checks.integer(name, value, 0)
-
-
-_CHECKS: dict[str, Callable[[str, object], object]] = {
-    "max_new_tokens": partial(checks.integer, least=1),
-    "min_new_tokens": partial(checks.integer, least=0),
-    "eos_token_id": checks.token_ids,
-    "ignore_eos": checks.boolean,
-    "forced_bos_token_id": _token_or_none,
-    "forced_eos_token_id": _token_or_none,
-    "trace": checks.boolean,
-}
-OPTION_NAMES = tuple(_CHECKS)
-
-
-def checked_options(options: Mapping[str, object]) -> dict[str, Any]:
-    checks.known("option", options, OPTION_NAMES)
-    return {name: _CHECKS[name](name, value) for name, value in options.items()}
-
-
-@dataclass(frozen=True)
-class Options:
-    """A request's options, with nothing left to inherit."""
-
-    max_new_tokens: int = 20
-    min_new_tokens: int = 0
-    eos_token_id: tuple[int, ...] = ()
-    ignore_eos: bool = False
-    forced_bos_token_id: int | None = None
-    forced_eos_token_id: int | None = None
-    trace: bool = False
-
-    def __post_init__(self) -> None:
-        if self.min_new_tokens > self.max_new_tokens:
-            raise ValueError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
-
-    def check_ids(self, vocab: int) -> None:
-        for name in ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id"):
-            for token in checks.token_ids(name, getattr(self, name)):
-                checks.integer(name, token, 0, vocab - 1)
-
-    @property
-    def eos(self) -> tuple[int, ...]:
-        """The ids that end this request."""
-        return () if self.ignore_eos else self.eos_token_id
 
 
 class Request:

@@ -4,14 +4,32 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenDetails:
+    """One generated token in the distribution that it came from: raw or processed, as `logprobs_of` says."""
+
+    logprob: float
+    rank: int
+    """1 for the likeliest; equal tokens share a rank."""
+    entropy: float
+    """In nats."""
+    top: list[tuple[int, float]]
+    """The likeliest tokens and their log-probabilities, best first, without banned ones."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
+    id: str
+    """`{index}_{request id}`."""
+    index: int
+    """Which sample it is; for a search, its rank from 0."""
     token_ids: list[int]
     """The generated tokens, with the EOS if one came."""
     text: str | None
-    """Without special tokens. None if the engine has no tokenizer."""
+    """Without special tokens, and cut before a stop string. None if the engine has no tokenizer."""
     score: float
     """What the strategy ranks by."""
     logprob: float
@@ -19,6 +37,8 @@ class Output:
     token_logprobs: list[float]
     finish_reason: Literal["eos", "stop", "length"]
     extras: dict[str, float] = field(default_factory=dict)
+    details: list[TokenDetails] | None = None
+    """For each token, with the option `logprobs`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,13 +56,47 @@ class Trace:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RequestStats:
+    n: int
+    """Outputs."""
+    longest: int
+    """The longest output's tokens."""
+    prompt_tokens: int
+    cached_tokens: int
+    """Prompt tokens that were in the cache already."""
+    time_to_first_token: float | None = field(compare=False)
+    """Seconds from the start of the call to the end of the request's first step; None if it never ran."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     id: str
     prompt_ids: list[int]
     outputs: list[Output] = field(default_factory=list)
-    """Best first; empty if there is an error."""
+    """In the order of their indices; empty if there is an error."""
     error: str | None = None
+    stats: RequestStats
     trace: Trace | None = None
+    scores: tuple[Tensor, ...] | None = field(default=None, compare=False, repr=False)
+    """With `output_scores`: each step's processed scores [rows, vocab], with the rows in HF's order."""
+    logits: tuple[Tensor, ...] | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """What is new in one output since its last event."""
+
+    request_id: str
+    index: int
+    text: str | None
+    token_ids: list[int]
+    finish_reason: Literal["eos", "stop", "length"] | None = None
+    """Set when this output has ended."""
+    finished: bool = False
+    """True once for each request, on its last event, which also has its `result`."""
+    error: str | None = None
+    """Why this output was pruned or, on the last event, why the request failed."""
+    result: Result | None = None
 
 
 @dataclass(kw_only=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,8 +12,13 @@ from decodelab.engine.job import Job
 from decodelab.engine.logits import Logits
 from decodelab.engine.processors import Rules
 from decodelab.engine.request import Request
-from decodelab.engine.table import Fate, RowTable
+from decodelab.engine.table import Fate, RowTable, hf_order
 from decodelab.kernels.candidates import top_candidates
+from decodelab.kernels.cut import Warp
+from decodelab.kernels.draw import Stream, gumbel
+
+if TYPE_CHECKING:
+    from decodelab.engine.strategy import Bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +40,9 @@ class Rows:
     _table: RowTable
     _logits: Logits
     _rules: Rules
-    _chain: int
+    _bounds: "Bounds"
     _jobs: Sequence[Job] | None
+    _seen: Tensor | None  # [scored, vocab]: the latest processed scores, if a request asks for them
 
     @property
     def width(self) -> int:
@@ -73,12 +80,12 @@ class Rows:
     @property
     def max_new_tokens(self) -> Tensor:
         """[]."""
-        return self._rules.max_new_tokens
+        return self._rules.columns["max_new_tokens"].view(self.finished.shape)
 
     @property
-    def eos_token_ids(self) -> Tensor:
-        """[ids], padded with -1."""
-        return self._rules.eos
+    def stop_token_ids(self) -> Tensor:
+        """[ids]: the EOS ids and other tokens that end the request, or just -1. A batch's requests have as many."""
+        return self._rules.columns["stops"].view(*self.finished.shape, -1)
 
     @property
     def request(self) -> Request:
@@ -92,12 +99,12 @@ class Rows:
 
     @cached_property
     def logits(self) -> Tensor:
-        """[scored, vocab]: the model's own, in float32."""
-        return self._logits.dense()
+        """[scored, vocab]: the model's own, in float32, less any frequency and presence penalties."""
+        return self._penalised()
 
     def log_softmax(self) -> Tensor:
         """[scored, vocab]: `logits.log_softmax(-1)` as a new tensor, in fewer passes."""
-        return self._logits.log_softmax()
+        return self._penalised().log_softmax(-1) if self._rules.counts else self._logits.log_softmax()
 
     def logprob(self, parent: Tensor, token: Tensor) -> Tensor:
         """[n]: the model's log-probability of each `token` [n] after the live row `parent` [n]."""
@@ -105,7 +112,63 @@ class Rows:
 
     def process(self, scores: Tensor, *, inplace: bool = False) -> Tensor:
         """`scores` [scored, vocab] after the request's logit processors. With `inplace`, it may be overwritten."""
-        return self._rules.process(scores, self.length[..., : scores.shape[-2]], inplace)
+        if scores.shape != (*self._logits.index.shape, self.vocab):
+            raise ValueError(f"rows.process needs scores of the shape of rows.logits, not {list(scores.shape)}")
+        if not self._rules.idle:
+            scores = scores.contiguous() if inplace else scores.clone(memory_format=torch.contiguous_format)
+            self._rules.process(scores.view(-1, *scores.shape[-2:]))
+        return self._noted(scores)
+
+    def warp(self, scores: Tensor, warp: Warp) -> Tensor:
+        """`scores` [scored, vocab] over the temperature, with -inf for what top-k, top-p and min-p cut."""
+        warped = scores / warp.divisor
+        if warp.cuts:
+            flat = scores.reshape(-1, self.vocab)
+            cut = self._logits.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)
+            warped.masked_fill_(~cut.keeps(flat).view(scores.shape), -torch.inf)
+        return self._noted(warped)
+
+    def draw(
+        self,
+        parent: Tensor,
+        scores: Tensor | None = None,
+        *,
+        warp: Warp | None = None,
+        seed: Tensor | None = None,
+        lane: Tensor | int = 0,
+        purpose: int = 0,
+    ) -> tuple[Tensor, Tensor]:
+        """A token for each `parent` [n], from the softmax of its `scores` [scored, vocab] after `warp`.
+
+        Without `scores`, from the logits after the request's processors, which saves passes. Draws are independent
+        if they differ in `seed` [n] (by default the request's), `lane` [n], `purpose` or the parent's length.
+        Returns the tokens, and whether there was any to draw.
+        """
+        backend, index, warp = self._logits.backend, self._logits.index, warp or Warp()
+        if scores is None and self._rules.idle and self._seen is None:
+            flat = self._logits.packed
+        else:
+            scores = self.process(self._penalised(), inplace=True) if scores is None else scores
+            if self._seen is not None:
+                self.warp(scores, warp)
+            flat = scores.reshape(index.numel(), self.vocab)
+            index = torch.arange(len(flat), device=flat.device).view(index.shape)
+        parent = parent.clamp(0, index.shape[-1] - 1)
+        lines, stream = index.gather(-1, parent).flatten(), self._stream(parent, seed, lane, purpose)
+        token = backend.draw(flat, lines, backend.find_cut(flat, lines, warp), warp.divisor, stream).view(parent.shape)
+        return token.clamp(min=0), token >= 0
+
+    def gumbel(self, *, purpose: int = 0) -> Tensor:
+        """[scored, vocab]: standard Gumbel noise from the request's seed. Each row's lane is its place."""
+        index = self._logits.index
+        row = torch.arange(index.shape[-1], device=index.device).expand_as(index)
+        return gumbel(self._stream(row, None, row, purpose), self.vocab).view(*index.shape, self.vocab)
+
+    def lanes(self) -> tuple[Tensor, Tensor]:
+        """Under `Bounds.lanes`: each output's row [Bounds.rows], and whether it is still running."""
+        table, count = self._rules.table, self._bounds.rows
+        row, running = hf_order(table.fate, table.branch, count, lanes=True)
+        return row.view(*self.finished.shape, count), running.view(*self.finished.shape, count)
 
     def best(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
         """The k largest of `score[row] + scores[row, token]` over the live rows, best first.
@@ -123,10 +186,9 @@ class Rows:
 
         With the token KEEP, whether the row meets one as it is.
         """
-        parent = parent.clamp(0, self.width - 1)
-        length, grows = self.length.gather(-1, parent), token >= 0
-        last = self._table.tokens.gather(-1, self.length[..., None])[..., 0].where(self.length > 0, -1)
-        return self._rules.ends(token.where(grows, last.gather(-1, parent)), length + grows)
+        shape = len(self._rules.table.fate), parent.shape[-1]
+        parent, token = (part.to(self.score.device).reshape(shape) for part in (parent, token))
+        return self._rules.ends(parent, token).view(*self.finished.shape, shape[1])
 
     def unbind(self) -> list["Rows"]:
         """In `step_batch`: each request's rows as `step` would see them. It waits for the device."""
@@ -141,12 +203,30 @@ class Rows:
                 {name: value[i] for name, value in self.request_state.items()},
                 RowTable(*(column[i, : live + parked] for column in self._table)),
                 self._logits.of_request(i, live),
-                self._rules.of_request(i),
-                self._chain,
+                self._rules.of_request(i, live + parked),
+                self._bounds,
                 self._jobs[i : i + 1],
+                None if self._seen is None else self._seen[i, :live],
             )
             for i, (live, parked, _, _) in enumerate(counts.tolist())
         ]
+
+    def _penalised(self) -> Tensor:
+        logits = self._logits.dense()
+        self._rules.penalise(logits.view(-1, *logits.shape[-2:]))
+        return logits
+
+    def _noted(self, scores: Tensor) -> Tensor:
+        if self._seen is not None:
+            self._seen.copy_(scores)
+        return scores
+
+    def _stream(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> Stream:
+        zeros = torch.zeros_like(parent)
+        seed = self.seed.to(parent.device)[..., None] if seed is None else seed
+        return Stream(
+            (zeros + seed).flatten(), self.length.gather(-1, parent).flatten(), (zeros + lane).flatten(), purpose
+        )
 
     @property
     def _job(self) -> Job:

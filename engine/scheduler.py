@@ -40,6 +40,9 @@ class Scheduler:
 
     def retire(self, job: Job) -> None:
         """A step in flight may still write to its rows and blocks, but does so before their next owner starts."""
+        if job not in self.running:
+            self.waiting.remove(job)
+            return
         del self.running[job]
         self._pool.release(job.lease)
         self._free_rows.extend(job.rows)

@@ -1,9 +1,9 @@
 """The protocol between the engine and a decoding strategy. docs/strategies.md is its manual."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -33,13 +33,24 @@ class Bounds:
     """Distinct scored tokens on the paths of all rows at once. The default, rows that share nothing, always holds."""
     shrinks: bool = False
     """Whether each finished branch gives up a row for good, which frees its share of the batch and the pool."""
+    lanes: bool = False
+    """Whether branch i of every step adds a token to output i for good. Such outputs stream, and keep their order."""
+    lockstep: bool = False
+    """Whether its rows all have one length and stand in HF's order, so that HF's processors can get HF's shapes."""
 
     def __post_init__(self) -> None:
         for name, least in ("rows", 1), ("outputs", 1), ("parked", 0), ("chain", 1):
-            checks.integer(f"Bounds.{name}", getattr(self, name), least)
+            object.__setattr__(self, name, checks.integer(f"Bounds.{name}", getattr(self, name), least))
         if self.nodes is not None:
-            checks.integer("Bounds.nodes", self.nodes, 0)
-        checks.boolean("Bounds.shrinks", self.shrinks)
+            object.__setattr__(self, "nodes", checks.integer("Bounds.nodes", self.nodes, 0))
+        for name in ("shrinks", "lanes", "lockstep"):
+            checks.boolean(f"Bounds.{name}", getattr(self, name))
+        if self.as_in_hf and (self.parked or self.chain > 1):
+            raise ValueError("Bounds.lanes and Bounds.lockstep rule out parked rows and chains")
+
+    @property
+    def as_in_hf(self) -> bool:
+        return self.lanes or self.lockstep
 
 
 @dataclass(frozen=True)
@@ -73,8 +84,10 @@ class Strategy:
     Write a frozen dataclass with `bounds`, and either `step` or `step_batch`.
     """
 
-    capturable: ClassVar[bool] = False
-    """True promises that `step_batch` has fixed shapes, asks the host nothing and has no side effects."""
+    @property
+    def capturable(self) -> bool:
+        """True promises that `step_batch` has fixed shapes, asks the host nothing and has no side effects."""
+        return False
 
     def __init_subclass__(cls) -> None:
         if "step" in vars(cls) and "step_batch" not in vars(cls) and cls.step_batch is not Strategy.step_batch:
@@ -82,6 +95,13 @@ class Strategy:
 
     def bounds(self, max_new_tokens: int) -> Bounds:
         raise NotImplementedError(f"{type(self).__name__} must define bounds(max_new_tokens)")
+
+    def split_seed(self) -> tuple[Self, int | None]:
+        """For a strategy that can pin `rows.seed`: itself without the seed, and the seed.
+
+        Requests whose strategies differ only in their seeds then take their steps together.
+        """
+        return self, None
 
     def row_state(self) -> Mapping[str, Tensor]:
         """The first row's state, which follows forks. Its shapes and dtypes hold for every row."""
@@ -99,6 +119,19 @@ class Strategy:
         """One step of all the running requests that have this strategy."""
         each = [checked(self, self.step(one), one) for one in rows.unbind()]
         return _stack(each, rows)
+
+
+def identity(strategy: Strategy) -> Hashable | None:
+    """Equal for strategies that are interchangeable; None if that cannot be told.
+
+    Equality alone will not do: a plain subclass of a dataclass inherits one that overlooks its own attributes.
+    """
+    key = strategy, *getattr(strategy, "__dict__", {}).items()
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key
 
 
 def checked(strategy: Strategy, branches: Branches, rows: Rows) -> Branches:
@@ -148,7 +181,7 @@ def _stack(each: Sequence[Branches], rows: Rows) -> Branches:
     parent = padded([one.parent for one in each])
     parent = torch.where(parent < held, parent, parent - held + rows.width)
 
-    inherited = {name: inherit(before, parent, rows._chain) for name, before in rows.row_state.items()}
+    inherited = {name: inherit(before, parent, rows._bounds.chain) for name, before in rows.row_state.items()}
     # An extra may be given only in the steps that finish something, so a request without it gets zeros.
     extras = {name: value for one in each for name, value in one.extras.items()}
     return Branches(

@@ -31,6 +31,7 @@ class RowTable(NamedTuple):
     fate: Tensor
     score: Tensor  # -inf unless live or parked
     node: Tensor  # the path's end in the request's tree; -1 is the prompt
+    branch: Tensor  # which branch of the step before it was; -1 for the prompt
     source: Tensor  # the row whose logits, in this same pass, give its last token a log-probability; else -1
 
     @classmethod
@@ -41,7 +42,14 @@ class RowTable(NamedTuple):
 
         dropped = int(Fate.DROPPED)
         return cls(
-            filled(0, span), filled(0, span), filled(0), filled(dropped), filled(-math.inf), filled(-1), filled(-1)
+            filled(0, span),
+            filled(0, span),
+            filled(0),
+            filled(dropped),
+            filled(-math.inf),
+            filled(-1),
+            filled(-1),
+            filled(-1),
         )
 
     def narrow(self, span: int) -> "RowTable":
@@ -62,6 +70,21 @@ class RowTable(NamedTuple):
         self.slots[first, 0] = slot
         self.fate.index_fill_(0, first, Fate.LIVE)
         self.score.index_fill_(0, first, 0.0)
+
+
+def hf_order(fate: Tensor, branch: Tensor, count: int, lanes: bool) -> tuple[Tensor, Tensor]:
+    """For each of the `count` rows that HF would hold, the row that stands for it and whether that is real.
+
+    All are [requests, ...]. With `lanes`, place i is the row that branch i made, and at the start the prompt's row.
+    A place that is not real gets row 0.
+    """
+    column = torch.arange(fate.shape[1], device=fate.device)
+    row = column.where(fate == Fate.LIVE, -1)
+    place = branch.clamp(0, count - 1) if lanes else column.expand_as(row)
+    order = row.new_full((len(row), count), -1).scatter_reduce_(1, place, row, "amax")
+    if lanes:
+        order = order.where(branch[:, :1] >= 0, row[:, :1])
+    return order.clamp(min=0), order >= 0
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

@@ -1,80 +1,109 @@
 """A request's tree of tokens, as the host keeps it: an append-only table with a node for every branch."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from decodelab.engine import details
 from decodelab.engine.job import Job
-from decodelab.engine.result import Output, Result, Trace
+from decodelab.engine.result import Output, Trace
 from decodelab.engine.strategy import KEEP
 from decodelab.engine.table import Fate
+from decodelab.engine.text import Reader
 
 _FATE_NAMES = np.array(["kept", "parked", "finished"])
+
+
+class Step(NamedTuple):
+    """One request's part of a `Record`."""
+
+    links: np.ndarray
+    values: np.ndarray
+    extras: Mapping[str, np.ndarray]
+    details: Mapping[str, np.ndarray]
+    rows: Mapping[str, Tensor]
+
+
+class _Nodes(NamedTuple):
+    parent: np.ndarray
+    token: np.ndarray
+    fate: np.ndarray
+    score: np.ndarray
+    logprob: np.ndarray
+    step: np.ndarray
 
 
 class Tree:
     """Steps are only noted as they come; paths are walked once, for the outputs that the result holds."""
 
     def __init__(self) -> None:
-        self._links: list[np.ndarray] = []  # each [branches, 3], as in Record
-        self._values: list[np.ndarray] = []  # each [branches, 2]
-        self._extras: list[Mapping[str, np.ndarray]] = []
+        self.steps: list[Step] = []
         self._late: list[tuple[np.ndarray, np.ndarray]] = []
-
-    def append(self, links: np.ndarray, values: np.ndarray, extras: Mapping[str, np.ndarray]) -> None:
-        self._links.append(links)
-        self._values.append(values)
-        self._extras.append(extras)
 
     def amend(self, nodes: np.ndarray, logprobs: np.ndarray) -> None:
         """Log-probabilities that came a step after their nodes."""
         self._late.append((nodes[nodes >= 0], logprobs[nodes >= 0]))
 
-    def result(self, job: Job, decode: Callable[[list[int]], str | None]) -> Result:
-        parent, token, fate = np.concatenate(self._links).T
-        score, logprob = np.concatenate(self._values).T
-        for nodes, late in self._late:
-            logprob[nodes] = late
-        sizes = [len(links) for links in self._links]
-        step = np.repeat(np.arange(len(sizes)), sizes)
+    def outputs(self, job: Job, reader: Reader) -> list[Output]:
+        nodes = self._nodes
+        finished = np.flatnonzero(nodes.fate == Fate.FINISHED)
+        best = finished[np.argsort(-nodes.score[finished], kind="stable")[: job.bounds.outputs]]
+        branch = best - nodes.step.searchsorted(nodes.step[best])
+        indices = branch if job.bounds.lanes else np.arange(len(best))
+        fields = {name: np.concatenate([step.details[name] for step in self.steps]) for name in self.steps[0].details}
 
-        def output(end: int) -> Output:
-            path, node = [], end
-            while node >= 0:
-                path.append(node)
-                node = parent.item(node)
-            nodes = np.array(path[::-1])
-            nodes = nodes[token[nodes] != KEEP]
-            ids, logprobs = token[nodes].tolist(), logprob[nodes].tolist()
-            full = len(ids) == job.options.max_new_tokens
-            extras = self._extras[step[end]]
+        def output(index: int, end: int, column: int) -> Output:
+            path = self._path(end)
+            ids, logprobs = nodes.token[path].tolist(), nodes.logprob[path].tolist()
+            text, reason = reader.finish(ids)
             return Output(
+                id=f"{index}_{job.id}",
+                index=index,
                 token_ids=ids,
-                text=decode(ids),
-                score=score.item(end),
+                text=text,
+                score=nodes.score.item(end),
                 logprob=math.fsum(logprobs),
                 token_logprobs=logprobs,
-                finish_reason="eos" if ids and ids[-1] in job.options.eos else "length" if full else "stop",
-                extras={name: values.item(end - step.searchsorted(step[end])) for name, values in extras.items()},
+                finish_reason=reason,
+                extras={name: values.item(column) for name, values in self.steps[nodes.step[end]].extras.items()},
+                details=details.assemble({k: v[path].tolist() for k, v in fields.items()}) if fields else None,
             )
 
-        finished = np.flatnonzero(fate == Fate.FINISHED)
-        best = finished[np.argsort(-score[finished], kind="stable")[: job.bounds.outputs]]
-        error = job.error
-        if error is None and not len(best):
-            error = f"{type(job.strategy).__name__} finished nothing: every continuation was banned or dropped"
+        return [output(*found) for found in sorted(zip(indices.tolist(), best.tolist(), branch.tolist(), strict=True))]
 
-        trace = None
-        if job.options.trace:
-            shown = fate != Fate.DROPPED
-            renumbered = np.append(shown.cumsum() - 1, -1)  # the last entry serves the parent -1
-            trace = Trace(
-                step=step[shown],
-                parent=renumbered[parent[shown]],
-                token=token[shown],
-                score=score[shown],
-                fate=_FATE_NAMES[fate[shown]],
-            )
-        outputs = [] if error else [output(end) for end in best.tolist()]
-        return Result(id=job.id, prompt_ids=job.prompt, outputs=outputs, error=error, trace=trace)
+    def trace(self) -> Trace:
+        nodes = self._nodes
+        shown = nodes.fate != Fate.DROPPED
+        renumbered = np.append(shown.cumsum() - 1, -1)  # the last entry serves the parent -1
+        return Trace(
+            step=nodes.step[shown],
+            parent=renumbered[nodes.parent[shown]],
+            token=nodes.token[shown],
+            score=nodes.score[shown],
+            fate=_FATE_NAMES[nodes.fate[shown]],
+        )
+
+    def rows(self, name: str) -> tuple[Tensor, ...]:
+        return tuple(step.rows[name] for step in self.steps)
+
+    @cached_property
+    def _nodes(self) -> _Nodes:
+        parent, token, fate = np.concatenate([step.links for step in self.steps]).T
+        score, logprob = np.concatenate([step.values for step in self.steps]).T
+        for nodes, late in self._late:
+            logprob[nodes] = late
+        step = np.repeat(np.arange(len(self.steps)), [len(step.links) for step in self.steps])
+        return _Nodes(parent, token, fate, score, logprob, step)
+
+    def _path(self, node: int) -> np.ndarray:
+        """The nodes that hold the tokens up to `node`."""
+        parent, path = self._nodes.parent, []
+        while node >= 0:
+            path.append(node)
+            node = parent.item(node)
+        nodes = np.array(path[::-1])
+        return nodes[self._nodes.token[nodes] != KEEP]

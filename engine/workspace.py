@@ -21,6 +21,7 @@ class Size(NamedTuple):
     blocks: int
     rows: int
     span: int
+    tape: int
 
 
 def span_for(jobs: Sequence[Job]) -> int:
@@ -28,17 +29,17 @@ def span_for(jobs: Sequence[Job]) -> int:
     return power_of_two(max(16, *(job.options.max_new_tokens for job in jobs))) + 1
 
 
-def size_for(jobs: Sequence[Job], device: torch.device, most_blocks: int) -> Size:
+def size_for(jobs: Sequence[Job], device: torch.device, most_blocks: int, tape: int) -> Size:
     """Room for as many of `jobs` as can run at once, within `most_blocks`."""
     widths = [job.width for job in jobs]
     rows = max(*widths, min(power_of_two(sum(widths)), _ROWS[device.type]))
     largest = sorted((job.most_blocks for job in jobs), reverse=True)[: rows // min(widths)]
     blocks = sum(largest)
     grain = max(32, power_of_two(blocks) // 32)
-    return Size(min(-(-blocks // grain) * grain, most_blocks), rows, span_for(jobs))
+    return Size(min(-(-blocks // grain) * grain, most_blocks), rows, span_for(jobs), power_of_two(max(2**16, tape)))
 
 
-def affordable_blocks(model: PagedModel, block_size: int) -> int:
+def affordable_blocks(model: PagedModel, block_size: int, share: float = _MEMORY_SHARE) -> int:
     """How many more blocks the device's memory allows."""
     device = model.device
     if device.type == "cuda":
@@ -46,7 +47,7 @@ def affordable_blocks(model: PagedModel, block_size: int) -> int:
         free = torch.cuda.mem_get_info(device)[0] + cached
     else:
         free = psutil.virtual_memory().available
-    return int(free * _MEMORY_SHARE) // (model.bytes_per_token * block_size)
+    return int(free * share) // (model.bytes_per_token * block_size)
 
 
 class Workspace:
@@ -58,6 +59,7 @@ class Workspace:
         self.pool = model.new_pool((size.blocks + 1) * block_size)
         self.table = RowTable.empty(size.rows + 1, size.span, model.device)
         self.finished = torch.zeros_like(self.table.length)  # of each request, at its first row
+        self.tape = torch.zeros(size.tape, dtype=torch.int32, device=model.device)
         self.graphs = Graphs(model.device)
         self.strategy_state: dict[Hashable, tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]] = {}
         # Forward graphs leave their logits here for the step graphs.

@@ -26,21 +26,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def pool_is_checked(monkeypatch):
     """After every step of every test the pool is sound, and after every call it is empty."""
-    launch, run = Loop._launch, Loop.run
+    advance = Loop.advance
 
-    def checked_launch(self):
-        transfers = launch(self)
+    def checked(self):
+        advance(self)
         self._workspace.blocks.check()
-        return transfers
+        assert not self.done or self._workspace.blocks.held == 0
 
-    def checked_run(self):
-        assert self._workspace.blocks.held == 0
-        run(self)
-        self._workspace.blocks.check()
-        assert self._workspace.blocks.held == 0
-
-    monkeypatch.setattr(Loop, "_launch", checked_launch)
-    monkeypatch.setattr(Loop, "run", checked_run)
+    monkeypatch.setattr(Loop, "advance", checked)
 
 
 @pytest.fixture(params=["in_step", "ahead"])
@@ -61,3 +54,8 @@ def triton():
     """The Triton kernels: compiled on a GPU, and interpreted without one."""
     pytest.importorskip("triton", reason="Triton is not installed")
     return backend.triton_backend()
+
+
+@pytest.fixture(scope="session", params=["torch", "triton"])
+def kernels(request):
+    return backend.TORCH if request.param == "torch" else request.getfixturevalue("triton")

@@ -25,7 +25,7 @@ def shifted_position(monkeypatch):
 
 
 def missed_ban(monkeypatch):
-    monkeypatch.setattr(Rules, "process", lambda self, scores, length, inplace: scores)
+    monkeypatch.setattr(Rules, "process", lambda self, scores: None)
 
 
 def hasty_stop(monkeypatch):
@@ -43,3 +43,13 @@ def second_best(monkeypatch):
         return step(self, rows)
 
     monkeypatch.setattr(Greedy, "step_batch", without_the_best)
+
+
+def nan_late_in_long_prompts(monkeypatch):
+    forward = PagedModel.__call__
+
+    def spoiled(self, tokens, positions, layout, pool, logits):
+        out = forward(self, tokens, positions, layout, pool, logits)
+        return out.masked_fill(positions[:, None] > 48, math.nan) if logits else out
+
+    monkeypatch.setattr(PagedModel, "__call__", spoiled)

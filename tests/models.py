@@ -2,12 +2,15 @@
 
 import functools
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM, PreTrainedTokenizerFast
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The interpreter's bfloat16 arithmetic is wrong, so kernels need a GPU for that dtype.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 FAMILIES = ["gpt2", "llama", "qwen2", "qwen3"]
 VOCAB = 19  # so small that any EOS is likely
 
@@ -66,7 +69,11 @@ def table_model(vocab, rows, otherwise=None):
 def scripted_model(tokens, vocab=8):
     """After a prompt of one token, it most likely says `tokens`."""
     return table_model(
-        vocab, {(i, ...): [0.93 if t == token else 0.01 for t in range(vocab)] for i, token in enumerate(tokens)}
+        vocab,
+        {
+            (i, ...): [0.93 if t == token else 0.07 / (vocab - 1) for t in range(vocab)]
+            for i, token in enumerate(tokens)
+        },
     )
 
 

@@ -1,12 +1,16 @@
 """What the engine is compared with: HF `generate`, and searches written without a cache."""
 
-import dataclasses
-
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 from decodelab import BeamHF, BeamLegacy
 from tests.models import VOCAB
+
+needs_pinned_rules = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="older transformers differ in this rule"
+)
 
 
 def close(value):
@@ -20,6 +24,10 @@ def random_prompt(rng, longest=40, vocab=VOCAB):
 def hf_outputs(model, prompt, strategy, eos_token_id=(), **options):
     """(tokens, score) of each sequence that HF returns for one unpadded prompt. Greedy has no score."""
     ids = torch.tensor([prompt], device=model.device)
+    if "bad_words_ids" in options:
+        options["bad_words_ids"] = [list(word) for word in options["bad_words_ids"]]
+    if "sequence_bias" in options:
+        options["sequence_bias"] = dict(options["sequence_bias"])
     output = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
@@ -27,13 +35,16 @@ def hf_outputs(model, prompt, strategy, eos_token_id=(), **options):
         eos_token_id=list(eos_token_id) or None,
         return_dict_in_generate=True,
         output_scores=True,
-        **dataclasses.asdict(strategy),
-        **options,
+        **{name: value for name, value in vars(strategy).items() if name != "sampling"},
+        **{name: list(value) if isinstance(value, tuple) else value for name, value in options.items()},
     )
     sequences = output.sequences[:, len(prompt) :].tolist()
-    ends = [next((i + 1 for i, token in enumerate(row) if token in eos_token_id), len(row)) for row in sequences]
-    scores = output.sequences_scores.tolist() if "sequences_scores" in output else [None]
-    return [(row[:end], score) for row, end, score in zip(sequences, ends, scores, strict=True)]
+    if "sequences_scores" not in output:
+        return [(sequences[0], None)]
+    lengths = (output.beam_indices >= 0).sum(1).tolist()
+    return [
+        (row[:n], score) for row, n, score in zip(sequences, lengths, output.sequences_scores.tolist(), strict=True)
+    ]
 
 
 @torch.no_grad()

@@ -32,3 +32,19 @@ def test_real_prompts_give_hfs_tokens_and_scores(name, eos):
     assert any(output.token_ids[-1] == eos for result in results for output in result.outputs)
     (legacy,) = engine.generate(prompts[-1:], BeamLegacy(3, 3), max_new_tokens=4)
     assert_matches(legacy, shrinking_beam(model, legacy.prompt_ids, BeamLegacy(3, 3), 4, [eos]))
+
+
+def test_a_word_of_several_tokens_bare_and_one_after_a_space_is_banned_in_both_spellings():
+    engine = Engine.from_pretrained("distilbert/distilgpt2")
+    bare, spaced = (engine.tokenizer(form).input_ids for form in ("television", " television"))
+    assert (len(bare), len(spaced)) == (2, 1)
+    for spelling in (bare, spaced):
+        lure = {
+            "sequence_bias": {tuple(spelling[: n + 1]): 100.0 * (n + 1) for n in range(len(spelling))},
+            "max_new_tokens": 4,
+        }
+        assert "television" in engine.generate(["I watch"], Greedy(), **lure)[0].outputs[0].text
+        assert (
+            "television"
+            not in engine.generate(["I watch"], Greedy(), bad_words=["television"], **lure)[0].outputs[0].text
+        )

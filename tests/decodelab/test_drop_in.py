@@ -1,14 +1,18 @@
 import gc
 import random
 import weakref
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from transformers import GenerationConfig
+import transformers as hf
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 import decodelab
 from decodelab import drop_in, hf_settings
-from tests.models import DEVICE, FAMILIES, VOCAB, shared, table_model, tiny
+from tests.models import DEVICE, FAMILIES, VOCAB, byte_tokenizer, shared, table_model, tiny
+from tests.references import needs_pinned_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic", "ignore:Unfeasible length")  # from HF
 
@@ -23,6 +27,7 @@ def assert_same(model, *args, **kwargs):
         torch.testing.assert_close(ours, theirs)
         return
     torch.testing.assert_close(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.get("beam_indices"), theirs.get("beam_indices"))
     torch.testing.assert_close(ours.get("sequences_scores"), theirs.get("sequences_scores"), atol=1e-4, rtol=1e-4)
 
 
@@ -51,7 +56,8 @@ def test_padded_batches_get_hfs_shapes_padding_and_scores(family, seed):
         {"min_new_tokens": 9, "max_new_tokens": 4, "eos_token_id": 1},
         {"forced_eos_token_id": 2, "eos_token_id": torch.tensor([2, 3]), "max_new_tokens": 5},
         {"do_sample": False, "temperature": 0.3, "top_k": 2, "use_cache": True, "repetition_penalty": 1.0},
-        {"streamer": None, "logits_processor": [], "synced_gpus": False},
+        {"streamer": None, "logits_processor": [], "synced_gpus": False, "tokenizer": None, "custom_generate": None},
+        {"eos_token_id": -1, "pad_token_id": 3},
     ],
     ids=str,
 )
@@ -75,6 +81,118 @@ def test_arguments_beat_a_given_config_which_beats_the_models():
     assert_same(model, IDS, generation_config=config, attention_mask=MASK, num_beams=4, eos_token_id=None)
 
 
+PROCESSORS = {
+    "repetition_penalty": 1.4,
+    "no_repeat_ngram_size": 3,
+    "bad_words_ids": [[3, 8], [11]],
+    "sequence_bias": [[[5], 1.0]],
+    "suppress_tokens": [12],
+    "begin_suppress_tokens": [13, 14],
+    "min_new_tokens": 2,
+    "eos_token_id": [2, 6],
+    "max_new_tokens": 9,
+}
+FULL = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+
+
+def callbacks():
+    """Each counts from the padded prompt's end, or uses the row's number."""
+    return {
+        "logits_processor": LogitsProcessorList([lambda ids, scores: scores.roll(ids.shape[1] - 5, 1)]),
+        "stopping_criteria": StoppingCriteriaList([lambda ids, _: ids[:, 5:].sum(1) > 60]),
+        "prefix_allowed_tokens_fn": lambda row, ids: [t for t in range(VOCAB) if (t + row + len(ids)) % 3],
+    }
+
+
+@pytest.mark.parametrize("num_beams", [1, 3])
+@pytest.mark.parametrize("more", [PROCESSORS, callbacks(), PROCESSORS | callbacks()], ids=["options", "code", "both"])
+def test_processors_and_callbacks_act_as_in_hf_and_as_its_custom_generate(num_beams, more):
+    model, settings = (
+        shared(),
+        {"attention_mask": MASK, "num_beams": num_beams, "max_new_tokens": 9, "eos_token_id": 2} | more,
+    )
+    settings |= {"num_return_sequences": num_beams}
+    assert_same(model, IDS, **settings)
+    assert torch.equal(
+        model.generate(IDS, custom_generate=decodelab.generate, **settings), model.generate(IDS, **settings)
+    )
+
+
+def test_an_object_of_a_built_ins_class_is_adopted_or_refused_and_never_lost():
+    model = shared()
+    for call in (partial(decodelab.generate, model), partial(model.generate, custom_generate=decodelab.generate)):
+        for limit in (7, 12):
+            settings = {"max_new_tokens": 4, "stopping_criteria": [hf.MaxLengthCriteria(limit)]}
+            assert torch.equal(call(IDS, **settings), model.generate(IDS, **settings))
+        for settings, message in (
+            (
+                {"repetition_penalty": 1.1, "logits_processor": [hf.RepetitionPenaltyLogitsProcessor(9.0)]},
+                "would replace",
+            ),
+            ({"eos_token_id": 2, "stopping_criteria": [hf.EosTokenCriteria(3)]}, "would replace"),
+            (
+                {"logits_processor": [LogitsProcessorList([hf.PrefixConstrainedLogitsProcessor(print, 1)])]},
+                "of its own",
+            ),
+            ({"position_ids": IDS}, "position_ids"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                call(IDS, **settings)
+
+
+def test_as_custom_generate_it_samples_as_it_does_directly():
+    settings = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "num_return_sequences": 3, "max_new_tokens": 6}
+    found = []
+    for call in (decodelab.generate, lambda m, *a, **k: m.generate(*a, custom_generate=decodelab.generate, **k)):
+        torch.manual_seed(0)
+        found.append(call(shared(), IDS[1:2], **settings))
+    assert torch.equal(*found)
+    assert len(found[0].unique(dim=0)) == 3
+    assert not torch.equal(decodelab.generate(shared(), IDS[1:2], **settings), found[0])
+
+
+@pytest.mark.parametrize("num_beams", [1, 3])
+def test_scores_and_logits_are_hfs(num_beams, pace):
+    model, settings = tiny(), PROCESSORS | FULL | {"num_beams": num_beams, "eos_token_id": None}
+    settings |= {"min_new_tokens": None, "pad_token_id": 0}
+    ours, theirs = decodelab.generate(model, IDS, **settings), model.generate(IDS, **settings)
+    for name in ("scores", "logits"):
+        torch.testing.assert_close(ours[name], theirs[name], atol=1e-4, rtol=1e-4)
+
+
+def test_sampling_takes_hfs_hidden_top_k():
+    model = shared(vocab_size=300)
+    for top_k, kept in ({}, 50), ({"top_k": 0}, 300):
+        output = decodelab.generate(model, IDS, do_sample=True, max_new_tokens=1, **FULL, **top_k)
+        assert output.scores[0].isfinite().sum(1).tolist() == [kept] * 3
+
+
+@needs_pinned_rules
+def test_prefix_allowed_tokens_fn_gets_the_prompts_number_for_each_sample():
+    settings = {"do_sample": True, "num_return_sequences": 2, "prefix_allowed_tokens_fn": lambda row, _: [row]}
+    assert_same(shared(), IDS, attention_mask=MASK, max_new_tokens=2, **settings)
+
+
+def test_stop_strings_stop_where_hf_does():
+    stops = {"stop_strings": ["!", '"', "#$", "%"], "tokenizer": byte_tokenizer(), "eos_token_id": 18}
+    assert_same(shared(), IDS, attention_mask=MASK, **stops)
+    assert_same(shared(), IDS, attention_mask=MASK, num_beams=3, num_return_sequences=3, **stops)
+
+
+def test_a_streamer_gets_what_hf_gives_it(pace):
+    def calls(generate):
+        streamer = mock.Mock()
+        generate(shared(), IDS, attention_mask=MASK, streamer=streamer, eos_token_id=[2, 4, 11, 16], pad_token_id=0)
+        return [(name, [value.tolist() for value in args]) for name, args, _ in streamer.mock_calls]
+
+    expected = calls(type(shared()).generate)
+    assert calls(decodelab.generate) == expected
+    assert (
+        calls(lambda model, *args, **kwargs: model.generate(*args, custom_generate=decodelab.generate, **kwargs))
+        == expected
+    )
+
+
 def test_the_default_length_stops_at_the_context():
     assert_same(shared("gpt2"), torch.ones(1, 250, dtype=torch.long, device=DEVICE))
 
@@ -89,10 +207,10 @@ def test_too_few_continuations_are_filled_up_with_dead_rows():
 
 def test_a_shipped_setting_that_cannot_be_honoured_is_refused_until_cleared():
     model = tiny()
-    model.generation_config.update(do_sample=True, temperature=0.7, repetition_penalty=1.1)
-    with pytest.raises(ValueError, match=r"do_sample=True, repetition_penalty=1\.1"):
+    model.generation_config.update(renormalize_logits=True, forced_eos_token_id=[3, 4])
+    with pytest.raises(ValueError, match="renormalize_logits=True"):
         decodelab.generate(model, IDS)
-    assert_same(model, IDS, do_sample=False, repetition_penalty=None)
+    assert_same(model, IDS, renormalize_logits=False, forced_eos_token_id=None)
 
 
 @pytest.mark.parametrize(
@@ -101,12 +219,13 @@ def test_a_shipped_setting_that_cannot_be_honoured_is_refused_until_cleared():
         ({"num_beam": 2}, TypeError, "'num_beam'.*did you mean num_beams"),
         ({"num_beams": 0}, ValueError, "num_beams"),
         ({"num_return_sequences": 2}, ValueError, "num_return_sequences"),
-        ({"no_repeat_ngram_size": 2}, ValueError, "no_repeat_ngram_size=2"),
-        ({"bad_words_ids": [[0]]}, ValueError, "bad_words_ids"),
+        ({"guidance_scale": 2}, ValueError, "guidance_scale=2"),
+        ({"stop_strings": "a"}, ValueError, "tokenizer="),
+        ({"streamer": print, "num_beams": 2}, ValueError, "streamer"),
+        ({"do_sample": True, "top_p": 2}, ValueError, "top_p"),
         ({"max_time": 0}, ValueError, "max_time"),
-        ({"logits_processor": [print]}, ValueError, "logits_processor"),
+        ({"logits_processor": [3]}, TypeError, "logits_processor"),
         ({"position_ids": IDS}, ValueError, "position_ids"),
-        ({"output_scores": True, "return_dict_in_generate": True}, ValueError, "output_scores"),
         ({"max_length": 5}, ValueError, "max_length=5 leaves no room"),
         ({"max_new_tokens": 254}, ValueError, "row 0.*context of 256"),
         ({"attention_mask": MASK.flip(1)}, ValueError, "row 0 of input_ids ends in padding"),

@@ -19,9 +19,15 @@ def test_a_draining_batch_meets_few_sizes_and_little_padding():
     assert all(n <= size <= 1.5 * n for n, size in sizes.items())
 
 
+BANS = [{}, {"no_repeat_ngram_size": 3, "repetition_penalty": 1.2, "bad_words_ids": [[1, 2]], "forced_eos_token_id": 3}]
+
+
 def ragged():
     rng, kinds = random.Random(0), [BeamHF(4), Greedy(), BeamLegacy(3)]
-    return [Request(random_prompt(rng), kinds[i % 3], max_new_tokens=5 + i, eos_token_id=[3]) for i in range(12)]
+    return [
+        Request(random_prompt(rng), kinds[i % 3], max_new_tokens=5 + i, eos_token_id=[3], **BANS[i % 3 == 0])
+        for i in range(12)
+    ]
 
 
 @pytest.mark.gpu

@@ -118,6 +118,8 @@ CHANGES = {
     "loaded": lambda model: model.load_state_dict(tiny(seed=1).state_dict()),
     "assigned": lambda model: model.load_state_dict(tiny(seed=1).state_dict(), assign=True),
     "rounded": lambda model: model.bfloat16().float(),
+    "setting": lambda model: setattr(attention(model), "scaling", 2.0),
+    "config": lambda model: setattr(model.config, "num_hidden_layers", 1),
     "adapter": lambda model: setattr(attention(model), "q_proj", Adapter(attention(model).q_proj)),
     "hook": lambda model: model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: out * 3),
 }
@@ -201,3 +203,12 @@ def test_a_folder_loads_in_float32_and_needs_no_tokenizer(tmp_path):
 def test_loading_names_what_is_wrong(tmp_path, folder, options, error, message):
     with pytest.raises(error, match=message):
         Engine.from_pretrained(tmp_path / folder, **options)
+
+
+def test_a_damaged_or_incomplete_checkpoint_is_refused(tmp_path):
+    AutoModel.from_config(tiny_config()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"lacks weights.*lm_head"):
+        Engine.from_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"short")
+    with pytest.raises(OSError, match="cannot load the weights"):
+        Engine.from_pretrained(tmp_path)

@@ -4,10 +4,11 @@ import math
 import random
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
-from decodelab import KEEP, BeamHF, BeamLegacy, Bounds, Branches, Engine, Greedy, Request, Strategy
+from decodelab import KEEP, BeamHF, BeamLegacy, Bounds, Branches, Engine, Greedy, Request, Sampling, Strategy
 from tests.models import VOCAB, scripted_model, shared
 from tests.references import (
     assert_matches,
@@ -176,6 +177,7 @@ def park_then_extend(rows):
         (lambda _: {"parent": [0, 1, 2], "token": [1, 1, 1]}, {"rows": 3, "chain": 2}, "Bounds.chain"),
         (lambda _: {"parent": [2, 0], "token": [1, 1]}, {"chain": 2}, "Bounds.chain"),
         (lambda _: {"parent": [0, 1], "token": [1, 1], "finished": [False, True]}, {"chain": 2}, "must be live"),
+        (lambda _: {"token": [KEEP]}, {}, "added no token and finished nothing"),
         (lambda _: {"score": [-math.inf]}, {}, "finished nothing"),
     ],
 )
@@ -200,6 +202,28 @@ def test_a_wrong_branch_fails_its_request_by_name_and_no_other(make, bounds, mes
 def test_a_wrong_shape_or_dtype_raises_with_the_strategys_name(fields, error, message):
     with pytest.raises(error, match=message):
         Engine(shared()).generate([[1]], Scripted(lambda _: fields))
+
+
+def test_plain_subclasses_of_a_dataclass_keep_their_own_settings(pace):
+    class Saying(Greedy):
+        def __init__(self, token):
+            self.token = token
+
+        def step_batch(self, rows):
+            path = super().step_batch(rows)
+            return dataclasses.replace(path, token=torch.full_like(path.token, self.token))
+
+    results = Engine(shared()).generate([Request([1], Saying(5)), Request([1], Saying(6))], max_new_tokens=3)
+    assert [result.outputs[0].token_ids for result in results] == [[5] * 3, [6] * 3]
+
+
+def test_numpy_numbers_serve_as_settings(pace):
+    one, two = np.int64(1), np.int64(2)
+    requests = [
+        Request([1], s)
+        for s in (BeamHF(two, np.float32(1), False, two), BeamLegacy(two), Sampling(two, one, top_k=two))
+    ]
+    assert [len(r.outputs) for r in Engine(shared()).generate(requests, max_new_tokens=two)] == [2, 1, 2]
 
 
 def test_a_step_that_would_never_run_is_refused():

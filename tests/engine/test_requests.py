@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request
+from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Sampling
 from tests.models import VOCAB, byte_tokenizer, save_text_model, scripted_model, shared, table_model, tiny
 from tests.references import assert_matches, assert_right, hf_outputs
 
-every_strategy = pytest.mark.parametrize("strategy", [Greedy(), BeamHF(2, length_penalty=0.0), BeamLegacy(2)], ids=repr)
+every_strategy = pytest.mark.parametrize(
+    "strategy", [Greedy(), BeamHF(2, length_penalty=0.0), BeamLegacy(2), Sampling(top_p=0.5)], ids=repr
+)
 
 
 def best(model, strategy, **options):
@@ -113,7 +115,7 @@ def test_a_request_with_every_token_banned_fails_with_the_cause(strategy):
     model = table_model(3, {(1, ...): [1.0, 0.0, 0.0]})
     bad, good = Engine(model).generate([Request([1], min_new_tokens=2), [1]], strategy, eos_token_id=0)
     assert "every continuation was banned" in bad.error
-    assert good.outputs[0].finish_reason == "eos"
+    assert good.outputs[0].token_ids[-1] == 0
 
 
 @every_strategy
@@ -127,7 +129,9 @@ def test_nan_fails_its_request_and_does_not_linger_in_the_pool(strategy, pace):
         bad, *good = engine.generate([Request([VOCAB] * 40, strategy), *healthy])
         assert "NaN" in bad.error
         for request, result in zip(healthy * 2, good + engine.generate(healthy), strict=True):
-            assert_right(model, request, result)
+            assert result.error is None
+            if not isinstance(strategy, Sampling):
+                assert_right(model, request, result)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +155,8 @@ def test_nan_fails_its_request_and_does_not_linger_in_the_pool(strategy, pace):
         (lambda e: e.generate([Request([1], id="1"), [2]], Greedy()), ValueError, "2 requests have the id '1'"),
         (lambda e: Engine(e.model, block_size=0), ValueError, "block_size"),
         (lambda e: Engine(e.model, cache_tokens=3), ValueError, "cache_tokens.*at least 16"),
+        (lambda e: Engine(e.model, cache_tokens=10**13), ValueError, "does not fit"),
+        (lambda e: e.generate([[1]], BeamHF(2, 40.0)), ValueError, "length_penalty=40.0 overflows"),
         (lambda e: (e.close(), e.generate([[1]], Greedy())), RuntimeError, "closed"),
     ],
 )

@@ -1,0 +1,101 @@
+"""Ancestral sampling, with HF's warpers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from transformers import EpsilonLogitsWarper, EtaLogitsWarper, TypicalLogitsWarper
+
+from decodelab.engine import checks
+from decodelab.engine.rows import Rows
+from decodelab.engine.strategy import Bounds, Branches, Strategy
+from decodelab.kernels.cut import Warp
+
+
+@dataclass(frozen=True)
+class Sampling(Strategy):
+    """`n` independent samples that share their prompt. The score is each one's log-probability under the model.
+
+    With a `seed`, sample i is drawn from seed + i, and so equals a lone sample with that seed. The rules act in the
+    order of the fields. `truncation` takes min-p's place: it gets the scores [rows, vocab] after the temperature,
+    top-k and top-p, and returns them with -inf for what it cuts.
+    """
+
+    n: int = 1
+    seed: int | None = None
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    truncation: Callable[[Tensor], Tensor] | None = field(default=None, kw_only=True)
+    typical_p: float = field(default=1.0, kw_only=True)
+    epsilon_cutoff: float = field(default=0.0, kw_only=True)
+    eta_cutoff: float = field(default=0.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        checks.integer("n", self.n, 1)
+        if self.seed is not None:
+            checks.seed(self.seed)
+        if self.top_k is not None:
+            checks.integer("top_k", self.top_k, 0)
+        checks.within("temperature", self.temperature, 0, 1e30)
+        for name in ("top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"):
+            checks.within(name, getattr(self, name), 0, 1)
+        for name, excluded in ("typical_p", 0), ("epsilon_cutoff", 1), ("eta_cutoff", 1):
+            if getattr(self, name) == excluded:
+                raise ValueError(f"{name} must not be {excluded}, which would leave no token")
+        if self.truncation is not None and not callable(self.truncation):
+            raise TypeError(f"truncation must be a function from scores to scores, not {self.truncation!r}")
+        if self.truncation is not None and self.min_p:
+            raise ValueError("truncation takes the place of min_p; give only one of them")
+
+    @property
+    def capturable(self) -> bool:
+        """Whether all its rules are in the fused kernels."""
+        return self.truncation is None and self.typical_p == 1 and not self.epsilon_cutoff and not self.eta_cutoff
+
+    def split_seed(self) -> tuple[Self, int | None]:
+        return (self, None) if self.seed is None else (replace(self, seed=None), self.seed)
+
+    def bounds(self, max_new_tokens: int) -> Bounds:
+        return Bounds(rows=self.n, outputs=self.n, shrinks=True, lanes=True)
+
+    def step_batch(self, rows: Rows) -> Branches:
+        parent, running = rows.lanes()  # [requests, n]
+        seed = rows.seed[:, None] + torch.arange(self.n, device=parent.device)
+        if self.capturable:
+            token, found = rows.draw(parent, warp=self._warp(), seed=seed)
+        else:
+            token, found = rows.draw(parent, self.warped(rows, rows.process(rows.logits, inplace=True)), seed=seed)
+        score = (rows.score.gather(1, parent) + rows.logprob(parent, token)).where(running & found, -math.inf)
+        return Branches(parent, token, score, finished=rows.ends(parent, token))
+
+    def warped(self, rows: Rows, scores: Tensor, keep: int = 1) -> Tensor:
+        """`scores` [..., scored, vocab] after all the rules, of which HF's leave at least `keep` tokens."""
+        scores = rows.warp(scores, self._warp(keep))
+        if self.capturable:
+            return scores
+        sound = rows.live[..., : scores.shape[-2]] & scores.amax(-1).isfinite()
+        values = scores[sound]
+        if self.truncation is not None and len(values):
+            cut = self.truncation(values)
+            if not isinstance(cut, Tensor) or cut.shape != values.shape or not cut.is_floating_point():
+                raise ValueError("truncation must return scores of the shape that it gets, with -inf for what it cuts")
+            values = cut.to(values.dtype)
+        for rule, value, off in (
+            (TypicalLogitsWarper, self.typical_p, 1),
+            (EpsilonLogitsWarper, self.epsilon_cutoff, 0),
+            (EtaLogitsWarper, self.eta_cutoff, 0),
+        ):
+            if value != off and (some := values.amax(-1).isfinite()).any():
+                values[some] = rule(value, min_tokens_to_keep=keep)(None, values[some])
+        return rows.warp(scores.index_put_((sound,), values), Warp())
+
+    def _warp(self, keep: int = 1) -> Warp:
+        """A temperature of 0 is greedy decoding: a top-p of 0 leaves just the likeliest token."""
+        if self.temperature == 0:
+            return Warp(top_p=0.0, keep=keep)
+        return Warp(float(self.temperature), int(self.top_k or 0), float(self.top_p), float(self.min_p), keep)

@@ -1,0 +1,114 @@
+"""What one call hands back: results, and events for a stream."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from decodelab.engine.job import Job
+from decodelab.engine.result import Event, RequestStats, Result
+from decodelab.engine.table import Fate
+from decodelab.engine.text import Reader
+from decodelab.engine.tree import Tree
+
+
+class _Lanes:
+    """Streams a job each of whose branches continues one output for good."""
+
+    def __init__(self, job: Job, reader: Reader, has_text: bool) -> None:
+        self._job, self._reader, self._has_text = job, reader, has_text
+        self._ids: dict[int, list[int]] = defaultdict(list)
+        self._sent: dict[int, int] = defaultdict(int)  # characters
+        self._running = set(range(job.bounds.rows))
+
+    def events(self, links: np.ndarray) -> list[Event]:
+        events = []
+        for lane, (_, token, fate) in enumerate(links.tolist()):
+            if lane not in self._running:
+                continue
+            if fate != Fate.LIVE:
+                self._running.remove(lane)
+            if fate == Fate.DROPPED:
+                text, error = "" if self._has_text else None, "every continuation of this output was banned"
+                events.append(Event(request_id=self._job.id, index=lane, text=text, token_ids=[], error=error))
+                continue
+            new = [token] if token >= 0 else []
+            self._ids[lane] += new
+            if fate == Fate.FINISHED:
+                text, reason = self._reader.finish(self._ids[lane])
+            else:
+                text, reason = self._reader.settled(self._ids[lane]) if self._has_text else None, None
+            piece = text and text[self._sent[lane] :]
+            self._sent[lane] += len(piece or "")
+            events.append(Event(request_id=self._job.id, index=lane, text=piece, token_ids=new, finish_reason=reason))
+        return events
+
+
+class Call:
+    def __init__(
+        self, jobs: Sequence[Job], tokenizer: Any, streams: bool, on_result: Callable[[Result], object] | None
+    ) -> None:
+        self.jobs = {job.id: job for job in jobs}
+        self.results: dict[str, Result] = {}
+        self.events: deque[Event] = deque()
+        self.aborted: deque[Job] = deque()  # any thread may add to it
+        self._tokenizer, self.streams, self._on_result = tokenizer, streams, on_result
+        self._start = time.perf_counter()
+        self._first_token: dict[Job, float] = {}
+        self._lanes: dict[Job, _Lanes] = {}
+
+    def advance(self, job: Job, links: np.ndarray) -> None:
+        """A step of `job` has been read back."""
+        if job not in self._first_token:
+            self._first_token[job] = time.perf_counter() - self._start
+            if self.streams and job.bounds.lanes:
+                self._lanes[job] = _Lanes(job, Reader(self._tokenizer, job), self._tokenizer is not None)
+        if job in self._lanes and not job.error:
+            self.events.extend(self._lanes[job].events(links))
+
+    def finish(self, job: Job, tree: Tree | None) -> None:
+        outputs = tree.outputs(job, Reader(self._tokenizer, job)) if tree and not job.error else []
+        if not outputs and not job.error:
+            job.error = f"{type(job.strategy).__name__} finished nothing: every continuation was banned or dropped"
+        stats = RequestStats(
+            n=len(outputs),
+            longest=max((len(output.token_ids) for output in outputs), default=0),
+            prompt_tokens=len(job.prompt),
+            cached_tokens=0,  # no prompt is reused between requests
+            time_to_first_token=self._first_token.pop(job, None),
+        )
+        result = self.results[job.id] = Result(
+            id=job.id,
+            prompt_ids=job.prompt,
+            outputs=outputs,
+            error=job.error,
+            stats=stats,
+            trace=tree.trace() if tree and job.options.trace else None,
+            scores=tree.rows("scores") if tree and job.options.output_scores else None,
+            logits=tree.rows("logits") if tree and job.options.output_logits else None,
+        )
+        job.memory.clear()
+        if self.streams:
+            self._end_stream(job, result)
+        if self._on_result is not None:
+            self._on_result(result)
+
+    def _end_stream(self, job: Job, result: Result) -> None:
+        """A search's outputs are known only now, so they come whole."""
+        if self._lanes.pop(job, None) is None:
+            self.events.extend(
+                Event(
+                    request_id=job.id, index=o.index, text=o.text, token_ids=o.token_ids, finish_reason=o.finish_reason
+                )
+                for o in result.outputs
+            )
+        if not self.events or self.events[-1].request_id != job.id:
+            self.events.append(
+                Event(request_id=job.id, index=0, text=None if self._tokenizer is None else "", token_ids=[])
+            )
+        self.events[-1] = replace(
+            self.events[-1], finished=True, error=result.error or self.events[-1].error, result=result
+        )

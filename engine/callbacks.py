@@ -1,0 +1,172 @@
+"""The user's own Python in a step: logit processors, `prefix_allowed_tokens_fn` and stopping criteria."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodelab.engine.job import Job
+from decodelab.engine.table import Fate, RowTable, hf_order
+
+_CERTAIN = 1e4
+
+# HF's processors that remember earlier calls, or expect a fixed number of rows.
+_STATEFUL = (
+    "ClassifierFreeGuidanceLogitsProcessor",
+    "EncoderNoRepeatNGramLogitsProcessor",
+    "EncoderRepetitionPenaltyLogitsProcessor",
+    "PrefixConstrainedLogitsProcessor",
+    "SynthIDTextWatermarkLogitsProcessor",
+    "UnbatchedClassifierFreeGuidanceLogitsProcessor",
+)
+# The option that each of HF's classes implements.
+_BUILT_IN = {
+    "SequenceBiasLogitsProcessor": "sequence_bias",
+    "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
+    "NoRepeatNGramLogitsProcessor": "no_repeat_ngram_size",
+    "NoBadWordsLogitsProcessor": "bad_words_ids",
+    "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
+    "ForcedBOSTokenLogitsProcessor": "forced_bos_token_id",
+    "ForcedEOSTokenLogitsProcessor": "forced_eos_token_id",
+    "SuppressTokensLogitsProcessor": "suppress_tokens",
+    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
+}
+
+
+class Processor:
+    """A logit processor with a state for each row, which follows its tokens through forks and cuts.
+
+    A state is any Python value. It is computed once for each distinct path, and must never be changed in place.
+    """
+
+    def start(self, prompt_ids: list[int]) -> Any:
+        """The state before the first token."""
+        return None
+
+    def advance(self, state: Any, token: int) -> Any:
+        """A new state: that after one more token."""
+        return state
+
+    def __call__(self, states: list[Any], scores: Tensor) -> Tensor:
+        """`scores` [rows, vocab] processed, given each row's state."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(states, scores)")
+
+
+@dataclass
+class _State:
+    value: Any
+    after: dict[int, "_State"] = field(default_factory=dict)
+
+
+def check(jobs: Sequence[Job]) -> None:
+    """Refuse the HF processors that would give wrong results without a word."""
+    users = Counter(id(inspect.unwrap(one)) for job in jobs for one in job.options.logits_processor)
+    for job in jobs:
+        for processor in map(inspect.unwrap, job.options.logits_processor):
+            name, kinds = type(processor).__name__, {kind.__name__ for kind in type(processor).__mro__}
+            if kinds.intersection(_STATEFUL) and not job.bounds.as_in_hf:
+                strategy = type(job.strategy).__name__
+                raise ValueError(f"logits_processor: {name} depends on HF's rows, which {strategy} does not keep")
+            if kinds.intersection(_STATEFUL) and users[id(processor)] > 1:
+                raise ValueError(f"logits_processor: {name} is tied to one batch, so each prompt needs one of its own")
+            if name in _BUILT_IN and getattr(job.options, _BUILT_IN[name]) != getattr(
+                type(job.options), _BUILT_IN[name]
+            ):
+                raise ValueError(f"logits_processor: {name} would replace {_BUILT_IN[name]}; give only one of them")
+
+
+def constrain(job: Job, rows: RowTable, scores: Tensor) -> None:
+    if allowed := job.options.prefix_allowed_tokens_fn:
+
+        def processor(ids: Tensor, values: Tensor) -> Tensor:
+            mask, vocab = torch.full_like(values, -torch.inf), values.shape[1]
+            for row, line in zip(ids, mask, strict=True):
+                tokens = torch.as_tensor(list(allowed(job.index, row)), dtype=torch.int64)
+                if ((tokens < 0) | (tokens >= vocab)).any():
+                    job.error = f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {vocab - 1})"
+                line[tokens.clamp(0, vocab - 1).to(line.device)] = 0
+            # As in HF, the function prevails where earlier bans would leave the request nothing.
+            return mask if (values + mask).isneginf().all() else values + mask
+
+        _apply(job, [processor], rows, scores)
+
+
+def process(job: Job, rows: RowTable, scores: Tensor) -> None:
+    if job.options.logits_processor:
+        _apply(job, job.options.logits_processor, rows, scores)
+
+
+def stops(job: Job, rows: RowTable, parent: Tensor, token: Tensor) -> Tensor:
+    """Which candidates [n] the job's stopping criteria end."""
+    stopped = torch.zeros_like(token, dtype=torch.bool)
+    if job.criteria:
+        # An unused candidate takes the first row's place, so that under HF's strategies all go in one call.
+        parent, grows = parent.where(rows.fate[parent] <= Fate.PARKED, 0), token >= 0
+        length = rows.length[parent] + grows
+        end = length.clamp(max=rows.tokens.shape[1] - 1)[:, None]
+        paths = rows.tokens[parent].scatter_add(1, end, (token * grows)[:, None])
+        for which, ids in _by_length(job, paths, length):
+            for criterion in job.criteria:
+                verdict = criterion(ids, None)
+                if verdict is None or (verdict := torch.as_tensor(verdict)).shape not in ((), (1,), which.shape):
+                    raise ValueError(f"the stopping criterion {_name(criterion)} must return a bool for each row")
+                stopped[which] |= verdict.to(token.device, torch.bool)
+    return stopped
+
+
+def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Tensor) -> None:
+    """In place on `scores` [scored, vocab]. Where HF would hold a dead row, a copy of the first one stands in."""
+    if job.bounds.as_in_hf:
+        order, real = (
+            part[0] for part in hf_order(rows.fate[None], rows.branch[None], job.bounds.rows, job.bounds.lanes)
+        )
+    else:
+        (order,) = (rows.fate == Fate.LIVE).nonzero(as_tuple=True)
+        real = torch.ones_like(order, dtype=torch.bool)
+    for which, ids in _by_length(job, rows.tokens[order], rows.length[order]):
+        values = scores[order[which]]
+        for processor in processors:
+            shape = values.shape
+            values = processor(_states(job, processor, ids) if isinstance(processor, Processor) else ids, values)
+            if not isinstance(values, Tensor) or values.shape != shape:
+                raise ValueError(
+                    f"the logits processor {_name(processor)} must return a tensor of the shape {list(shape)}"
+                )
+            if values[real[which]].isnan().any():
+                job.error = job.error or f"the scores hold NaN after the logits processor {_name(processor)}"
+        # Some processors force a token with +inf, from which nothing could be drawn.
+        scores[order[which][real[which]]] = (
+            values[real[which]].nan_to_num(-torch.inf, _CERTAIN, -torch.inf).to(scores.dtype)
+        )
+
+
+def _name(callback: Callable) -> str:
+    callback = inspect.unwrap(callback)
+    return getattr(callback, "__name__", type(callback).__name__)
+
+
+def _by_length(job: Job, paths: Tensor, length: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each distinct length, its entries and their `input_ids` [entries, prompt + length]."""
+    if "prompt" not in job.memory:
+        job.memory["prompt"] = torch.tensor(job.prompt, device=paths.device)
+    for size in length.unique().tolist():
+        (which,) = (length == size).nonzero(as_tuple=True)
+        yield which, torch.cat([job.memory["prompt"].expand(len(which), -1), paths[which, 1 : size + 1]], 1)
+
+
+def _states(job: Job, processor: Processor, ids: Tensor) -> list[Any]:
+    if id(processor) not in job.memory:
+        job.memory[id(processor)] = _State(processor.start(list(job.prompt)))
+    states = []
+    for path in ids[:, len(job.prompt) :].tolist():
+        state = job.memory[id(processor)]
+        for token in path:
+            if token not in state.after:
+                state.after[token] = _State(processor.advance(state.value, token))
+            state = state.after[token]
+        states.append(state.value)
+    return states

@@ -1,0 +1,82 @@
+"""Options made ready for one model: its own ids added, words spelt in its tokens, and every id checked."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from decodelab.engine import checks
+from decodelab.engine.options import MAX_WORD_TOKENS, Options, Word, checked_options
+
+_ID_OPTIONS = (
+    "eos_token_id",
+    "stop_token_ids",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
+
+
+def model_eos(model: Any) -> list[int]:
+    """The ids of both its configs. One that the model cannot emit ends nothing."""
+    stated = [getattr(config, "eos_token_id", None) for config in (model.config, model.generation_config)]
+    ids = [token for value in stated if value is not None for token in torch.as_tensor(value).flatten().tolist()]
+    return [token for token in dict.fromkeys(ids) if 0 <= token < model.config.vocab_size]
+
+
+class Resolver:
+    """Turns checked options into `Options` whose `bad_words` have gone into `bad_words_ids`."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._vocab, self._tokenizer = model.config.vocab_size, tokenizer
+        # All that the engine takes from a model's own settings.
+        self._own = {
+            name: getattr(model.generation_config, name) for name in ("forced_bos_token_id", "forced_eos_token_id")
+        }
+        self._own["eos_token_id"] = model_eos(model)
+        # Many requests share one long list.
+        self._bans = functools.cache(functools.partial(_bans, tokenizer, self._vocab))
+
+    def __call__(self, given: Mapping[str, Any]) -> Options:
+        options = Options(**checked_options({k: v for k, v in self._own.items() if k not in given}), **given)
+        for name in _ID_OPTIONS:
+            value = getattr(options, name)
+            _check_ids(name, [value] if isinstance(value, int) else value or (), self._vocab)
+        _check_ids("sequence_bias", (max(word) for word, _ in options.sequence_bias), self._vocab)
+        if options.logprobs is not None:
+            checks.integer("logprobs", options.logprobs, 0, self._vocab)
+        for name in ("bad_words", "stop_strings"):
+            if getattr(options, name) and self._tokenizer is None:
+                raise ValueError(f"{name} needs a tokenizer: Engine(model, tokenizer)")
+        bans = self._bans(options.bad_words_ids, options.bad_words, options.eos)
+        return dataclasses.replace(options, bad_words=(), bad_words_ids=bans)
+
+
+def _check_ids(name: str, ids: Iterable[int], vocab: int) -> None:
+    checks.integer(name, max(ids, default=0), 0, vocab - 1)
+
+
+def _bans(
+    tokenizer: Any, vocab: int, words: tuple[Word, ...], strings: tuple[str, ...], eos: tuple[int, ...]
+) -> tuple[Word, ...]:
+    """As in HF, a word that is just an EOS id is dropped."""
+    _check_ids("each id in bad_words_ids", itertools.chain(*words), vocab)
+    spelt = [word for word in _spellings(tokenizer, strings) if max(word) < vocab] if strings else []
+    return tuple(word for word in dict.fromkeys([*words, *spelt]) if len(word) > 1 or word[0] not in eos)
+
+
+def _spellings(tokenizer: Any, strings: tuple[str, ...]) -> list[Word]:
+    """Each string's tokens, with and without a leading space.
+
+    Some tokenizers put a space before any text, so each form is also spelt after a line break.
+    """
+    if sum(map(len, strings)) > 4 * MAX_WORD_TOKENS:
+        raise ValueError(f"bad_words has more than {4 * MAX_WORD_TOKENS:,} characters, which is the limit")
+    forms = [space + (string.lstrip(" ") or string) for string in strings for space in ("", " ")]
+    anchor, *encoded = tokenizer(["\n", *forms, *("\n" + form for form in forms)], add_special_tokens=False).input_ids
+    later = [ids[len(anchor) :] for ids in encoded[len(forms) :] if ids[: len(anchor)] == anchor]
+    return [tuple(ids) for ids in encoded[: len(forms)] + later if ids]

@@ -1,0 +1,102 @@
+"""The requests' options as numbers for the device: a line of columns for each, and one tape for what is ragged."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from decodelab.engine.graphs import power_of_two
+from decodelab.engine.job import Job
+from decodelab.engine.options import Word
+from decodelab.kernels.history import pack_words
+
+NONE = -1
+WORD_LISTS = ("sequence_bias", "bad_words", "min_new_tokens", "suppress_tokens", "begin_suppress_tokens")
+_ALWAYS = 2**40
+
+
+def _bits(*numbers: float) -> list[int]:
+    """Floats travel among integers, as their bits."""
+    return np.array(numbers, np.float64).view(np.int64).tolist()
+
+
+# What a column holds for a request that does not use it. A column that no request of a group uses is left out.
+_IDLE: dict[str, object] = {
+    **dict.fromkeys(WORD_LISTS, [0] * 5),
+    "counts": _bits(1, 0, 0),
+    "repetition": _bits(1, 0, 0),
+    "ngram": 0,
+    "forced_first": NONE,
+    "forced_last": NONE,
+}
+
+
+class Columns(NamedTuple):
+    arrays: dict[str, np.ndarray]  # each [jobs, ...]
+    most_groups: dict[str, int]  # of each word list, rounded up so that calls share their graphs
+
+
+class Tape:
+    """Holds each distinct word list of a call once, and the prompts that a processor reads."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._pieces, self._size = [np.zeros(1, np.int32)], 1
+        self._lists: dict[Hashable, tuple[int, int]] = {}
+        self._lines = {job: self._line(job) for job in jobs}
+        self.array = np.concatenate(self._pieces)
+
+    def columns(self, jobs: Sequence[Job]) -> Columns:
+        lines = [self._lines[job] for job in jobs]
+        used = [name for name in _IDLE if any(name in line for line in lines)]
+        arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
+        if used:
+            arrays["prompt"] = np.array([line["prompt"] for line in lines])
+        arrays["stops"] = np.array([job.options.stop_ids or (NONE,) for job in jobs])  # a group's jobs have as many
+        arrays["max_new_tokens"] = np.array([job.options.max_new_tokens for job in jobs])
+        most = {name: power_of_two(max(256, int(arrays[name][:, 1].max()))) for name in used if name in WORD_LISTS}
+        return Columns(arrays, most)
+
+    def _line(self, job: Job) -> dict[str, object]:
+        options, size = job.options, len(job.prompt)
+        line: dict[str, object] = {}
+        if options.frequency_penalty or options.presence_penalty:
+            line["counts"] = _bits(1, options.frequency_penalty, options.presence_penalty)
+        if options.repetition_penalty != 1:
+            line["repetition"] = _bits(options.repetition_penalty, 0, 0)
+        if options.no_repeat_ngram_size:
+            line["ngram"] = options.no_repeat_ngram_size
+        if options.sequence_bias:
+            line["sequence_bias"] = [*self._list(options.sequence_bias), 0, _ALWAYS, 0]
+        if options.bad_words_ids:
+            earliest = size if options.bad_words_scope == "output" else 0
+            line["bad_words"] = [*self._list(options.bad_words_ids, banned=True), 0, _ALWAYS, earliest]
+        line["prompt"] = [self._add(np.array(job.prompt, np.int32)) if line else 0, size]
+
+        # HF forces a BOS only where the whole sequence so far is one token, and then suppresses the token after it.
+        forces_bos = options.forced_bos_token_id is not None and size == 1
+        if forces_bos:
+            line["forced_first"] = options.forced_bos_token_id
+        if options.forced_eos_token_id is not None:
+            line["forced_last"] = options.forced_eos_token_id
+        for name, tokens, since, until in (
+            ("min_new_tokens", options.eos, 0, options.min_new_tokens),
+            ("suppress_tokens", options.suppress_tokens, 0, _ALWAYS),
+            ("begin_suppress_tokens", options.begin_suppress_tokens, int(forces_bos), forces_bos + 1),
+        ):
+            if tokens and until:
+                line[name] = [*self._list(tuple((token,) for token in tokens), banned=True), since, until, 0]
+        return line
+
+    def _list(self, words: tuple, banned: bool = False) -> tuple[int, int]:
+        """The start and the number of groups of `words`: (word, bias) pairs, or plain words that are `banned`."""
+        if (place := self._lists.get(words)) is None:
+            pairs: Sequence[tuple[Word, float]] = [(word, -math.inf) for word in words] if banned else words
+            piece, groups = pack_words(pairs)
+            place = self._lists[words] = self._add(piece), groups
+        return place
+
+    def _add(self, piece: np.ndarray) -> int:
+        self._pieces.append(piece)
+        self._size += len(piece)
+        return self._size - len(piece)
