@@ -12,6 +12,20 @@ generation:
   min_new_tokens: 0
   eos_token_id: null  # null: the model's own
   ignore_eos: false
+  stop_strings: null  # null leaves each of these off
+  stop_token_ids: null
+  repetition_penalty: null
+  frequency_penalty: null
+  presence_penalty: null
+  no_repeat_ngram_size: null
+  bad_words: null
+  bad_words_ids: null
+  bad_words_scope: null  # all, or output
+  sequence_bias: null
+  suppress_tokens: null
+  begin_suppress_tokens: null
+  logprobs: null  # details of each token, with so many alternatives
+  logprobs_of: null  # raw, or processed
   defaults: none  # or model: apply the settings that the model ships with
 
 engine:

@@ -12,18 +12,19 @@ import torch
 
 from decodelab import Engine, Request, Result
 from decodelab.engine import checks
-from decodelab.engine.intake import model_options
 from decodelab.engine.loading import load_model, load_tokenizer, resolve_device
-from decodelab.engine.request import Options
-from decodelab.experiments import environment
+from decodelab.engine.options import checked_options
+from decodelab.engine.resolve import Resolver
+from decodelab.experiments import environment, processor_bench
 from decodelab.experiments.data import read_prompts
 from decodelab.experiments.errors import blaming_input
 from decodelab.experiments.folder import RunFolder
 from decodelab.experiments.measure import CpuMemory, GpuMemory, device_limits, timed
-from decodelab.experiments.reference import Rescorer, hf_generate
+from decodelab.experiments.reference import HF, Rescorer
 from decodelab.experiments.settings import DataSettings, Invocation, ModelSettings
 from decodelab.experiments.workloads import SIZES, WORKLOADS, Workload, floor_seconds, prompts_for, random_model
 
+_PROCESSORS = "processors"  # a workload of its own kind, with no model
 _RESCORED = 8  # outputs of each workload
 
 
@@ -34,16 +35,21 @@ class BenchmarkSettings:
     repeats: int
 
     def __post_init__(self) -> None:
-        checks.known("workload", _names(self.workloads), WORKLOADS)
+        checks.known("workload", _names(self.workloads), [*WORKLOADS, _PROCESSORS])
         checks.known("size", _names(self.sizes), SIZES)
         checks.integer("benchmark.repeats", self.repeats, 1)
+
+    def times_processors(self, device: torch.device) -> bool:
+        if _PROCESSORS in _names(self.workloads) and device.type != "cuda":
+            raise ValueError(f"the workload {_PROCESSORS} needs a GPU")
+        return _PROCESSORS in _names(self.workloads) or (not self.workloads and device.type == "cuda")
 
     def plan(self, device: torch.device) -> dict[str | None, list[str]]:
         """The workloads for each random model, and under None those for the configured one."""
         on_gpu = device.type == "cuda"
         names = _names(self.workloads) or [name for name, load in WORKLOADS.items() if bool(load.sizes) == on_gpu]
         plan: dict[str | None, list[str]] = {}
-        for name in names:
+        for name in (name for name in names if name != _PROCESSORS):
             sizes = [size for size in _names(self.sizes) if size in WORKLOADS[name].sizes]
             if WORKLOADS[name].sizes and not on_gpu:
                 raise ValueError(f"the workload {name} needs a GPU")
@@ -72,13 +78,14 @@ def run(invocation: Invocation) -> bool:
     with blaming_input():
         settings, model = invocation.section("benchmark", BenchmarkSettings), invocation.section("model", ModelSettings)
         device = resolve_device(model.device)
-        plan = settings.plan(device)
+        plan, with_processors = settings.plan(device), settings.times_processors(device)
         on_text = ["data", "model", "model.name", "model.dtype"] if None in plan else []
         invocation.reads_only(["benchmark", "model.device", *on_text])
         config = {key: invocation.config[key] for key in ("experiment", "benchmark", "model", "data")}
         folder = RunFolder(invocation.folder, config)
         folder.start()
 
+    chains = processor_bench.measure(device) if with_processors else []
     rows = []
     for size, names in plan.items():
         for row in _measure_model(invocation, size, names, device, settings.repeats):
@@ -86,13 +93,15 @@ def run(invocation: Invocation) -> bool:
             folder.add(row)
             print(" | ".join(_cells(row).values()), file=sys.stderr, flush=True)
     folder.write_outputs(rows)
-    table = [_cells(row) for row in rows]
+    tables = [table for table in ([_cells(row) for row in rows], list(map(processor_bench.cells, chains))) if table]
     metrics = {"experiment": "benchmark", "config": config, **environment.describe(device), "workloads": rows}
-    folder.finish(metrics, "benchmark.html", table=table)
-    for cells in (table[0], ["---"] * len(table[0]), *(line.values() for line in table)):
-        print(f"| {' | '.join(cells)} |")
-    print(f"\non {metrics['hardware']['device']}; results in {folder.path}")
-    return all(row["right"] for row in rows)
+    folder.finish({**metrics, "processors": chains}, "benchmark.html", tables=tables)
+    for table in tables:
+        for cells in (table[0], ["---"] * len(table[0]), *(line.values() for line in table)):
+            print(f"| {' | '.join(cells)} |")
+        print()
+    print(f"on {metrics['hardware']['device']}; results in {folder.path}")
+    return all(row["right"] for row in rows + chains)
 
 
 def _measure_model(
@@ -125,7 +134,7 @@ def _measure_model(
 
 def measure(workload: Workload, model: Any, prompts: Sequence[list[int]], repeats: int) -> dict[str, Any]:
     """Token ids in to token ids out, on both sides. A model with an EOS is held to its length by `min_new_tokens`."""
-    eos = model_options(model)["eos_token_id"]
+    options = Resolver(model, None)(checked_options(workload.options))
     pairs = list(zip(workload.items, prompts, strict=True))
     requests = [
         Request(prompt, item.strategy, max_new_tokens=item.new_tokens, min_new_tokens=item.new_tokens)
@@ -134,7 +143,7 @@ def measure(workload: Workload, model: Any, prompts: Sequence[list[int]], repeat
 
     def ours() -> Callable[[], list[Result]]:
         engine = Engine(model)
-        return lambda: engine.generate(requests)
+        return lambda: engine.generate(requests, seed=0, **workload.options)
 
     def hf(**more: Any) -> None:
         """Each kind sorted by prompt length, in batches that each run to their longest limit."""
@@ -143,7 +152,8 @@ def measure(workload: Workload, model: Any, prompts: Sequence[list[int]], repeat
             size = workload.hf_batch or len(kind)
             for batch in (kind[i : i + size] for i in range(0, len(kind), size)):
                 new = max(item.new_tokens for item, _ in batch)
-                hf_generate(model, [prompt for _, prompt in batch], strategy, Options(new, new, eos), **more)
+                peer = HF(model, strategy, dataclasses.replace(options, max_new_tokens=new, min_new_tokens=new))
+                peer.generate([prompt for _, prompt in batch], **more)
 
     timing, results = _time(model.device, ours, repeats)
     peers: dict[str, Timing] = {}

@@ -9,13 +9,14 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from decodelab.experiments import benchmark, decode
-from decodelab.experiments.errors import UsageError
-from decodelab.experiments.settings import Invocation
+from decodelab.experiments.errors import UsageError, blaming_input
+from decodelab.experiments.settings import ExperimentSettings, Invocation
 
 _EXPERIMENTS = {"decode": decode.run, "benchmark": benchmark.run}
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
@@ -26,6 +27,7 @@ def main() -> None:
     sys.path.append(os.getcwd())  # for a `_target_` of the user's own
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and what is shown is decided here
     statuses = [0]
 
     @hydra.main(config_path="pkg://decodelab.conf", config_name="config", version_base="1.3")
@@ -37,13 +39,20 @@ def main() -> None:
     except KeyboardInterrupt:
         print("\ninterrupted; what had finished is in the output folder", file=sys.stderr)
         statuses.append(_INTERRUPTED)
+    except HydraException as error:
+        print(f"error: {error}", file=sys.stderr)
+        statuses.append(_MISUSED)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:  # from Hydra, which makes the folder
+        print(f"error: output_dir: {error}", file=sys.stderr)
+        statuses.append(_MISUSED)
     sys.exit(max(statuses))
 
 
 def _run(config: DictConfig) -> int:
     try:
         invocation = _invocation(config)
-        name = invocation.config["experiment"]["name"]
+        with blaming_input():
+            name = invocation.section("experiment", ExperimentSettings).name
         if name not in _EXPERIMENTS:
             raise UsageError(f"experiment must be one of {', '.join(_EXPERIMENTS)}, not {name!r}")
         return 0 if _EXPERIMENTS[name](invocation) else _FAILED

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def read_prompts(data: DataSettings) -> list[Text]:
     if data.field is not None and suffix not in _RECORDS:
         raise ValueError(f"data.field is for .jsonl files, and {path} is read as text, with a prompt a line")
 
-    found = _records(path, data.field) if suffix in _RECORDS else (line for _, line in _lines(path))
+    found = _records(path, data.field) if suffix in _RECORDS else _texts(path)
     prompts: list[Text] = list(itertools.islice(found, min(data.limit or MAX_PROMPTS + 1, MAX_PROMPTS + 1)))
     if not prompts:
         raise ValueError(f"{path} holds no prompts")
@@ -58,12 +59,26 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise ValueError(not_utf8) from error
 
 
-def _records(path: Path, field: str | None) -> Iterator[Text]:
+def _texts(path: Path) -> Iterator[Text]:
+    for index, (_, line) in enumerate(_lines(path)):
+        if index == 0 and line.lstrip().startswith("{"):
+            with suppress(json.JSONDecodeError, RecursionError):
+                json.loads(line)
+                raise ValueError(f"{path} starts with a JSON record; name it .jsonl to have it read as JSON Lines")
+        yield line
+
+
+def _records(path: Path, named: str | None) -> Iterator[Text]:
+    first = None
     for number, line in _lines(path):
         try:
             record = json.loads(line)
             if isinstance(record, dict):
-                field = _obvious_field(record) if field is None else str(field)
+                field = _obvious_field(record) if named is None else str(named)
+                if (first := first or field) != field:
+                    raise ValueError(
+                        f"the prompt is in {field!r} here, and was in {first!r}; name one with data.field="
+                    )
                 record = _value(record, field)
             yield _text(record)
         except json.JSONDecodeError as error:

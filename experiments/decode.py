@@ -1,6 +1,8 @@
 """The main job: decode a file of prompts, check the first of them against HF, and write it all down."""
 
 import dataclasses
+import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +11,15 @@ from tqdm import tqdm
 
 from decodelab import Engine, Request, Result, Strategy
 from decodelab.engine import checks
-from decodelab.engine.intake import model_options
-from decodelab.engine.request import Options, checked_options
+from decodelab.engine.options import Options, checked_options
+from decodelab.engine.resolve import Resolver
 from decodelab.experiments import environment, shipped, summary
 from decodelab.experiments.data import Text, read_prompts
 from decodelab.experiments.errors import blaming_input
 from decodelab.experiments.folder import RunFolder
 from decodelab.experiments.measure import timed
 from decodelab.experiments.parity import VERDICTS, Check, Parity
-from decodelab.experiments.reference import eager_attention, hf_generate
+from decodelab.experiments.reference import eager_attention
 from decodelab.experiments.settings import (
     DataSettings,
     EngineSettings,
@@ -37,15 +39,17 @@ class _Run:
     config: dict[str, Any]
     engine: Engine
     strategy: Strategy
-    options: Options
+    given: dict[str, Any]  # the options as the engine gets them
+    options: Options  # and as it resolves them
     texts: list[Text]
     chat: bool
     check_limit: int
     folder: RunFolder
 
     def generate(self, requests: Sequence[Request], on_result: Callable[[Result], None] | None = None) -> list[Result]:
-        options = dataclasses.asdict(self.options)
-        return self.engine.generate(requests, self.strategy, seed=self.config["seed"], on_result=on_result, **options)
+        return self.engine.generate(
+            requests, self.strategy, seed=self.config["seed"], on_result=on_result, **self.given
+        )
 
     def line(self, result: Result) -> dict[str, Any]:
         outputs = [dataclasses.asdict(output) for output in result.outputs]
@@ -76,7 +80,7 @@ def run(invocation: Invocation) -> bool:
         "seconds": seconds,
         "engine": dataclasses.asdict(job.engine.stats),
     }
-    checked = [result for result in results[: job.check_limit] if not result.error]
+    checked = [result for result in results[: job.check_limit] if result.stats.time_to_first_token is not None]
     found, comparison = _compare(job, checked)
     metrics |= comparison
 
@@ -99,7 +103,7 @@ def _prepare(invocation: Invocation) -> _Run:
     invocation.reads_only([*_DECIDING, "data", "engine", "parity"])
     config, model = invocation.config, invocation.section("model", ModelSettings)
     pool, parity = invocation.section("engine", EngineSettings), invocation.section("parity", ParitySettings)
-    checks.integer("seed", config["seed"], 0)
+    checks.integer("seed", config.get("seed"), 0)
     build_strategy(invocation.mapping("decoding"))
     Options(**_options(invocation.mapping("generation")))
     texts = read_prompts(invocation.section("data", DataSettings))
@@ -114,22 +118,29 @@ def _prepare(invocation: Invocation) -> _Run:
         raise ValueError(f"the prompts are chat messages, and {model.name} has no chat template")
     if config["generation"]["defaults"] == "model":
         config = shipped.applied(engine.model, config, invocation.overridden)
-    options = Options(**{**model_options(engine.model), **_options(config["generation"])})
-    options.check_ids(engine.model.config.vocab_size)
+    given, strategy = _options(config["generation"]), build_strategy(config["decoding"])
+    options = Resolver(engine.model, engine.tokenizer)(given)
+    engine.stream([texts[0]], strategy, seed=0, **given).close()  # checks the strategy against the options
+    for stop in (stop for stop in options.stop_strings if "\\n" in stop):
+        tqdm.write(f"note: the stop string {stop} holds a backslash and an n, not a line break", sys.stderr)
     chat = model.chat_template and bool(engine.tokenizer.chat_template)
     limit = parity.count(len(texts), invocation.sweep)
     config = {**config, "parity": {"limit": limit if parity.limit == "auto" else parity.limit}}
-    return _Run(config, engine, build_strategy(config["decoding"]), options, texts, chat, limit, folder)
+    return _Run(config, engine, strategy, given, options, texts, chat, limit, folder)
 
 
 def _options(generation: dict[str, Any]) -> dict[str, Any]:
-    """In the config, null leaves a value to the model."""
+    """In the config, null leaves a value to the model, or off."""
     if generation.get("defaults") not in ("none", "model"):
         raise ValueError(f"generation.defaults must be none or model, not {generation.get('defaults')!r}")
-    if "trace" in generation:
-        raise ValueError("generation.trace is not supported: a run does not store traces")
-    unset = [name for name, value in generation.items() if name.endswith("token_id") and value is None]
-    return checked_options({name: value for name, value in generation.items() if name not in ("defaults", *unset)})
+    if isinstance(words := generation.get("bad_words"), str) and os.path.isfile(words):
+        raise ValueError(f"generation.bad_words takes the words themselves, as in [one,two], and {words} is a file")
+    for name in ("trace", "output_scores", "output_logits"):
+        if name in generation:
+            raise ValueError(f"generation.{name} is not supported: a run does not store it")
+    return checked_options(
+        {name: value for name, value in generation.items() if name != "defaults" and value is not None}
+    )
 
 
 def _decode(job: _Run) -> tuple[float, list[Result]]:
@@ -154,12 +165,13 @@ def _compare(job: _Run, results: Sequence[Result]) -> tuple[list[Check], dict[st
     if not results:
         return [], {"parity": None, "speed": None}
     model = job.engine.model
-    parity = Parity(model, job.strategy, job.options)
+    parity = Parity(model, job.strategy, job.options, job.engine.tokenizer)
     with eager_attention(model):
         found = [parity.check(result) for result in tqdm(results, desc="checking against HF", unit="prompt")]
     report = {
         "reference": repr(parity.reference),
         "same_algorithm": parity.exact,
+        "beyond_hf": parity.lacking,
         "checked": len(found),
         **{str(verdict): sum(check.verdict == verdict for check in found) for verdict in VERDICTS},
         "differences": [
@@ -170,10 +182,11 @@ def _compare(job: _Run, results: Sequence[Result]) -> tuple[list[Check], dict[st
                 "hf": [h.tokens for h in check.reference],
             }
             for check in found
-            if check.verdict != "equal"
+            if check.verdict not in ("equal", "rescored")
         ],
     }
-    return found, {"parity": report, "speed": _race(job, parity, results, found) if parity.exact else None}
+    races = parity.exact and not any(result.error for result in results)
+    return found, {"parity": report, "speed": _race(job, parity, results, found) if races else None}
 
 
 def _race(job: _Run, parity: Parity, results: Sequence[Result], found: Sequence[Check]) -> dict[str, Any]:
@@ -181,9 +194,14 @@ def _race(job: _Run, parity: Parity, results: Sequence[Result], found: Sequence[
     model, prompts = job.engine.model, [result.prompt_ids for result in results[:_TIMED_PROMPTS]]
     for _ in tqdm(range(2 if model.device.type == "cuda" else 1), desc="timing against batched HF", unit="round"):
         ours, _ = timed(model.device, lambda: job.generate([Request(prompt) for prompt in prompts]))
-        theirs, batched = timed(model.device, lambda: hf_generate(model, prompts, parity.reference, job.options))
+        theirs, batched = timed(model.device, lambda: parity.hf.generate(prompts))
     agreeing = sum(
         [one.tokens for one in together[: len(alone.reference)]] == [one.tokens for one in alone.reference]
         for together, alone in zip(batched, found, strict=False)
     )
-    return {"prompts": len(prompts), "seconds": ours, "hf_seconds": theirs, "hf_equal_to_itself": agreeing}
+    return {
+        "prompts": len(prompts),
+        "seconds": ours,
+        "hf_seconds": theirs,
+        "hf_equal_to_itself": None if parity.random else agreeing,
+    }

@@ -1,14 +1,13 @@
 """Where two searches first decided differently, and how close that decision was on the reference model."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from decodelab import BeamHF, Trace
-from decodelab.engine.request import Options
 from decodelab.experiments.reference import Path
 
 
@@ -24,13 +23,17 @@ class Recorder:
         known = self.totals[-1] if self.totals else {(): 0.0}
         paths = [tuple(row) for row in input_ids[:, self._start :].tolist()]
         beams = [path for path in dict.fromkeys(paths) if path in known]  # without HF's dead duplicates
+        self.totals.append({})
+        if not beams:
+            self.beams.append(set())
+            return scores
         logprobs = scores.log_softmax(-1) if len(scores) == 1 else scores  # the greedy loop passes logits
         totals = logprobs[[paths.index(path) for path in beams]] + scores.new_tensor([known[p] for p in beams])[:, None]
         best = totals.flatten().topk(min(self._candidates, totals.numel()))
         rows, tokens = (part.tolist() for part in torch.unravel_index(best.indices, totals.shape))
         found = zip(rows, tokens, best.values.tolist(), strict=True)
         self.beams.append(set(beams))
-        self.totals.append({(*beams[row], token): total for row, token, total in found if total > -math.inf})
+        self.totals[-1] = {(*beams[row], token): total for row, token, total in found if total > -math.inf}
         return scores
 
 
@@ -43,13 +46,16 @@ class Decision(NamedTuple):
 
 
 def first_difference(
-    trace: Trace, ours: Sequence[Path], theirs: Sequence[Path], hf: Recorder, beam: BeamHF, options: Options
+    trace: Trace,
+    ours: Sequence[Path],
+    theirs: Sequence[Path],
+    hf: Recorder,
+    beam: BeamHF,
+    limit: int,
+    ends: Callable[[Path], bool],
 ) -> Decision:
     """The margin is the widest gap that our decision jumped, so a tie elsewhere in the step excuses nothing."""
     width = beam.num_beams
-
-    def ends(path: Path) -> bool:
-        return path[-1] in options.eos or len(path) == options.max_new_tokens
 
     def score(path: Path) -> float:
         known = hf.totals[len(path) - 1] if 0 < len(path) <= len(hf.totals) else {}
@@ -73,7 +79,7 @@ def first_difference(
             if len(pool) < width or width == 1 or beam.early_stopping is True:
                 return Decision(step, "when to stop", math.inf, 0.0)
             longest = beam.early_stopping == "never" and beam.length_penalty > 0
-            divisor = (options.max_new_tokens if longest else step) ** beam.length_penalty
+            divisor = (limit if longest else step) ** beam.length_penalty
             best = max((totals[path] for path in ranked if not ends(path)), default=-math.inf) / divisor
             return Decision(step, "when to stop", abs(best - score(pool[-1])), score(pool[-1]), divisor)
 

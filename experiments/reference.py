@@ -9,68 +9,115 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, StopStringCriteria
 
-from decodelab import BeamHF, Greedy, Strategy
-from decodelab.engine.request import Options
+from decodelab import BeamHF, Greedy, Sampling, Strategy, hf_settings
+from decodelab.engine.options import Options
 
 TOLERANCE = 1e-4  # in float32, times max(1, |score|)
-_LIKELY = 8  # tokens at each position on which HF's half-precision error is measured
+# HF's half-precision error is measured on so many likely tokens at each position, and on so many of the prompt's
+# positions too: a short output alone shows too little of it.
+_LIKELY, _EARLIER = 32, 32
 
 Path = tuple[int, ...]
+Peer = Greedy | BeamHF | Sampling
 
 
-def counterpart(strategy: Strategy, options: Options) -> Greedy | BeamHF:
+def counterpart(strategy: Strategy, options: Options) -> Peer:
     """The strategy itself if HF has it; else HF's nearest, a search of the same width that ranks by the total."""
-    if isinstance(strategy, Greedy | BeamHF) and type(strategy) in (Greedy, BeamHF):
-        return strategy
-    if isinstance(strategy, BeamHF):
-        return BeamHF(**{field.name: getattr(strategy, field.name) for field in dataclasses.fields(BeamHF)})
+    for kind in (Greedy, BeamHF, Sampling):
+        if isinstance(strategy, kind):
+            settings = {field.name: getattr(strategy, field.name) for field in dataclasses.fields(kind)}
+            return strategy if type(strategy) is kind else kind(**settings)
     bounds = strategy.bounds(options.max_new_tokens)
     if bounds.rows == 1:
         return Greedy()
     return BeamHF(bounds.rows, length_penalty=0.0, num_return_sequences=min(bounds.rows, bounds.outputs))
 
 
+def sampler(strategy: Peer) -> Sampling | None:
+    return strategy if isinstance(strategy, Sampling) else getattr(strategy, "sampling", None)
+
+
+def beyond_hf(strategy: Peer, options: Options) -> list[str]:
+    """The settings in use that HF cannot be given."""
+    own = ["frequency_penalty", "presence_penalty", "bad_words_scope", "stop_token_ids"]
+    own += ["logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria"]
+    names = [name for name in own if getattr(options, name) != getattr(Options, name)]
+    if (sampling := sampler(strategy)) and (sampling.truncation or not sampling.temperature):
+        names.append("truncation" if sampling.truncation else "temperature=0")
+    return names
+
+
+def hf_arguments(strategy: Peer, options: Options) -> dict[str, Any]:
+    """Every setting, under HF's name."""
+    arguments: dict[str, Any] = {
+        "max_new_tokens": options.max_new_tokens,
+        "min_new_tokens": options.min_new_tokens if options.eos else None,
+        "eos_token_id": list(options.eos) or None,
+        "pad_token_id": options.eos[0] if options.eos else None,
+        "forced_bos_token_id": options.forced_bos_token_id,
+        "forced_eos_token_id": options.forced_eos_token_id,
+        "sequence_bias": dict(options.sequence_bias) or None,
+        "repetition_penalty": options.repetition_penalty,
+        "no_repeat_ngram_size": options.no_repeat_ngram_size,
+        "bad_words_ids": [list(word) for word in options.bad_words_ids] or None,
+        "suppress_tokens": list(options.suppress_tokens) or None,
+        "begin_suppress_tokens": list(options.begin_suppress_tokens) or None,
+        "do_sample": False,
+    }
+    if sampling := sampler(strategy):
+        warpers = {name: getattr(sampling, name) for name in hf_settings.WARPERS}
+        arguments |= warpers | {"do_sample": True, "num_return_sequences": sampling.n, "min_p": sampling.min_p or None}
+        arguments |= {"temperature": float(sampling.temperature), "top_k": sampling.top_k or 0}
+    if isinstance(strategy, BeamHF) and strategy.num_beams > 1:
+        arguments |= {name: getattr(strategy, name) for name in hf_settings.BEAM}
+    return arguments
+
+
 class Hypothesis(NamedTuple):
     tokens: Path
-    score: float | None  # HF's greedy loop gives none
+    score: float | None  # HF's greedy and sampling loop gives none
 
 
-def hf_generate(
-    model: Any, prompts: Sequence[list[int]], strategy: Greedy | BeamHF, options: Options, **more: Any
-) -> list[list[Hypothesis]]:
-    """One left-padded batch through `model.generate`, with exactly these settings and none of the model's own."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    beam = dataclasses.asdict(strategy) if isinstance(strategy, BeamHF) and strategy.num_beams > 1 else {}
-    shipped, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        output = model.generate(
-            ids,
-            attention_mask=mask,
-            do_sample=False,
-            max_new_tokens=options.max_new_tokens,
-            min_new_tokens=options.min_new_tokens if options.eos else None,
-            eos_token_id=list(options.eos) or None,
-            pad_token_id=options.eos[0] if options.eos else None,
-            forced_bos_token_id=options.forced_bos_token_id,
-            forced_eos_token_id=options.forced_eos_token_id,
-            **beam,
-            **more,
-        )
-    finally:
-        model.generation_config = shipped
+class HF:
+    """`model.generate` with exactly these settings, and none of the model's own."""
 
-    rows = (output if isinstance(output, Tensor) else output.sequences)[:, width:].tolist()
-    scores = getattr(output, "sequences_scores", None)
-    found = [
-        Hypothesis(tuple(row[: next((i + 1 for i, t in enumerate(row) if t in options.eos), len(row))]), score)
-        for row, score in zip(rows, [None] * len(rows) if scores is None else scores.tolist(), strict=True)
-    ]
-    each = len(found) // len(prompts)
-    return [found[i : i + each] for i in range(0, len(found), each)]
+    def __init__(self, model: Any, strategy: Peer, options: Options, tokenizer: Any = None) -> None:
+        self._model, self._options, self._arguments = model, options, hf_arguments(strategy, options)
+        self._stop = StopStringCriteria(tokenizer, list(options.stop_strings)) if options.stop_strings else None
+        if self._stop:
+            self._arguments["stopping_criteria"] = [self._stop]
+
+    def ends(self, prompt: list[int], path: Path) -> bool:
+        if path[-1] in self._options.eos or len(path) == self._options.max_new_tokens:
+            return True
+        return self._stop is not None and bool(self._stop(torch.tensor([[*prompt, *path]]), None))
+
+    def generate(self, prompts: Sequence[list[int]], **more: Any) -> list[list[Hypothesis]]:
+        """One left-padded batch."""
+        model, width = self._model, max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device)
+        shipped, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            output = model.generate(ids, attention_mask=mask, **self._arguments | more)
+        finally:
+            model.generation_config = shipped
+
+        rows = (output if isinstance(output, Tensor) else output.sequences)[:, width:].tolist()
+        scores, each = getattr(output, "sequences_scores", None), len(rows) // len(prompts)
+        found = [
+            Hypothesis(self._unpadded(prompts[i // each], tuple(row)), score)
+            for i, (row, score) in enumerate(
+                zip(rows, [None] * len(rows) if scores is None else scores.tolist(), strict=True)
+            )
+        ]
+        return [found[i : i + each] for i in range(0, len(found), each)]
+
+    def _unpadded(self, prompt: list[int], row: Path) -> Path:
+        ends = (size for size in range(1, len(row)) if self.ends(prompt, row[:size]))
+        return row[: next(ends, None)] if self._stop or set(row) & set(self._options.eos) else row
 
 
 @contextmanager
@@ -113,16 +160,18 @@ class Rescorer:
         if not tokens:
             return Rescored(torch.zeros(0, dtype=torch.float64), 0.0, 0.0)
         ids = torch.tensor([prompt + list(tokens)], device=self._model.device)
-        chosen = ids[0, len(prompt) :, None]
+        count, half = len(tokens), self._model.dtype != torch.float32
+        shown = count + half * min(_EARLIER, len(prompt) - 1)
+        chosen = ids[0, -count:, None]
 
-        def logprobs(model: Any) -> Tensor:  # [tokens, vocab]
-            logits = model(ids[:, :-1], use_cache=False, logits_to_keep=len(tokens)).logits[0]
-            return logits.double().log_softmax(-1)
+        def logprobs(model: Any) -> Tensor:  # [shown, vocab]
+            return model(ids[:, :-1], use_cache=False, logits_to_keep=shown).logits[0].double().log_softmax(-1)
 
         own = logprobs(self._model)
-        if self._model.dtype == torch.float32:
+        if not half:
             return Rescored(own.gather(1, chosen)[:, 0].cpu(), 0.0, 0.0)
         exact = logprobs(self._exact)
-        errors = (own - exact).gather(1, torch.cat([chosen, exact.topk(min(_LIKELY, exact.shape[1])).indices], 1))
-        drift = errors[:, 0].cumsum(0).abs().max().item()
-        return Rescored(exact.gather(1, chosen)[:, 0].cpu(), errors.abs().max().item(), drift)
+        likely = (own - exact).gather(1, exact.topk(min(_LIKELY, exact.shape[1])).indices)
+        taken = (own - exact)[-count:].gather(1, chosen)[:, 0]
+        error = max(likely.abs().max().item(), taken.abs().max().item())
+        return Rescored(exact[-count:].gather(1, chosen)[:, 0].cpu(), error, taken.cumsum(0).abs().max().item())

@@ -42,6 +42,11 @@ class Invocation:
 
 
 @dataclass(frozen=True)
+class ExperimentSettings:
+    name: str
+
+
+@dataclass(frozen=True)
 class ModelSettings:
     name: str
     revision: str | None

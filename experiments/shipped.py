@@ -17,7 +17,8 @@ def _shipped(model: Any) -> dict[str, Any]:
 
 
 def not_applied(model: Any, config: Mapping[str, Any]) -> dict[str, Any]:
-    used = {**config["generation"], **config["decoding"]}
+    used = {**config["generation"], **config["decoding"], **(config["decoding"].get("sampling") or {})}
+    used["do_sample"] = "temperature" in used
     return {
         name: value
         for name, value in _shipped(model).items()
@@ -37,7 +38,8 @@ def applied(model: Any, config: Mapping[str, Any], overridden: Collection[str]) 
         for name, value in not_applied(model, config).items()
         if name not in (*config["generation"], *config["decoding"], *hf_settings.WITHOUT_EFFECT)
         and _OVERRULED_BY.get(name) not in given
-        and not (name in ("num_beams", "num_return_sequences", "length_penalty") and value == 1)
+        and (name not in hf_settings.WARPERS or shipped.get("do_sample"))  # HF too reads them only then
+        and not hf_settings.is_off(name, value)
     ]
     if left:
         raise ValueError(f"generation.defaults=model: this run cannot apply the model's {', '.join(left)}")

@@ -21,11 +21,17 @@ def facts(metrics: Mapping[str, Any]) -> dict[str, str]:
     }
     if parity:
         peer = "HF generate" if parity["same_algorithm"] else f"HF's nearest strategy, {parity['reference']}"
-        labels = {"near_tie": "near ties", "different": "different, as this strategy may be", "fault": "FAULTS"}
+        peer += "".join(f", without {name}" for name in parity["beyond_hf"])
+        labels = {"near_tie": "near ties", "different": "different, as they may be", "fault": "FAULTS"}
         rest = "".join(f"; {parity[verdict]} {label}" for verdict, label in labels.items() if parity[verdict])
         lines["parity"] = f"{parity['equal']} of {parity['checked']} equal to {peer}{rest}"
-    if speed:
+        if parity["rescored"]:
+            lines["parity"] = (
+                f"{parity['rescored']} of {parity['checked']} have HF's log-probabilities (draws differ){rest}"
+            )
+    if speed and speed["hf_equal_to_itself"] is not None:
         lines["parity"] += f" (batched HF equals itself on {speed['hf_equal_to_itself']} of {speed['prompts']})"
+    if speed:
         lines["speed"] = (
             f"{speed['hf_seconds'] / speed['seconds']:.1f}x batched HF on {speed['prompts']} prompts "
             f"({speed['seconds']:.2f} s against {speed['hf_seconds']:.2f} s, one timing each)"

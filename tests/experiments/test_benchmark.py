@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from decodelab import BeamHF, Greedy
+from decodelab import BeamHF, Greedy, Sampling
 from decodelab.experiments import benchmark
 from decodelab.experiments.measure import CpuMemory
 from decodelab.experiments.workloads import WORKLOADS, Item, Workload, floor_seconds, prompts_for
@@ -36,7 +36,7 @@ def test_a_peer_that_runs_out_of_memory_leaves_our_figures(monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(benchmark, "hf_generate", exhausted)
+    monkeypatch.setattr(benchmark.HF, "generate", exhausted)
     row = benchmark.measure(RAGGED, shared(), prompts_for(RAGGED, range(7)), 1)
     assert (row["hf"], row["speedup"], row["right"]) == ({}, None, True)
 
@@ -44,7 +44,7 @@ def test_a_peer_that_runs_out_of_memory_leaves_our_figures(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["benchmark.workloads=[G4]"], "unknown workload 'G4'"),
+        (["benchmark.workloads=[G9]"], "unknown workload 'G9'"),
         (["benchmark.workloads=G1", "model.device=cpu"], "G1 needs a GPU"),
         (["benchmark.workloads=C1", "decoding.num_beams=2"], "no use for decoding.num_beams"),
     ],
@@ -57,7 +57,7 @@ def test_what_it_cannot_do_is_refused(command, arguments, message):
 
 def test_g7_is_the_mix_that_the_manual_states():
     items = WORKLOADS["G7"].items
-    assert Counter(item.strategy for item in items) == {BeamHF(4): 128, Greedy(): 64}
+    assert Counter(item.strategy for item in items) == {BeamHF(4): 128, Sampling(top_p=0.9): 64, Greedy(): 64}
     assert all(16 <= item.prompt_length <= 1024 and 16 <= item.new_tokens <= 256 for item in items)
 
 

@@ -49,6 +49,46 @@ def test_a_planted_fault_fails_the_run(command, plant, monkeypatch):
     assert "HF gives:" in Path("out/report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize("decoding", ["beam_hf", "sampling"])
+def test_a_request_that_fails_where_hf_does_not_is_a_fault(command, monkeypatch, decoding):
+    faults.nan_late_in_long_prompts(monkeypatch)
+    status, printed = command(f"decoding={decoding}", "generation.max_new_tokens=2", "data.limit=3")
+    assert status == 1
+    assert "; 1 FAULTS" in printed
+
+
+def test_processors_and_stop_strings_are_checked_against_hf(command):
+    options = (
+        "repetition_penalty=1.3",
+        "no_repeat_ngram_size=2",
+        "bad_words=[e,Q]",
+        "stop_strings=[a,b,c,d,f,g,h,i,j,k]",
+    )
+    status, printed = command("data.limit=6", "generation.max_new_tokens=20", *(f"generation.{o}" for o in options))
+    assert status == 0
+    assert "6 of 6 equal to HF" in printed
+    assert metrics()["finish_reasons"]["stop"] > 0
+
+
+@pytest.mark.parametrize("decoding", [["sampling", "n=3", "top_p=0.9"], ["beam_sampling", "sampling.temperature=2"]])
+def test_sampling_runs_repeat_with_their_seed_and_are_rescored(command, decoding, monkeypatch):
+    arguments = f"decoding={decoding[0]}", *(f"decoding.{key}" for key in decoding[1:]), *SHORT, "generation.logprobs=2"
+    for folder, seed in ("a", 0), ("b", 0), ("c", 1):
+        status, printed = command(*arguments, f"seed={seed}", f"output_dir={folder}")
+        assert status == 0
+        assert "3 of 3 have HF's log-probabilities" in printed
+    assert outputs("a/outputs.jsonl") == outputs("b/outputs.jsonl") != outputs("c/outputs.jsonl")
+    assert len(outputs("a/outputs.jsonl")[0]["outputs"][0]["details"][0]["top"]) == 2
+    faults.shifted_position(monkeypatch)
+    assert command(*arguments)[0] == 1
+
+
+def test_a_line_break_can_be_a_stop_string_and_its_escape_gets_a_note(command):
+    assert "not a line break" not in command(*SHORT, 'generation.stop_strings=["\n"]')[1]
+    assert metrics()["config"]["generation"]["stop_strings"] == ["\n"]
+    assert "not a line break" in command(*SHORT, r'generation.stop_strings=["\n"]', "output_dir=other")[1]
+
+
 def test_the_shrinking_beam_is_shown_as_a_difference(command):
     status, printed = command("decoding=beam_legacy", "decoding.num_return_sequences=4", "parity.limit=all")
     assert status == 0
@@ -110,10 +150,10 @@ def test_shipped_settings_are_listed_and_applied_only_on_request(command, model_
     assert metrics("applied")["strategy"] == repr(BeamHF(3, 0.5))
     assert metrics("applied")["model_settings_not_applied"] == {"length_penalty": 2.0}
 
-    GenerationConfig(repetition_penalty=1.2).save_pretrained("shipping")
+    GenerationConfig(guidance_scale=1.2).save_pretrained("shipping")
     status, printed = command(*run, "generation.defaults=model", "output_dir=refused")
     assert status == 2
-    assert "cannot apply the model's repetition_penalty=1.2" in printed
+    assert "cannot apply the model's guidance_scale=1.2" in printed
 
 
 def test_an_interrupt_keeps_what_had_finished(command, monkeypatch):
@@ -158,6 +198,11 @@ def test_a_different_run_never_overwrites_a_folder(command):
         ("generation.eos_token_id=999", "eos_token_id must be an integer from 0 to 256"),
         ("generation.defaults=hf", "none or model"),
         ("+model.nam=x", "did you mean name"),
+        ("+experiment.foo=1", "unknown experiment key 'foo'"),
+        pytest.param(f"generation.bad_words={__file__}", "is a file", id="a file as bad_words"),
+        ("~seed", "seed must be"),
+        ("decoding.length_penalty=40", "overflows"),
+        pytest.param(f"output_dir={__file__}", "output_dir", id="a file as output_dir"),
         ("+colour=red", "no use for colour"),
         ("model.dtype=int8", "dtype must be one of"),
         ("model.name=./no/such/folder", "cannot load the model './no/such/folder'"),
@@ -167,7 +212,7 @@ def test_a_different_run_never_overwrites_a_folder(command):
 )
 def test_a_wrong_option_gets_one_message_and_no_traceback(command, argument, message):
     status, printed = command(argument)
-    assert status != 0
+    assert status == 2
     assert message in printed
     assert "Traceback" not in printed
     assert not list(Path().glob("out/*"))

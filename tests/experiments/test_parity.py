@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from decodelab import BeamHF, BeamLegacy, Engine, Greedy
-from decodelab.engine.request import Options
+from decodelab.engine.options import Options
 from decodelab.experiments.parity import Parity
 from tests import faults
 from tests.models import shared, table_model, tiny
@@ -84,6 +84,17 @@ def test_half_precision_differs_only_in_near_ties(family, strategy, dtype):
     found = verdicts(tiny(family).to(dtype), strategy)
     assert found["equal"] + found["near_tie"] == 10
     assert found["equal"] >= 5
+
+
+def test_a_wrong_score_is_never_equal(monkeypatch):
+    class Mine(BeamHF):
+        def _normalised(self, total, length):
+            return super()._normalised(total, length + 1)
+
+    assert verdicts(shared(), Mine(3)) == {"different": 10}
+    step = BeamLegacy.step_batch
+    monkeypatch.setattr(BeamLegacy, "step_batch", lambda s, r: dataclasses.replace(b := step(s, r), score=b.score - 1))
+    assert verdicts(shared(), BeamLegacy(3)) == {"fault": 10}
 
 
 def test_a_strategy_that_hf_lacks_may_differ_from_its_nearest():

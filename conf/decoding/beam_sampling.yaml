@@ -1,0 +1,4 @@
+defaults:
+  - beam_hf
+  - sampling@sampling
+  - _self_
