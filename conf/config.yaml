@@ -8,7 +8,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 generation:
-  max_new_tokens: 40
+  max_new_tokens: 32
   min_new_tokens: 0
   eos_token_id: null  # null: the model's own
   ignore_eos: false
