@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 run: install
 	$(BIN)/python run.py decoding=beam_hf $(ARGS)
 
+# The models are small, so a process for each core does more than threads would.
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
