@@ -23,6 +23,13 @@ from decodelab.engine.strategy import Bounds, Branches, Strategy
 MOST_DEPTH, _MOST_NODES = 64, 1024
 
 
+class _Keys(NamedTuple):
+    """Of each node's randomness: [requests, nodes]."""
+
+    seed: Tensor
+    lane: Tensor
+
+
 class _Tips(NamedTuple):
     """Where each output stands after a draft is checked. Each is [requests, outputs]."""
 
@@ -39,7 +46,7 @@ class _Draft(NamedTuple):
     parent: list[Tensor]
     token: list[Tensor]
     live: list[Tensor]  # a proposal that would end its output needs no row
-    q: list[Tensor]  # [requests, nodes, vocab]: what each node's children were drawn from, if they were drawn
+    scores: Tensor | None  # one for all depths, [requests, nodes, vocab]: what the nodes' children were drawn from
 
 
 @dataclass(frozen=True)
@@ -99,16 +106,17 @@ class Speculative(Strategy):
             "proposed": torch.zeros((outputs, depth), dtype=torch.int64),
             "accepted": torch.zeros((outputs, depth), dtype=torch.int64),
         }
-        return state | ({"q": lambda vocab: torch.zeros(sum(self._sizes[:-1]), vocab)} if self._draws else {})
+        return state | ({"scores": lambda vocab: torch.zeros(sum(self._sizes[:-1]), vocab)} if self._draws else {})
 
     def step_batch(self, rows: Rows) -> Branches:
         state, outputs = rows.request_state, self._outputs
         row, live = rows.lanes()  # [requests, nodes], depth by depth
-        tips = self._walk(rows, row, live, self._choices(rows, row))
+        keys = self._keys(rows)
+        tips = self._verify(rows, row, live, keys)
         proposed = self._by_depth(state["children"] != NO_TOKEN)
         reach = self._adapted(state["reach"], proposed, tips.accepted) if self.adaptive else state["reach"]
         ends = rows.ends(tips.row, tips.token)
-        draft = self._draft(rows, tips, ~tips.score.isneginf() & ~ends, reach)
+        draft = self._draft(rows, tips, ~tips.score.isneginf() & ~ends, reach, keys)
 
         shape = len(row), -1, max(self._children)
         children = [
@@ -121,7 +129,7 @@ class Speculative(Strategy):
             "passes": state["passes"] + live[:, :outputs],
             "proposed": state["proposed"] + proposed,
             "accepted": state["accepted"] + tips.accepted,
-            **({"q": torch.cat(draft.q, 1)} if draft.q else {}),
+            **({} if draft.scores is None else {"scores": draft.scores}),
         }
         records = {"passes": new["passes"], **{name: new[name].sum(2) for name in ("proposed", "accepted")}}
         records |= {f"{name}_by_position": new[name] for name in ("proposed", "accepted")}
@@ -136,55 +144,58 @@ class Speculative(Strategy):
             notes={"drafted": torch.cat([tips.drafted, guesses], 1)},
         )
 
-    def _choices(self, rows: Rows, row: Tensor) -> Tensor:
-        """[requests, nodes]: the token that the base puts after each node, or NO_TOKEN if all are banned.
+    def _verify(self, rows: Rows, row: Tensor, live: Tensor, keys: _Keys) -> _Tips:
+        """Where the proposals were not drawn, rejection sampling comes down to drawing from p and comparing."""
+        children, trial = rows.request_state["children"], None
+        if isinstance(self.base, Sampling) and self._draws:
+            p = self.base.warped(rows, rows.process(rows.logits, inplace=True)).softmax(2)
+            trial = rejection.Trial(rows, p, rows.request_state["scores"], children, row, *keys)
+            choice = trial.kept(self._firsts[len(self.branching)])
+        elif isinstance(self.base, Sampling):
+            choice, found = self.base.choose(rows, row, keys.seed)
+            choice = choice.where(found, NO_TOKEN)
+        else:
+            choice, found = rows.argmax()
+            choice = choice.where(found, NO_TOKEN).gather(1, row)
 
-        Where the proposals were not drawn, rejection sampling comes down to drawing from p and comparing.
+        hit, sibling = ((children == choice[..., None]) & (choice != NO_TOKEN)[..., None]).max(2)
+        node, score, accepted = self._walk(rows, row, live, hit, sibling, rows.logprob(row, choice))
+        last, token, drafted = (values.gather(1, node) for values in (row, choice, hit))
+        if trial is not None:
+            token = token.where(drafted, trial.replacement(node))
+        score = (score + rows.logprob(last, token)).where(live[:, : self._outputs] & (token != NO_TOKEN), -math.inf)
+        return _Tips(last, token.clamp(min=0), score, drafted, accepted)
+
+    def _walk(
+        self, rows: Rows, row: Tensor, live: Tensor, hit: Tensor, sibling: Tensor, logprob: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Go down from each output's last token, while a node has a `hit`: its child `sibling`, with that `logprob`.
+
+        Returns the last node with a row, its score, and `_Tips.accepted`.
         """
-        if isinstance(self.base, Greedy):
-            token, found = rows.argmax()
-            return token.where(found, NO_TOKEN).gather(1, row)
-        seed, lane = (
-            torch.cat(parts, 1) for parts in zip(*(self._keys(rows, d) for d in range(len(self._sizes))), strict=True)
-        )
-        if not self._draws:
-            token, found = self.base.choose(rows, row, seed)
-            return token.where(found, NO_TOKEN)
-        p = self.base.warped(rows, rows.process(rows.logits, inplace=True)).softmax(2)
-        q = rows.request_state["q"]
-        q = q[torch.arange(len(q), device=q.device)[:, None], rows.branch.clamp(0, q.shape[1] - 1)]
-        return rejection.verify(rows, p, q, rows.request_state["children"], row, seed, lane)
-
-    def _walk(self, rows: Rows, row: Tensor, live: Tensor, choice: Tensor) -> _Tips:
-        """Go down from each output's last token, for as long as the choice is one of the proposals."""
-        hits = (rows.request_state["children"] == choice[..., None]) & (choice != NO_TOKEN)[..., None]
-        hit, sibling = hits.max(2)
-        logprob = rows.logprob(row, choice)
         node = torch.arange(self._outputs, device=row.device).expand(len(row), -1)
-        running = going = live.gather(1, node)
-        total, accepted = rows.score.gather(1, row.gather(1, node)) + logprob.gather(1, node), []
+        going, score, accepted = live[:, : self._outputs], rows.score.gather(1, row[:, : self._outputs]), []
         for first, size, count in zip(self._firsts, self._sizes, self._children, strict=False):
             accepted.append(going & hit.gather(1, node))
             if _none(accepted[-1]):
                 accepted += accepted[-1:] * (self.num_draft_tokens - len(accepted))
                 break
-            child = ((node - first) * count + first + size + sibling.gather(1, node)).where(accepted[-1], node)
+            child = (node * count + (first + size - first * count) + sibling.gather(1, node)).where(accepted[-1], node)
             going = accepted[-1] & live.gather(1, child)
-            node = child.where(going, node)
-            total = total + logprob.gather(1, node).where(going, 0.0)
-        token = choice.gather(1, node)
-        score = total.where(running & (token != NO_TOKEN), -math.inf)
-        return _Tips(row.gather(1, node), token.clamp(min=0), score, hit.gather(1, node), torch.stack(accepted, 2))
+            score, node = (score + logprob.gather(1, node)).where(going, score), child.where(going, node)
+        return node, score, torch.stack(accepted, 2)
 
-    def _draft(self, rows: Rows, tips: _Tips, running: Tensor, reach: Tensor) -> _Draft:
-        drafter, draft = self._drafter, _Draft([], [], [], [])
+    def _draft(self, rows: Rows, tips: _Tips, running: Tensor, reach: Tensor, keys: _Keys) -> _Draft:
+        drafter = self._drafter
+        draft = _Draft([], [], [], torch.empty_like(rows.request_state["scores"]) if self._draws else None)
         companion = None if drafter.model is None else "draft"
         nodes = rows.extend(tips.row, tips.token, running, companion)
         for depth, count in enumerate(self._children):
-            if isinstance(self.base, Sampling) and self._draws:
+            if isinstance(self.base, Sampling) and draft.scores is not None:
                 scores = self.base.warped(nodes, _checked(drafter, "scores", drafter.scores(nodes), nodes, rows.vocab))
-                draft.q.append(scores.softmax(2))
-                token = rejection.propose(nodes, scores, count, *self._keys(rows, depth))
+                level = slice(*self._firsts[depth : depth + 2])
+                draft.scores[:, level] = scores
+                token = rejection.propose(nodes, scores, count, keys.seed[:, level], keys.lane[:, level])
             elif _none(nodes.live):
                 return self._ended(draft, rows, depth)
             else:
@@ -217,14 +228,17 @@ class Speculative(Strategy):
         levels = children.sum(2).split(self._sizes, 1)[:-1]
         return torch.stack([level.unflatten(1, (self._outputs, -1)).sum(2) for level in levels], 2)
 
-    def _keys(self, rows: Rows, depth: int) -> tuple[Tensor, Tensor]:
-        """The seed and the lane of each node at `depth`. As in `Sampling`, output i has the seed + i.
+    def _keys(self, rows: Rows) -> _Keys:
+        """As in `Sampling`, output i has the seed + i.
 
         A position may be drafted in several rounds, but never twice at one depth, so no noise is used twice.
         """
-        each = self._sizes[depth] // self._outputs
-        node = torch.arange(self._sizes[depth], device=rows.seed.device)
-        return rows.seed[:, None] + node // each, (depth * _MOST_NODES + node % each).expand(len(rows.seed), -1)
+        output, lanes = torch.arange(self._outputs, device=rows.seed.device)[:, None], []
+        for depth, size in enumerate(self._sizes):
+            lane = torch.arange(first := depth * _MOST_NODES, first + size // self._outputs, device=output.device)
+            lanes.append(torch.broadcast_tensors(output, lane))
+        output, lane = (torch.cat([part.flatten() for part in parts]) for parts in zip(*lanes, strict=True))
+        return _Keys(rows.seed[:, None] + output, lane.expand(len(rows.seed), -1))
 
     @property
     def _drafter(self) -> Drafter:

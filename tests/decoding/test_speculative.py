@@ -159,6 +159,14 @@ def test_sampled_speculation_has_the_targets_distribution(shape):
     assert fit(small_case()[1], **SHAPES[shape]) > 0.001
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("temperature", [1e-4, 1e-40])
+def test_sampling_so_cold_that_the_drafts_later_choices_underflow_is_greedy(temperature, shape, pace):
+    engine, prompts = Engine(shared()), [[token, 2, 3] for token in range(4)]
+    strategy = Speculative(shared(seed=5), 3, Sampling(temperature=temperature), **SHAPES[shape])
+    assert_same(engine.generate(prompts, strategy, seed=0), engine.generate(prompts, Greedy()))
+
+
 def test_so_has_it_with_a_tree_of_ngrams():
     assert fit("ngram", branching=[2]) > 0.001
 
