@@ -29,17 +29,19 @@ def _add_lines(lines: tl.tensor, count: tl.tensor, total: tl.tensor, SHIFT: tl.c
 def checksum(tensors: Sequence[Tensor]) -> Tensor:
     """See the torch version."""
     whole = [t if t.is_contiguous() and not (t.nbytes % 4 or t.data_ptr() % 4) else words(t) for t in tensors]
-    lines = _lines(tuple((tensor.data_ptr(), tensor.nbytes // 4) for tensor in whole), tensors[0].device)
+    lines = _lines(tuple((tensor.data_ptr(), tensor.nbytes // 4) for tensor in whole))
+    lines = lines.to(tensors[0].device, non_blocking=True)
     total = torch.zeros(WORDS, dtype=torch.int32, device=lines.device)
     _add_lines[WORDS // _COLUMNS, min(_SHARES, len(lines))](lines, len(lines), total, SHIFT=SHIFT, N=_COLUMNS)
     return total
 
 
 @functools.lru_cache(8)
-def _lines(places: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
+def _lines(places: tuple[tuple[int, int], ...]) -> Tensor:
+    """Kept on the host, so that a closed engine leaves nothing on the device."""
     address, size = np.array(places).T
     counts = -(-size // WORDS)
     owner = np.repeat(np.arange(len(places)), counts)
     start = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * WORDS
     lines = np.stack([address[owner] + 4 * start, size[owner] - start, factors(len(owner)).numpy()], 1)
-    return torch.from_numpy(lines).to(device)
+    return torch.from_numpy(lines)
