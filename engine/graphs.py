@@ -17,11 +17,13 @@ Arrays = Mapping[str, np.ndarray]
 Tensors = Mapping[str, Tensor]
 T = TypeVar("T")
 
+# Up to 128 rows a matmul waits for its weights, and padding is nearly free. Beyond that, rows cost time.
+_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160)
+
 
 def padded_size(n: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, ... 128, 192, 256, 320, ...: a draining batch meets few shapes."""
-    grain = min(64, max(1, power_of_two(n) // 4))
-    return -(-n // grain) * grain
+    """The next of a few sizes, so that a draining batch meets few shapes."""
+    return next((size for size in _SIZES if size >= n), -(-n // 64) * 64)
 
 
 def power_of_two(n: int) -> int:

@@ -136,7 +136,7 @@ class Group:
             workspace.finished[first],
             plan["seed"],
             {name: values[index] for name, values in row_state.items()},
-            {name: values[plan["seat"]] for name, values in request_state.items()},
+            {name: values.index_select(0, plan["seat"]) for name, values in request_state.items()},
             model.vocab,
             before,
             scored,
