@@ -91,7 +91,7 @@ class Trial(NamedTuple):
 
 
 def _lines(values: Tensor, index: Tensor) -> Tensor:
-    """A copy of `values` [requests, lines, vocab] at `index` [requests, n], or at the last line if that is beyond it."""
+    """A copy of `values` [requests, lines, vocab] at `index` [requests, n], which is clamped to the last line."""
     requests, lines, vocab = values.shape
     first = torch.arange(0, requests * lines, lines, device=index.device)[:, None]
     return (

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from decodelab.engine.rows import Rows
-from decodelab.engine.slots import Space, allocate, in_window
 from decodelab.engine.strategy import KEEP, Bounds, Branches
 from decodelab.engine.table import Fate, Lineage, RowTable, take
 from decodelab.kernels.layout import SCRATCH
+from decodelab.kernels.slots import Space, allocate, in_window
 
 
 class Fault(Enum):
@@ -67,12 +67,24 @@ class Forks(NamedTuple):
 
 def fork(rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space], seats: Seats) -> Forks:
     """Write the next rows to their `seats`. `spaces` has every pool of the table."""
-    branches, kernels = _at_least(branches, rows.width), rows._rules.backend.forks
-    plain = bounds.chain == 1 and not rows._ahead.companions
-    if kernels and plain and branches.parent.shape[1] <= kernels.MOST_BRANCHES:
-        order, record = _fused(kernels, rows, branches, bounds, spaces, seats)
+    branches, kernels, ahead = _at_least(branches, rows.width), rows._rules.backend.forks, rows._ahead
+    offers: list[Tensor | None] = [None] * len(spaces)
+    for companion in ahead.companions.values():
+        offers[companion.pools] = companion.offers(branches.parent, branches.token).unbind(2)
+    if kernels and branches.parent.shape[1] <= kernels.MOST_BRANCHES:
+        order, record = _fused(kernels, rows, branches, spaces, offers, seats)
     else:
-        order, record = _general(rows, branches, bounds, spaces, seats)
+        order, record = _in_torch(rows, branches, spaces, offers, seats)
+
+    for fault, flags in (Fault.NODES, ahead.overflow), (Fault.BLIND, ahead.blind):
+        if flags:
+            record.faults[:, list(Fault).index(fault)].logical_or_(torch.stack(flags).any(0))
+    if bounds.chain > 1:
+        table = rows._table
+        record = record._replace(
+            late_nodes=table.node.where(table.source >= 0, -1),
+            late_logprobs=rows.logprob(table.source, table.tokens.gather(2, table.length[..., None])[..., 0]),
+        )
     kept = {name: values for name, values in rows.row_state.items() if name not in branches.row_state}
     state = Lineage(branches.parent, rows.width, bounds.chain).inherit_all(kept) if kept else {}
     state |= branches.row_state
@@ -80,27 +92,36 @@ def fork(rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space]
 
 
 def _fused(
-    kernels: ModuleType, rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space], seats: Seats
+    kernels: ModuleType,
+    rows: Rows,
+    branches: Branches,
+    spaces: Sequence[Space],
+    offers: Sequence[Tensor | None],
+    seats: Seats,
 ) -> tuple[Tensor, Record]:
     logits = rows._logits
-    *record, order = kernels.fork(
+    *fields, order = kernels.fork(
         (branches.parent, branches.token, branches.score, branches.finished, branches.parked),
         rows._table,
         seats.table,
         (logits.packed, logits.index, logits.normaliser),
         (seats.rows, seats.first_node, rows.max_new_tokens, seats.finished),
-        [kernels.Tail(blocks, pool.block_size, pool.entries.shape[2], pool.window) for pool, blocks in spaces],
-        bounds.shrinks,
+        list(zip(spaces, offers, strict=True)),
+        rows._bounds.shrinks,
+        rows._bounds.chain,
     )
-    return order, Record._make([*record, None, None, branches.extras, branches.notes, {}, {}, {}])
+    return order, _record(branches, *fields)
 
 
-def _general(
-    rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space], seats: Seats
+def _in_torch(
+    rows: Rows, branches: Branches, spaces: Sequence[Space], offers: Sequence[Tensor | None], seats: Seats
 ) -> tuple[Tensor, Record]:
-    """Returns which branch [requests, width] each row is, and the record."""
-    table, logits, width, chain = rows._table, rows._logits, rows.width, bounds.chain
-    parent, token = branches.parent, branches.token
+    """Returns which branch [requests, width] each row is, and the record.
+
+    `offers` has `Follower.offers` [requests, branches] for each pool of a companion.
+    """
+    table, logits, width, bounds = rows._table, rows._logits, rows.width, rows._bounds
+    parent, token, chain = branches.parent, branches.token, bounds.chain
     column = torch.arange(parent.shape[1], device=parent.device)
 
     grows, lineage = token != KEEP, Lineage(parent, width, chain)
@@ -116,22 +137,21 @@ def _general(
 
     # The model's own pools give each live branch a slot. A companion's have one only for what it has scored.
     inherited = lineage.inherit(table.slots) * held[..., None, None]
-    entries, in_use, overflow = parent.new_zeros(inherited.shape[:3]), [], list(rows._ahead.overflow)
-    for companion in rows._ahead.companions.values():
-        entries[..., companion.pools] = companion.adopted(parent, token, lineage) * live[..., None]
-    own = min((companion.pools.start for companion in rows._ahead.companions.values()), default=len(spaces))
-    for pool, space in enumerate(spaces):
+    entries, in_use, overflow = parent.new_zeros(inherited.shape[:3]), [], live.new_zeros(len(live))
+    for pool, (space, offer) in enumerate(zip(spaces, offers, strict=True)):
         paths = in_window(space, inherited[:, :, pool], length)
-        needs_slot = live & (paths.gather(2, end)[..., 0] == SCRATCH) if pool < own else entries[..., pool] != SCRATCH
-        found = allocate(space, paths, needs_slot)
-        if pool < own:
+        if offer is None:
+            found = allocate(space, paths, live & (paths.gather(2, end)[..., 0] == SCRATCH))
             entries[..., pool] = found.slot
+        else:
+            entries[..., pool] = offer.where(live & ~lineage.along(offer < 0).any(2), SCRATCH)
+            found = allocate(space, paths, entries[..., pool] != SCRATCH)
         in_use.append(found.in_use)
-        overflow.append(found.overflow)
+        overflow |= found.overflow
 
     added = (lineage.along(entries) * held[..., None, None]).transpose(2, 3)
     slots = inherited.scatter_add_(3, places[:, :, None].expand_as(added), added)
-    sliding = [pool for pool, space in enumerate(spaces) if space.pool.window]
+    sliding = [pool for pool, space in enumerate(spaces) if space.window]
     for pool in sliding:
         slots[:, :, pool] = in_window(spaces[pool], slots[:, :, pool], length)
     shortest = [length.where(held, 2**31).amin(1)] if sliding else []
@@ -139,11 +159,9 @@ def _general(
     node = seats.first_node[:, None] + column
     parent_node = take(torch.cat([table.node, node], 1), parent.clamp(0, width + len(column) - 1))
     source = torch.full_like(parent, -1)
-    late_nodes = late_logprobs = None
     if chain > 1:
-        source = source.where(parent < width, take(live.cumsum(1) - 1, (parent - width).clamp(0, len(column) - 1)))
-        late_nodes = table.node.where(rows.live & (table.source >= 0), -1)
-        late_logprobs = logits.logprob(table.source, table.tokens.gather(2, table.length[..., None])[..., 0])
+        above = take(live.cumsum(1) * live - 1, (parent - width).clamp(0, len(column) - 1))
+        source = above.where(live & (parent >= width), -1)
 
     order = fate.argsort(dim=1, stable=True)[:, :width]
     score = branches.score.where(held, -math.inf)
@@ -156,22 +174,17 @@ def _general(
     too_many = (live_rows + finished if bounds.shrinks else live_rows) > bounds.rows
     unsound = (rows.live[:, : bounds.rows] & ~logits.normaliser.isfinite()).any(1)
     too_many |= parked_rows > bounds.parked
-    faults = torch.stack(
-        [unsound, *flaws.unbind(1), too_many, _any(overflow, unsound), _any(rows._ahead.blind, unsound)], 1
-    )
-    return order, Record(
+    return order, _record(
+        branches,
         torch.stack([live_rows, finished, *in_use, *shortest], 1),
-        faults,
+        torch.stack([unsound, *flaws.unbind(1), too_many, overflow, torch.zeros_like(unsound)], 1),
         torch.stack([parent_node, token, fate], 2),
         torch.stack([branches.score, logits.logprob(parent, token)], 2),
-        late_nodes,
-        late_logprobs,
-        branches.extras,
-        branches.notes,
-        details={},
-        late_details={},
-        rows={},
     )
+
+
+def _record(branches: Branches, counts: Tensor, faults: Tensor, links: Tensor, values: Tensor) -> Record:
+    return Record(counts, faults, links, values, None, None, branches.extras, branches.notes, {}, {}, {})
 
 
 def _judge(rows: Rows, branches: Branches, length: Tensor, lineage: Lineage) -> tuple[Tensor, Tensor]:
@@ -197,10 +210,6 @@ def _judge(rows: Rows, branches: Branches, length: Tensor, lineage: Lineage) -> 
     too_long = length > rows.max_new_tokens[:, None]
     flaws = torch.stack([branches.score.isnan(), stray, orphan, tangled, too_long], 2) & wanted[..., None]
     return fate.where(wanted & ~flaws.any(2), Fate.DROPPED), flaws.any(1)
-
-
-def _any(flags: Sequence[Tensor], like: Tensor) -> Tensor:
-    return flags[0] if len(flags) == 1 else torch.stack(list(flags)).any(0) if flags else torch.zeros_like(like)
 
 
 def _at_least(branches: Branches, count: int) -> Branches:

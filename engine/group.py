@@ -17,10 +17,10 @@ from decodelab.engine.logits import Logits
 from decodelab.engine.lookahead import Follower, Lookahead
 from decodelab.engine.processors import Rules
 from decodelab.engine.rows import Rows
-from decodelab.engine.slots import Space
 from decodelab.engine.strategy import checked, identity
 from decodelab.engine.tape import Tape
 from decodelab.engine.workspace import Workspace, blocks_width, span_for
+from decodelab.kernels.slots import Space
 
 
 def group_key(job: Job) -> Hashable:
@@ -129,7 +129,10 @@ class Group:
         workspace, (row_state, request_state), job = self._workspace, self._state, self._example
         table, index, first = workspace.table.narrow(len(self._pools), self._span), plan["rows"], plan["rows"][:, 0]
         model, before = workspace.model, table.read(index)
-        spaces = [Space(pool, plan[f"tail {place}"]) for place, pool in enumerate(self._pools)]
+        spaces = [
+            Space(plan[f"tail {place}"], pool.block_size, pool.entries.shape[2], pool.window)
+            for place, pool in enumerate(self._pools)
+        ]
         columns, callers = {name: plan[name] for name in self._rules}, jobs if jobs and job.options.calls_python else ()
         scored = Logits(model.backend, output.logits, plan["logits"], output.hidden)
         rows = Rows(

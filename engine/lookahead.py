@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 from decodelab.engine.graphs import Tensors
 from decodelab.engine.logits import Logits
 from decodelab.engine.runner import Batch, Runner, tiles_for
-from decodelab.engine.slots import Space, allocate
-from decodelab.engine.table import Fate, Lineage, RowTable, take
+from decodelab.engine.table import Fate, RowTable, take
 from decodelab.kernels.layout import SCRATCH
+from decodelab.kernels.slots import Space
 
 
 class _Nodes(NamedTuple):
@@ -34,15 +34,15 @@ class Follower:
     made: list[_Nodes] = field(default_factory=list)
     logits: Logits | None = None  # for the step's own rows, once they are asked for
 
-    def adopted(self, parent: Tensor, token: Tensor, lineage: Lineage) -> Tensor:
-        """[requests, branches, pools]: the slots of the branches that are the very nodes which it has scored."""
+    def offers(self, parent: Tensor, token: Tensor) -> Tensor:
+        """[requests, branches, pools]: the slots of each branch's node, or -1 where the branch is not that node."""
         count = parent.shape[1]
         if not self.made:
             return parent.new_zeros((*parent.shape, len(self.spaces)))
         made = _Nodes(*(torch.cat(parts, 1)[:, :count] for parts in zip(*self.made, strict=True)))
         made = _Nodes(*(pad(part, (0, 0) * (part.ndim - 2) + (0, count - part.shape[1])) for part in made))
         differs = (made.parent != parent) | (made.token != token)
-        return made.slots.masked_fill(lineage.along(differs).any(2, keepdim=True), SCRATCH)
+        return made.slots.masked_fill(differs[..., None], -1)
 
 
 class Lookahead:
@@ -108,7 +108,7 @@ class Lookahead:
         asked = torch.zeros_like(table.length).scatter_add_(1, parent, live.long()) > 0
         paths = table.slots[:, :, companion.pools]
         lacking = asked & (paths[:, :, 0].gather(2, end)[..., 0] == SCRATCH)
-        if companion.spaces[0].pool.window != 1:
+        if companion.spaces[0].window != 1:
             unseen = (paths[:, :, 0].gather(2, (end - 1).clamp(min=0)) == SCRATCH) & (end > 0)
             self.blind.append((asked & unseen[..., 0]).any(1))
         slots = self._allocate(companion, lacking)
@@ -117,16 +117,13 @@ class Lookahead:
 
     def _allocate(self, companion: Follower, needs_slot: Tensor) -> Tensor:
         """[requests, n, pools]."""
-        slots = needs_slot.new_zeros((*needs_slot.shape, len(companion.spaces)), dtype=torch.int64)
+        slots, allocate = [], companion.runner.model.backend.allocate
         for pool, space in enumerate(companion.spaces):
-            held = [
-                self._table.slots[:, :, companion.pools.start + pool],
-                *(m.slots[..., pool] for m in companion.made),
-            ]
-            found = allocate(space, torch.cat([part.flatten() for part in held]), needs_slot)
-            slots[..., pool] = found.slot
+            held = self._table.slots[:, :, companion.pools.start + pool].flatten(1)
+            found = allocate(space, torch.cat([held, *(m.slots[..., pool] for m in companion.made)], 1), needs_slot)
+            slots.append(found.slot)
             self.overflow.append(found.overflow)
-        return slots
+        return torch.stack(slots, 2) if slots else needs_slot.new_zeros((*needs_slot.shape, 0), dtype=torch.int64)
 
 
 def _score(companion: Follower, parts: Sequence[tuple[RowTable, Tensor]]) -> Tensor:

@@ -14,6 +14,7 @@ from decodelab.kernels.cut import Cut, Warp
 from decodelab.kernels.draw import Stream
 from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
+from decodelab.kernels.slots import Allocation, Space
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Backend:
     find_cut: Callable[[Tensor, Tensor, Warp], Cut]
     draw: Callable[[Tensor, Tensor, Cut, float, Stream], Tensor]
     uniform: Callable[[Stream, int], Tensor]
+    allocate: Callable[[Space, Tensor, Tensor], Allocation]
     checksum: Callable[[Sequence[Tensor]], Tensor]
     forks: ModuleType | None = None  # a shorter way through the engine's forks.py
 
@@ -57,6 +59,7 @@ _FILES = {
     "force": ("force",),
     "cut": ("find_cut",),
     "draw": ("draw", "uniform"),
+    "slots": ("allocate",),
     "checksum": ("checksum",),
 }
 

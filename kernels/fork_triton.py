@@ -1,4 +1,4 @@
-"""A step's forks in two launches, for branches that each hang on a row. engine/forks.py has the torch version.
+"""A step's forks: one launch for the branches, and one for each pool. engine/forks.py has the torch version.
 
 The numbers of the fates and the order of the faults are those of the engine's `Fate` and `Fault`.
 """
@@ -11,20 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from decodelab.kernels.slots import Space
+from decodelab.kernels.slots_triton import list_free
+
 MOST_BRANCHES = 4096
 _LIVE, _PARKED, _FINISHED, _DROPPED = (tl.constexpr(fate) for fate in range(4))
 _FAULTS, _NODES = tl.constexpr(9), tl.constexpr(7)
 _INF = tl.constexpr(float("inf"))
-_SLOTS, _ROWS, _DEPTHS = 1024, 16, 128  # in one turn of a loop
-
-
-class Tail(NamedTuple):
-    """Where the requests' new tokens may go in one pool."""
-
-    blocks: Tensor  # [requests, blocks]
-    block_size: int
-    slots: int  # of the whole pool
-    window: int | None
+_MOVE = tl.constexpr(5)  # for each new row: the old row above it, its token, fate and length, and its `source`
+_ROWS, _DEPTHS = 16, 128  # in one turn of a loop
 
 
 class Forked(NamedTuple):
@@ -40,6 +35,20 @@ class Forked(NamedTuple):
 @triton.jit
 def _any(flags: tl.tensor) -> tl.tensor:
     return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
+def _intended(scores: tl.tensor, finishing: tl.tensor, parking: tl.tensor, at: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """The fates that the strategy gave the branches `at`."""
+    fate = tl.zeros_like(at) if parking is None else tl.load(parking + at, real, 0).to(tl.int64)
+    fate = tl.where(tl.load(finishing + at, real, 0), _FINISHED, fate)
+    return tl.where(tl.load(scores + at, real, -_INF) != -_INF, fate, _DROPPED)
+
+
+@triton.jit
+def _of(values: tl.tensor, above: tl.tensor) -> tl.tensor:
+    """`values` at `above`, and 0 where that is -1."""
+    return tl.where(above >= 0, tl.gather(values, tl.maximum(above, 0).to(tl.int32), 0), 0)
 
 
 @triton.jit(do_not_specialize=["count", "width", "scored", "span", "columns"])
@@ -79,44 +88,60 @@ def _judge(
     VOCAB: tl.constexpr,
     SHRINKS: tl.constexpr,
     SLIDES: tl.constexpr,
+    CHAIN: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
     request, column = tl.program_id(0).to(tl.int64), tl.arange(0, B)
     real, branch, rows = column < count, request * count + column, request * width
     parent, token = tl.load(parents + branch, real, 0), tl.load(tokens + branch, real, 0)
     score = tl.load(scores + branch, real, -_INF)
-    place, grows, wanted = tl.minimum(tl.maximum(parent, 0), width - 1), token != -1, score != -_INF
-    length = tl.load(old_length + rows + place) + grows.to(tl.int64)
+    last = width + count - 1 if CHAIN > 1 else width - 1
+    place, grows, wanted = tl.minimum(tl.maximum(parent, 0), last), token != -1, score != -_INF
+    root, length, hangs = place, grows.to(tl.int64), place >= width
+    for _ in range(CHAIN - 1):
+        at, climbs = request * count + root - width, root >= width
+        length += (tl.load(tokens + at, climbs, -1) != -1).to(tl.int64)
+        root = tl.where(climbs, tl.minimum(tl.maximum(tl.load(parents + at, climbs, 0), 0), last), root)
+    rooted, root = root < width, tl.minimum(root, width - 1)
+    length += tl.load(old_length + rows + root)
 
+    fate = _intended(scores, finishing, parking, branch, real)
+    parent_fate, tangled = tl.load(old_fate + rows + root), hangs
+    if CHAIN > 1:
+        parent_fate = tl.where(hangs, _of(fate, place - width), parent_fate)
+        tangled &= wanted & ~(rooted & (place - width < column) & grows & (fate == _LIVE))
     invalid, stray = wanted & (score != score), wanted & ((token < -1) | (token >= VOCAB))
-    orphan = wanted & ((place != parent) | (tl.load(old_fate + rows + place) > tl.where(grows, _LIVE, _PARKED)))
+    orphan = wanted & ((place != parent) | (parent_fate > tl.where(grows, _LIVE, _PARKED)))
     too_long = wanted & (length > tl.load(limits + request))
-    fate = tl.zeros([B], tl.int64) if parking is None else tl.load(parking + branch, real, 0).to(tl.int64)
-    fate = tl.where(tl.load(finishing + branch, real, 0), _FINISHED, fate)
-    fate = tl.where(wanted & ~(invalid | stray | orphan | too_long), fate, _DROPPED)
+    fate = tl.where(invalid | stray | orphan | tangled | too_long, _DROPPED, fate)
 
     # A stable sort by fate, with the four fates counted side by side in one integer.
     ones = real.to(tl.int64) << (16 * fate)
     each = tl.sum(ones)
     position = ((tl.cumsum(ones) - ones + each * 0x1000100010000) >> (16 * fate)) & 0xFFFF
     stays, held, end = real & (position < width), fate <= _PARKED, tl.minimum(length, span - 1)
-    target = tl.load(index + rows + position, stays, 0)
+    target, source = tl.load(index + rows + position, stays, 0), tl.full([B], -1, tl.int64)
+    if CHAIN > 1:
+        runs = stays & (fate == _LIVE)
+        source += _of(tl.where(runs, position + 1, 0), tl.where(runs, place - width, -1))
     tl.store(new_length + target, end, stays)
     tl.store(new_fate + target, fate, stays)
     tl.store(new_score + target, tl.where(held, score, -_INF), stays)
     tl.store(new_node + target, tl.load(first_node + request) + column, stays)
     tl.store(new_branch + target, column, stays)
-    tl.store(new_source + target, -1, stays)
+    tl.store(new_source + target, source, stays)
     tl.store(order + rows + position, column, stays)
-    move = moves + (rows + position) * 4
-    tl.store(move, place, stays)
+    move = moves + (rows + position) * _MOVE
+    tl.store(move, root, stays)
     tl.store(move + 1, tl.where(grows & (fate != _DROPPED), token, 0), stays)
     tl.store(move + 2, fate, stays)
     tl.store(move + 3, end, stays)
+    tl.store(move + 4, source, stays)
 
     row = request * scored + tl.minimum(place, scored - 1)
     logit = tl.load(logits + tl.load(lines + row) * VOCAB + tl.minimum(tl.maximum(token, 0), VOCAB - 1))
-    tl.store(links + branch * 3, tl.where(parent < width, tl.load(old_node + rows + place), -1), real)
+    sibling = tl.load(first_node + request) + tl.minimum(parent - width, count - 1)
+    tl.store(links + branch * 3, tl.where(parent < width, tl.load(old_node + rows + root), sibling), real)
     tl.store(links + branch * 3 + 1, token, real)
     tl.store(links + branch * 3 + 2, fate, real)
     tl.store(values + branch * 2, score, real)
@@ -136,11 +161,12 @@ def _judge(
     crowded = ((live + finished if SHRINKS else live) > scored) | (parked > width - scored)
     fault = tl.arange(0, 16)
     found = (fault == 0) & _any(unsound) | (fault == 1) & _any(invalid) | (fault == 2) & _any(stray)
-    found |= (fault == 3) & _any(orphan) | (fault == 5) & _any(too_long) | (fault == 6) & crowded
+    found |= (fault == 3) & _any(orphan) | (fault == 4) & _any(tangled) | (fault == 5) & _any(too_long)
+    found |= (fault == 6) & crowded
     tl.store(faults + request * _FAULTS + fault, found, fault < _FAULTS)
 
 
-@triton.jit(do_not_specialize=["width", "span", "pools", "pool", "full_span", "all_pools", "owned", "columns"])
+@triton.jit(do_not_specialize=["count", "width", "span", "pools", "pool", "full_span", "all_pools", "owned", "columns"])
 def _extend(
     old_tokens: tl.tensor,
     old_slots: tl.tensor,
@@ -148,11 +174,14 @@ def _extend(
     new_slots: tl.tensor,
     index: tl.tensor,
     moves: tl.tensor,
+    order: tl.tensor,
     blocks: tl.tensor,
+    offers: tl.tensor,
     reached: tl.tensor,
     spare: tl.tensor,
     counts: tl.tensor,
     faults: tl.tensor,
+    count: tl.tensor,
     width: tl.tensor,
     span: tl.tensor,
     pools: tl.tensor,
@@ -163,20 +192,22 @@ def _extend(
     columns: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHAIN: tl.constexpr,
     W: tl.constexpr,
     R: tl.constexpr,
     D: tl.constexpr,
-    N: tl.constexpr,
 ) -> None:
-    """Copy the parents' paths in one pool, and give each live row the lowest slot that none of them reaches."""
+    """Copy the old rows' paths in one pool, and append each branch and those that it hangs on.
+
+    A live branch gets the lowest slot that no path reaches or, in a companion's pool, what that `offers`.
+    """
     request = tl.program_id(0).to(tl.int64)
     rows = request * width
     for first in range(0, width, R):
         row = first + tl.arange(0, R)[:, None]
-        real, move = row < width, moves + (rows + row) * 4
-        source, token = rows + tl.load(move, real, 0), tl.load(move + 1, real, 0)
+        real, move = row < width, moves + (rows + row) * _MOVE
+        source, target = rows + tl.load(move, real, 0), tl.load(index + rows + row, real, 0)
         held, end = tl.load(move + 2, real, _DROPPED) <= _PARKED, tl.load(move + 3, real, 0)
-        target = tl.load(index + rows + row, real, 0)
         for start in range(0, span, D):
             depth = start + tl.arange(0, D)[None, :]
             inside = real & (depth < span)
@@ -185,32 +216,35 @@ def _extend(
             path = tl.load(old_tokens + source * span + depth, inside & (pool == 0), 0)
             tl.store(reached + slot, 1, slot != 0)
             tl.store(new_slots + (target * all_pools + pool) * full_span + depth, slot, inside)
-            path += tl.where(depth == end, token, 0)
             tl.store(new_tokens + target * full_span + depth, path, inside & (pool == 0))
-    tl.debug_barrier()
-
-    free, mine = 0, 0
-    for start in range(0, owned * BLOCK_SIZE, N):
-        place = start + tl.arange(0, N)
-        block = tl.load(blocks + request * owned + place // BLOCK_SIZE, place < owned * BLOCK_SIZE, 0)
-        own = block * BLOCK_SIZE + place % BLOCK_SIZE
-        unused = (tl.load(reached + own, block != 0, 1) == 0).to(tl.int32)
-        rank = free + tl.cumsum(unused) - 1
-        tl.store(spare + rows + rank, own, (unused != 0) & (rank < width))
-        free, mine = free + tl.sum(unused), mine + tl.sum((block != 0).to(tl.int32))
-    tl.debug_barrier()
+    free, used = list_free(blocks + request * owned, owned, reached, spare + rows, width, BLOCK_SIZE)
 
     member = tl.arange(0, W)
-    step = moves + (rows + member) * 4
-    live = tl.load(step + 2, member < width, _DROPPED) == _LIVE
-    last = new_slots + (tl.load(index + rows + member, live, 0) * all_pools + pool) * full_span
-    last += tl.load(step + 3, live, 0)
-    needs = live & (tl.load(last, live, 0) == 0)
-    asked, total = tl.cumsum(needs.to(tl.int32)), tl.sum(needs.to(tl.int32))
-    tl.debug_barrier()
-    tl.store(last, tl.load(spare + rows + asked - 1, needs & (asked <= free), 0), needs)
-    tl.store(counts + request * columns + 2 + pool, mine - free + total)
+    there, step = member < width, moves + (rows + member) * _MOVE
+    token, live = tl.load(step + 1, there, 0), tl.load(step + 2, there, _DROPPED) == _LIVE
+    length, above = tl.load(step + 3, there, 0), tl.load(step + 4, there, -1)
+    seat = tl.load(index + rows + member, there, 0)
+    own_slots = new_slots + (seat * all_pools + pool) * full_span
+    if offers is None:
+        needs = live & (tl.load(own_slots + length, live, 0) == 0)
+        asked = tl.cumsum(needs.to(tl.int32))
+        entry = tl.load(spare + rows + asked - 1, needs & (asked <= free), 0)
+    else:
+        entry = tl.load(offers + request * count + tl.load(order + rows + member, live, 0), live, 0)
+        for _ in range(CHAIN - 1):
+            entry = tl.where(_of(entry, above) < 0, -1, entry)
+        needs, entry = entry > 0, tl.maximum(entry, 0)
+    total = tl.sum(needs.to(tl.int32))
+    tl.store(counts + request * columns + 2 + pool, used + total)
     tl.store(faults + request * _FAULTS + _NODES, True, total > free)
+
+    tl.debug_barrier()
+    place = length
+    for _ in range(CHAIN):
+        tl.store(own_slots + place, entry, entry != 0 if WINDOW is None else (entry != 0) & (place > length - WINDOW))
+        tl.store(new_tokens + seat * full_span + place, token, (token != 0) & (pool == 0))
+        if CHAIN > 1:
+            entry, token, place = _of(entry, above), _of(token, above), _of(place, above)
 
 
 def fork(
@@ -219,19 +253,21 @@ def fork(
     new: Sequence[Tensor],
     scored: tuple[Tensor, Tensor, Tensor],
     requests: tuple[Tensor, Tensor, Tensor, Tensor],
-    tails: Sequence[Tail],
+    pools: Sequence[tuple[Space, Tensor | None]],
     shrinks: bool,
+    chain: int,
 ) -> Forked:
     """Write the rows that `branches` (parent, token, score, finished, parked) make of the table `old` into `new`.
 
     `scored` is the logits, and each row's line and normaliser. `requests` is each one's rows in `new`, its first new
-    node and its limit, and the counts of finished branches, which stand at their first rows.
+    node and its limit, and the counts of finished branches, which stand at their first rows. A companion's
+    pool comes with the slots that it offers the branches.
     """
     given = [tensor if tensor is None else tensor.contiguous() for tensor in branches]
     (tokens, slots, length, fate, _, node, *_), index = old, requests[0]
     (count, width, span), wanted = tokens.shape, given[0].shape[1]  # type: ignore[union-attr]
-    slides = any(tail.window for tail in tails)
-    columns = 2 + len(tails) + slides
+    slides = any(space.window for space, _ in pools)
+    columns = 2 + len(pools) + slides
     forked = Forked(
         index.new_empty((count, columns)),
         index.new_empty((count, _FAULTS.value), dtype=torch.bool),
@@ -239,7 +275,7 @@ def fork(
         index.new_empty((count, wanted, 2), dtype=torch.float32),
         index.new_empty((count, width)),
     )
-    moves, spare = index.new_empty((count, width, 4)), index.new_empty((count, width))
+    moves, spare = index.new_empty((count, width, _MOVE.value)), index.new_empty((count, width))
     lanes = max(32, triton.next_power_of_2(wanted))
     _judge[(count,)](
         *given,
@@ -255,22 +291,24 @@ def fork(
         VOCAB=scored[0].shape[1],
         SHRINKS=shrinks,
         SLIDES=slides,
+        CHAIN=chain,
         B=lanes,
         num_warps=min(16, max(1, lanes // 64)),
     )
     members = triton.next_power_of_2(width)
-    for pool, tail in enumerate(tails):
+    for pool, (space, offers) in enumerate(pools):
         _extend[(count,)](
-            *(tokens, slots, *new[:2], index, moves, tail.blocks),
-            index.new_zeros(tail.slots, dtype=torch.int8),
-            *(spare, forked.counts, forked.faults, width, span, slots.shape[2], pool),
-            *(new[0].stride(0), new[1].stride(0) // new[0].stride(0), tail.blocks.shape[1], columns),
-            BLOCK_SIZE=tail.block_size,
-            WINDOW=tail.window,
+            *(tokens, slots, *new[:2], index, moves, forked.order, space.blocks),
+            offers if offers is None else offers.contiguous(),
+            index.new_zeros(space.slots, dtype=torch.int8),
+            *(spare, forked.counts, forked.faults, wanted, width, span, slots.shape[2], pool),
+            *(new[0].stride(0), new[1].stride(0) // new[0].stride(0), space.blocks.shape[1], columns),
+            BLOCK_SIZE=space.block_size,
+            WINDOW=space.window,
+            CHAIN=chain,
             W=max(32, members),
             R=min(_ROWS, max(4, members)),
             D=_DEPTHS,
-            N=_SLOTS,
             num_warps=8,
         )
     return forked

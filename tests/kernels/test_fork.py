@@ -7,11 +7,15 @@ import random
 import pytest
 import torch
 
-from decodelab import KEEP, Bounds, Branches, Engine, Strategy
+from decodelab import KEEP, Bounds, Branches, Engine, Greedy, Speculative, Strategy
 from decodelab.engine import forks
-from decodelab.engine.table import RowTable
+from decodelab.engine.table import Fate, RowTable
 from decodelab.kernels import backend
-from tests.models import VOCAB, shared
+from decodelab.kernels.slots import Space
+from tests.models import DEVICE, VOCAB, shared
+from tests.references import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @dataclasses.dataclass
@@ -37,28 +41,116 @@ class Erratic(Strategy):
         return Branches(parent, token, score.float(), finished, parked=parked)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("family", "width", "requests"), [("llama", 3, 7), ("gemma3_text", 2, 7), ("llama", 35, 2)])
-def test_the_fused_fork_and_stop_rules_are_torchs(family, width, requests, triton, monkeypatch):
-    fused, faults = forks._fused, []
+MISTAKES = [  # a fault, and the field, branch and value of each change that leads to it
+    (forks.Fault.CHAIN, [(0, 4, 7 + 4)]),
+    (forks.Fault.CHAIN, [(0, 4, 7 + 2), (0, 5, 7 + 4), (2, 5, 0.0)]),
+    (forks.Fault.CHAIN, [(1, 4, KEEP)]),
+    (forks.Fault.CHAIN, [(3, 4, True)]),
+    (forks.Fault.PARENT, [(0, 4, 99)]),
+    (forks.Fault.PARENT, [(0, 4, 7 + 3), (2, 3, -math.inf)]),
+]
 
-    def both(kernels, rows, branches, bounds, spaces, seats):
+
+@dataclasses.dataclass
+class Tangled(Strategy):
+    """Grows random trees, of which a companion has scored some nodes. Request i soon makes mistake i."""
+
+    other: object
+    rng: random.Random
+
+    def companions(self):
+        return {"other": self.other}
+
+    def bounds(self, max_new_tokens):
+        return Bounds(rows=6, parked=1, chain=3, nodes=80)
+
+    def step_batch(self, rows):
+        parent, token, score, finished, parked = (
+            torch.tensor(column, device=DEVICE) for column in zip(*map(self.tree, rows.unbind()), strict=True)
+        )
+        first = rows.extend(parent[:, :2], token[:, :2], score[:, :2] == 0, "other")
+        first.extend(parent[:, 2:4] - rows.width, token[:, 2:4], score[:, 2:4] == 0, "other")
+        token[:, self.rng.randrange(1, 4)] //= 3  # so that branch is no longer the companion's node
+        return Branches(parent, token, score, finished, parked=parked)
+
+    def tree(self, rows):
+        """Two branches on rows, two on those, two on any of them, and one that ends or parks."""
+        rng, width = self.rng, 7
+        starts = [row for row in range(int(rows.live.sum())) if rows.branch[row] < 2] or [0]
+        parent = [*rng.choices(starts, k=2), *(width + rng.randrange(n) for n in (2, 2, 4, 4)), 0, 0]
+        token = [rng.choice([KEEP, *range(VOCAB)]), *rng.choices(range(VOCAB), k=7)]
+        score = [0.0] * 4 + [0.0, rng.choice([0.0, -math.inf]), 0.0, 0.0]
+        branches = [parent, token, score, [False] * 7 + [True], [False] * 6 + [True, False]]
+        if rows.prompt_ids[0] < len(MISTAKES) and rows.finished == 2:
+            for field, branch, wrong in MISTAKES[rows.prompt_ids[0]][1]:
+                branches[field][branch] = wrong
+        return branches
+
+
+@pytest.fixture
+def faults(triton, monkeypatch):
+    """Every fork is made both ways, and compared. This gets each request's faults at each step."""
+    fused, found = forks._fused, []
+
+    def both(kernels, rows, branches, spaces, offers, seats):
         twin = seats._replace(table=RowTable(*map(torch.clone, seats.table)), finished=seats.finished.clone())
-        wanted = forks._general(rows, branches, bounds, spaces, twin)
-        order, record = fused(kernels, rows, branches, bounds, spaces, seats)
+        wanted = forks._in_torch(rows, branches, spaces, offers, twin)
+        order, record = fused(kernels, rows, branches, spaces, offers, seats)
         assert torch.equal(record.faults, wanted[1].faults)
         sound = ~record.faults.any(1) & (seats.rows[:, 0] > 0)
-        got = [order, *record[:4], *seats.table.read(seats.rows), seats.finished[seats.rows[:, 0]]]
-        expected = [wanted[0], *wanted[1][:4], *twin.table.read(seats.rows), twin.finished[seats.rows[:, 0]]]
-        for ours, theirs in zip(got, expected, strict=True):
+        for ours, theirs in zip(outcome(order, record, seats), outcome(*wanted, twin), strict=True):
             assert torch.equal(ours[sound], theirs[sound])
         given = *rows._table[:3:2], rows.stop_token_ids, rows.max_new_tokens, branches.parent, branches.token
         assert torch.equal(triton.ends(*given), backend.TORCH.ends(*given))
-        faults.extend(record.faults[: len(rows.unbind())].any(1).tolist())
+        found.extend({fault for fault, has in zip(forks.Fault, one, strict=True) if has} for one in record.faults)
         return order, record
 
+    def outcome(order, record, seats):
+        table = seats.table.read(seats.rows)
+        table.tokens[table.fate == Fate.DROPPED] = 0
+        return order, *record[:4], *table, seats.finished[seats.rows[:, 0]]
+
+    mixed = dataclasses.replace(backend.TORCH, forks=triton.forks, allocate=triton.allocate)
     monkeypatch.setattr(forks, "_fused", both)
-    monkeypatch.setattr(backend, "choose", lambda device: dataclasses.replace(backend.TORCH, forks=triton.forks))
+    monkeypatch.setattr(backend, "choose", lambda device: mixed)
+    return found
+
+
+@pytest.mark.parametrize(("family", "width", "requests"), [("llama", 3, 7), ("gemma3_text", 2, 7), ("llama", 35, 2)])
+def test_the_fused_fork_and_stop_rules_are_torchs(family, width, requests, faults):
     prompts, strategy = [[1, 2, 3]] * requests, Erratic(width, random.Random(0))
     Engine(shared(family), block_size=3).generate(prompts, strategy, max_new_tokens=8, eos_token_id=[2, 5])
-    assert 0 < sum(faults) < len(faults) / 3
+    assert 0 < sum(map(bool, faults)) < len(faults) / 3
+
+
+@pytest.mark.parametrize(("family", "other"), [("llama", "gemma3_text"), ("gemma3_text", "llama")])
+def test_so_are_they_with_chains_and_a_companion(family, other, faults):
+    strategy = Tangled(shared(other), random.Random(0))
+    results = Engine(shared(family), block_size=3).generate([[i, 2] for i in range(8)], strategy, max_new_tokens=12)
+    wanted = [fault for fault, _ in MISTAKES] + [forks.Fault.LENGTH] * 2
+    for result, fault in zip(results, wanted, strict=True):
+        assert fault.value.format(strategy="Tangled") in result.error
+    assert sum(map(bool, faults)) == 8
+
+
+def test_a_deep_draft_that_slides_past_its_window_forks_as_in_torch(faults):
+    engine, prompts = Engine(shared("gemma2"), block_size=2), [[1, 2, 3]]
+    (result,) = engine.generate(prompts, Speculative(shared("gemma2"), 9, branching=[2]), max_new_tokens=24)
+    assert result.outputs[0].extras["passes"] == len(faults) == 4
+    assert_same([result], engine.generate(prompts, Greedy(), max_new_tokens=24))
+
+
+@pytest.mark.parametrize(("blocks", "size", "count"), [(4, 3, 5), (1, 1, 1), (170, 16, 1500)])
+def test_both_versions_hand_out_the_same_slots(blocks, size, count, triton):
+    torch.manual_seed(0)
+    owned = (torch.randperm(3 * blocks, device=DEVICE) + 1).view(3, blocks)
+    owned[1, blocks // 4 :] = 0
+    space = Space(owned, size, (3 * blocks + 1) * size, None)
+    paths = owned[:, torch.randint(blocks, (2, count))] * size + torch.randint(size, (3, 2, count), device=DEVICE)
+    paths[2], needs = 0, torch.rand(3, count, device=DEVICE) < 0.5
+    needs[1] = True
+    ours, theirs = triton.allocate(space, paths, needs), backend.TORCH.allocate(space, paths, needs)
+    assert ours.overflow.tolist() == theirs.overflow.tolist()
+    assert ours.overflow[1:].tolist() == [True, False]
+    assert torch.equal(ours.in_use, theirs.in_use)
+    assert torch.equal(ours.slot[~ours.overflow], theirs.slot[~ours.overflow])
