@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,22 +41,34 @@ class Cut(NamedTuple):
 
 def find_cut(scores: Tensor, rows: Tensor, warp: Warp) -> Cut:
     """The cuts of `scores` [any, vocab] at `rows` [n]. Top-k keeps its ties; top-p's go to the lowest ids."""
+    rows, again = rows.unique(return_inverse=True)  # samples share their first row, and unused places repeat one
     x, vocab = scores[rows].float(), scores.shape[1]
     peak = x.amax(1)
     floor, last = torch.full_like(peak, -math.inf), torch.full_like(rows, vocab)
     if warp.top_k:
         floor = x.topk(min(vocab, max(warp.top_k, warp.keep))).values[:, -1]
     if warp.top_p < 1:
-        ranked, ids = x.sort(descending=True, stable=True)
+        ranked = _descending(x)
         mass = (((ranked - peak[:, None]) / warp.divisor).double().exp() * (ranked >= floor[:, None])).cumsum(1)
         place = (mass < warp.top_p * mass[:, -1:]).sum(1, keepdim=True).clamp(max=vocab - 1)
-        floor, last = ranked.gather(1, place)[:, 0], ids.gather(1, place)[:, 0]
+        floor, last = _at_rank(x, ranked, place)
     if warp.min_p:
         least = peak + warp.divisor * math.log(warp.min_p)
         floor, last = floor.maximum(least), last.masked_fill(least > floor, vocab)
     if warp.keep > 1 and warp.cuts:
-        ranked, ids = x.sort(descending=True, stable=True)
-        safe, enough = ranked[:, min(vocab, warp.keep) - 1], ids[:, min(vocab, warp.keep) - 1]
+        safe, enough = _at_rank(x, _descending(x), torch.full_like(rows, min(vocab, warp.keep) - 1)[:, None])
         last = torch.where(safe < floor, enough, torch.where(safe == floor, last.maximum(enough), last))
         floor = floor.minimum(safe)
-    return Cut(peak, floor, last)
+    return Cut(peak[again], floor[again], last[again])
+
+
+def _descending(x: Tensor) -> Tensor:
+    """On a CPU by numpy, whose sort is vectorised and carries no indices."""
+    return (torch.from_numpy(np.sort(x.detach().numpy())) if x.is_cpu else x.sort().values).flip(1)
+
+
+def _at_rank(x: Tensor, ranked: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
+    """The score and the id [n] that a stable sort of `x`, into `ranked`, puts at `rank` [n, 1]."""
+    score = ranked.gather(1, rank)
+    tie = rank - (x > score).sum(1, keepdim=True)
+    return score[:, 0], torch.searchsorted((x == score).cumsum(1), tie + 1)[:, 0]

@@ -48,7 +48,13 @@ def gumbel(uniform: Tensor) -> Tensor:
 
 def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, stream: Stream) -> Tensor:
     """A token [n] from softmax(`scores` / `divisor`) at each of `rows` [n], within its cut; -1 if it has none."""
-    x = scores[rows].float()
-    noisy = (x - cut.peak[:, None]) / divisor + gumbel(uniform(stream, x.shape[1]))
+    # A request's unused places repeat a draw, and the noise is most of the work.
+    distinct, again = torch.stack([rows, *stream[:3]], 1).unique(dim=0, return_inverse=True)
+    one = again.new_empty(len(distinct)).scatter_(0, again, torch.arange(len(rows), device=rows.device))
+    x, cut = scores[rows[one]].float(), Cut(*(column[one] for column in cut))
+    noise = gumbel(
+        uniform(Stream(stream.seed[one], stream.position[one], stream.lane[one], stream.purpose), x.shape[1])
+    )
+    noisy = (x - cut.peak[:, None]) / divisor + noise
     best, token = noisy.masked_fill_(~cut.keeps(x) | noisy.isnan(), -math.inf).max(1)
-    return token.masked_fill(best.isneginf(), -1)
+    return token.masked_fill(best.isneginf(), -1)[again]

@@ -97,6 +97,17 @@ def test_both_versions_draw_the_same_tokens(triton, dtype, seed, vocab, warp):
     assert torch.equal(triton.draw(x, rows, cut, warp.divisor, stream), TORCH.draw(x, rows, cut, warp.divisor, stream))
 
 
+def test_a_draw_is_what_it_would_be_alone_however_many_repeat_it(kernels):
+    x, warp = torch.randn(2, 130, device=DEVICE) / 9, Warp(top_p=0.9)
+    given = torch.cat([torch.eye(4), torch.zeros(2, 4), torch.eye(4)]).to(DEVICE, torch.int64)  # rows, and their keys
+
+    def tokens(some):
+        rows, *keys = some.T.contiguous()
+        return draws(kernels, x, rows, warp, Stream(*keys, 0)).tolist()
+
+    assert tokens(given) == [tokens(one[None])[0] for one in given]
+
+
 @pytest.mark.parametrize("counter", ["seed", "position", "lane"])
 def test_draws_fit_their_distribution_and_neighbours_are_independent(counter):
     n, x, warp = 60_000, torch.tensor([[1.0, -1, 0.5, -9, 2, 0, -3]], device=DEVICE), Warp(1.5, top_k=6)
