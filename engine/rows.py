@@ -196,13 +196,11 @@ class Rows:
         seed: Tensor | None = None,
         lane: Tensor | int = 0,
         purpose: int = 0,
-        shown: bool = True,
     ) -> tuple[Tensor, Tensor]:
         """A token for each `parent` [n], from the softmax of its `scores` [scored, vocab] after `warp`.
 
         Without `scores`, from the logits after the request's processors, which saves passes. Draws are independent
         if they differ in `seed` [n] (by default the request's), `lane` [n], `purpose` or the parent's length.
-        Unless `shown`, the distribution is not the one that `logprobs` describes.
         Returns the tokens, and whether there was any to draw.
         """
         backend, warp = self._rules.backend, warp or Warp()
@@ -210,7 +208,7 @@ class Rows:
             flat, index = self._logits.packed, self._logits.index
         else:
             scores = self.process(self._penalised(), inplace=True) if scores is None else scores
-            if self._seen is not None and shown:
+            if self._seen is not None:
                 self.warp(scores, warp)
             flat = scores.reshape(self._shape.numel(), self.vocab)
             index = torch.arange(len(flat), device=flat.device).view(self._shape)
