@@ -214,15 +214,20 @@ class Rescorer:
         earlier = half * min(_EARLIER, len(prompt) - 1)
         chosen = torch.tensor(tokens, device=self._model.device)[:, None]
         logits = _logits(self._model, self._start, prompt, list(tokens), earlier)
-        own = logits.double().log_softmax(-1)
+        own = _logprobs(logits)
         if not half:
             return Rescored(own.gather(1, chosen)[:, 0].cpu(), 0.0, 0.0), logits
-        exact = _logits(self._exact, self._start, prompt, list(tokens), earlier).double().log_softmax(-1)
+        exact = _logprobs(_logits(self._exact, self._start, prompt, list(tokens), earlier))
         likely = (own - exact).gather(1, exact.topk(min(_LIKELY, exact.shape[1])).indices)
         taken = (own - exact)[-count:].gather(1, chosen)[:, 0]
         error = max(likely.abs().max().item(), taken.abs().max().item())
         rescored = Rescored(exact[-count:].gather(1, chosen)[:, 0].cpu(), error, taken.cumsum(0).abs().max().item())
         return rescored, logits[-count:]
+
+
+def _logprobs(logits: Tensor) -> Tensor:
+    """Normalised in float32, as by `generate`, whose own scores may lie beyond the tolerance from float64's."""
+    return logits.log_softmax(-1).double()
 
 
 def _logits(model: Any, start: int | None, prompt: list[int], tokens: list[int], earlier: int) -> Tensor:

@@ -37,6 +37,16 @@ def test_a_sound_engine_is_equal_whatever_the_model_ships(strategy):
     assert model.generation_config.repetition_penalty == 3.0
 
 
+@pytest.mark.parametrize("strategy", [Greedy(), BeamHF(2, 0.0)], ids=repr)
+def test_the_rounding_of_hfs_own_log_softmax_is_no_fault(strategy):
+    """A CPU's float32 sum loses the many tiny probabilities that follow a large one."""
+    model = tiny(vocab_size=2**17)
+    model.lm_head = torch.nn.Linear(32, 2**17, device=model.device).requires_grad_(False)
+    model.lm_head.weight.zero_()
+    model.lm_head.bias.fill_(-17.0)[:2] = torch.tensor([0.0, -3.0])
+    assert verdicts(model, strategy, Options(max_new_tokens=4, eos_token_id=()), [[1, 2]]) == {"equal": 1}
+
+
 @pytest.mark.parametrize("family", SEQ2SEQ)
 def test_an_encoder_decoder_is_checked_from_the_start_token_that_it_was_given(family, monkeypatch):
     options, sources = dataclasses.replace(OPTIONS, decoder_start_token_id=7, no_repeat_ngram_size=1), [[3, 4, 8], [6]]
