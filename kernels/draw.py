@@ -49,7 +49,7 @@ def gumbel(uniform: Tensor) -> Tensor:
 def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, stream: Stream) -> Tensor:
     """A token [n] from softmax(`scores` / `divisor`) at each of `rows` [n], within its cut; -1 if it has none."""
     # A request's unused places repeat a draw, and the noise is most of the work.
-    distinct, again = torch.stack([rows, *stream[:3]], 1).unique(dim=0, return_inverse=True)
+    distinct, again = torch.stack([key.long() for key in (rows, *stream[:3])], 1).unique(dim=0, return_inverse=True)
     one = again.new_empty(len(distinct)).scatter_(0, again, torch.arange(len(rows), device=rows.device))
     x, cut = scores[rows[one]].float(), Cut(*(column[one] for column in cut))
     noise = gumbel(

@@ -108,6 +108,13 @@ def test_a_draw_is_what_it_would_be_alone_however_many_repeat_it(kernels):
     assert tokens(given) == [tokens(one[None])[0] for one in given]
 
 
+def test_large_seeds_stay_apart_beside_a_lane_of_floats():
+    x, zeros = torch.zeros(1, 999, device=DEVICE), torch.zeros(6, dtype=torch.int64, device=DEVICE)
+    seed = 2**40 + torch.arange(6, device=DEVICE)
+    whole, real = (draws(TORCH, x, zeros, Warp(), Stream(seed, zeros, lane, 0)) for lane in (zeros, zeros.float()))
+    assert real.tolist() == whole.tolist() != [whole[0]] * 6
+
+
 @pytest.mark.parametrize("counter", ["seed", "position", "lane"])
 def test_draws_fit_their_distribution_and_neighbours_are_independent(counter):
     n, x, warp = 60_000, torch.tensor([[1.0, -1, 0.5, -9, 2, 0, -3]], device=DEVICE), Warp(1.5, top_k=6)
