@@ -15,7 +15,7 @@ NO_TOKEN = -1
 class Drafter:
     """Proposes what may follow each of `nodes`: the rows at one depth of a draft, for all requests at once.
 
-    Write a frozen dataclass with `scores` or `guess`. Neither can change what is decoded, only how fast.
+    Write a frozen dataclass with `scores` or `guess`. Neither can change greedy tokens or the samples' distribution.
     """
 
     capturable: ClassVar[bool] = False
