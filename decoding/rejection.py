@@ -25,7 +25,7 @@ def propose(nodes: Rows, scores: Tensor, count: int, seed: Tensor, lane: Tensor)
     for sibling in range(count):
         if tokens:
             scores = scores.scatter(2, tokens[-1].clamp(min=0)[..., None], -torch.inf)
-        token, found = nodes.draw(parent, scores, seed=seed, lane=lane * count + sibling, purpose=_DRAFT)
+        token, found = nodes.draw(parent, scores, seed=seed, lane=lane + sibling, purpose=_DRAFT)
         tokens.append(token.where(found, NO_TOKEN))
     return torch.stack(tokens, 2)
 
@@ -63,7 +63,7 @@ class Trial(NamedTuple):
 
         kept = torch.full_like(self.row, NO_TOKEN)
         for sibling, token in enumerate(self.children.unbind(2)):
-            uniform = self.rows.uniform(self.row, seed=self.seed, lane=self.lane * siblings + sibling, purpose=_ACCEPT)
+            uniform = self.rows.uniform(self.row, seed=self.seed, lane=self.lane + sibling, purpose=_ACCEPT)
             kept = token.where((kept == NO_TOKEN) & accepts(uniform, p[..., sibling], q[..., sibling]), kept)
         return kept
 

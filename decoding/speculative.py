@@ -27,7 +27,7 @@ class _Keys(NamedTuple):
     """Of each node's randomness: [requests, nodes]."""
 
     seed: Tensor
-    lane: Tensor
+    lane: Tensor  # its first child's; the other children have the lanes after it
 
 
 class _Tips(NamedTuple):
@@ -238,7 +238,7 @@ class Speculative(Strategy):
             lane = torch.arange(first := depth * _MOST_NODES, first + size // self._outputs, device=output.device)
             lanes.append(torch.broadcast_tensors(output, lane))
         output, lane = (torch.cat([part.flatten() for part in parts]) for parts in zip(*lanes, strict=True))
-        return _Keys(rows.seed[:, None] + output, lane.expand(len(rows.seed), -1))
+        return _Keys(rows.seed[:, None] + output, (lane * max(self._children)).expand(len(rows.seed), -1))
 
     @property
     def _drafter(self) -> Drafter:

@@ -169,7 +169,11 @@ class Rows:
 
     def warp(self, scores: Tensor, warp: Warp) -> Tensor:
         """`scores` [scored, vocab] over the temperature, with -inf for what top-k, top-p and min-p cut."""
-        warped = scores / warp.divisor
+        if warp.divisor < 1:  # a row that would overflow is lowered by its peak, which keeps its softmax
+            peak = scores.amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+            warped = (scores - peak * (peak / warp.divisor).isposinf()).div_(warp.divisor)
+        else:
+            warped = scores / warp.divisor
         if warp.cuts:
             flat = scores.reshape(-1, self.vocab)
             cut = self._rules.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)

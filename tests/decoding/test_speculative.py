@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from decodelab import BeamHF, Drafter, Engine, Greedy, NgramDrafter, Processor, Request, Sampling, Speculative
+from decodelab import BeamHF, Drafter, Engine, Greedy, NgramDrafter, Processor, Request, Rows, Sampling, Speculative
 from decodelab.decoding import rejection
 from decodelab.kernels.backend import TORCH
 from tests.models import (
@@ -159,6 +159,10 @@ def test_sampled_speculation_has_the_targets_distribution(shape):
     assert fit(small_case()[1], **SHAPES[shape]) > 0.001
 
 
+def test_so_has_it_with_a_tree_of_ngrams():
+    assert fit("ngram", branching=[2]) > 0.001
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("temperature", [1e-4, 1e-40])
 def test_sampling_so_cold_that_the_drafts_later_choices_underflow_is_greedy(temperature, shape, pace):
@@ -167,8 +171,27 @@ def test_sampling_so_cold_that_the_drafts_later_choices_underflow_is_greedy(temp
     assert_same(engine.generate(prompts, strategy, seed=0), engine.generate(prompts, Greedy()))
 
 
-def test_so_has_it_with_a_tree_of_ngrams():
-    assert fit("ngram", branching=[2]) > 0.001
+def test_a_score_that_the_temperature_would_overflow_still_wins(pace):
+    options = {"sequence_bias": [[[6], 3e38], [[7], 2.9e38]], "max_new_tokens": 5, "seed": 0}
+    (result,) = Engine(shared()).generate(
+        [[1, 2]], Speculative(shared(seed=5), 2, Sampling(temperature=0.7)), **options
+    )
+    assert [output.token_ids for output in result.outputs] == [[6] * 5]
+
+
+def test_no_noise_drafts_twice_in_a_tree_whose_depths_branch_differently(monkeypatch):
+    keys, draw = [], Rows.draw
+
+    def noting(nodes, parent, *args, **given):
+        if given["purpose"] == rejection._DRAFT:
+            keys.extend(torch.stack([given["seed"], nodes.length, given["lane"]], 2)[nodes.live].tolist())
+        return draw(nodes, parent, *args, **given)
+
+    monkeypatch.setattr(Rows, "draw", noting)
+    monkeypatch.setattr(Speculative, "capturable", False)
+    strategy = Speculative(shared(seed=5), 4, Sampling(n=2), branching=[3, 2])
+    Engine(shared()).generate([[1, 2]], strategy, max_new_tokens=24, seed=0)
+    assert len(set(map(tuple, keys))) == len(keys) > 100
 
 
 @pytest.mark.parametrize("shape", ["chain", "tree"])
