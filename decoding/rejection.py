@@ -82,7 +82,8 @@ class Trial(NamedTuple):
         for token in self.children[self._request, node].split(1, 2):
             rest = (p - scores.softmax(2)).clamp_(min=0)
             mass = rest.sum(2, keepdim=True)
-            p = rest.div_(mass).where((token != NO_TOKEN) & (mass > 0), p)  # with no mass, p is q but for rounding
+            # With no mass, p is q but for rounding. A q of NaN rejects its child outright. Either way p stays.
+            p = rest.div_(mass).where((token != NO_TOKEN) & (mass > 0), p)
             yield p, scores.scatter_(2, token.clamp(min=0), -torch.inf)
 
     @property

@@ -150,12 +150,13 @@ def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Ten
         if last and job.bounds.lanes and job.bounds.chain > 1:
             # A guess that the scores before it ban leads nowhere, and a grammar may have no state for it.
             source = rows.source[order[which]]
-            banned = (source >= 0) & scores[source.clamp(min=0), ids[:, -1]].isneginf()
+            banned = (source >= 0) & ~(scores[source.clamp(min=0), ids[:, -1]] > -torch.inf)  # or NaN
             scores[order[which[banned]]] = -torch.inf
             if not len(which := which[~banned]):
                 continue
             ids = ids[~banned]
-        values = scores[order[which]]
+        values = _bounded(scores[order[which]])
+        sound = real[which] & ~values.isnan().any(1)  # a model's NaN, or a draft's, is no processor's fault
         for processor in processors:
             shape = values.shape
             values = processor(_states(job, processor, ids) if isinstance(processor, Processor) else ids, values)
@@ -163,12 +164,14 @@ def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Ten
                 raise ValueError(
                     f"the logits processor {_name(processor)} must return a tensor of the shape {list(shape)}"
                 )
-            if values[real[which]].isnan().any():
+            if values[sound].isnan().any():
                 job.error = job.error or f"the scores hold NaN after the logits processor {_name(processor)}"
-        # Some processors force a token with +inf, from which nothing could be drawn.
-        scores[order[which][real[which]]] = (
-            values[real[which]].nan_to_num(-torch.inf, _CERTAIN, -torch.inf).to(scores.dtype)
-        )
+        scores[order[which][real[which]]] = _bounded(values[real[which]]).to(scores.dtype)
+
+
+def _bounded(scores: Tensor) -> Tensor:
+    """In place. Nothing could be drawn from +inf, with which some processors force a token, or a draft overflows."""
+    return scores.nan_to_num_(torch.nan, _CERTAIN, -torch.inf)
 
 
 def _name(callback: Callable) -> str:

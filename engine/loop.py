@@ -217,7 +217,7 @@ class Loop:
             if faulty[i]:
                 fault = list(Fault)[record.faults[i].tolist().index(True)]
                 reason = fault.value.format(strategy=type(job.strategy).__name__)
-                job.error = f"at step {job.steps - job.in_flight}, {reason}"
+                job.error = job.error or f"at step {job.steps - job.in_flight}, {reason}"
             elif job.steps > job.options.max_new_tokens:
                 _watch_for_stall(job, links[i])
             self._call.advance(job, links[i])

@@ -90,6 +90,13 @@ def blurred(model, noise=0.03):
     return draft
 
 
+def spoiled(model, token):
+    """Its keys and logits are NaN from `token` on."""
+    model.set_input_embeddings(torch.nn.Embedding.from_pretrained(model.get_input_embeddings().weight.clone()))
+    model.get_input_embeddings().weight[token] = torch.nan
+    return model
+
+
 shared = functools.cache(tiny)
 """For tests that leave the model as it is."""
 
