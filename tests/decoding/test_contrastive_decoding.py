@@ -3,8 +3,8 @@ import pytest
 from decodelab import Engine, Greedy, Sampling, check_strategy
 from decodelab.decoding.contrastive_decoding import ContrastiveDecoding
 from tests.cache_free import contrasted, forward, random_requests
-from tests.models import shared, table_model
-from tests.references import assert_matches
+from tests.models import shared, spoiled, table_model, tiny
+from tests.references import assert_matches, assert_same
 
 
 def distributions(model, request, tokens):
@@ -49,3 +49,12 @@ def test_a_wrong_argument_is_named(wrong):
 def test_it_passes_the_check():
     report = check_strategy(ContrastiveDecoding(shared("gpt2")), ["12 34", "3"], max_new_tokens=5)
     assert report.passed, report
+
+
+@pytest.mark.parametrize("options", [{}, {"logits_processor": lambda _, scores: scores}], ids=["alone", "processed"])
+@pytest.mark.parametrize("base", [Greedy(), Sampling(n=2, seed=0)], ids=["greedy", "sampling"])
+def test_nan_from_the_amateur_fails_its_request_alone(base, options, pace):
+    engine, options = Engine(shared()), {"suppress_tokens": [7], "max_new_tokens": 4, **options}
+    good, bad = engine.generate([[1], [7]], ContrastiveDecoding(spoiled(tiny(seed=1), 7), base=base), **options)
+    assert bad.error == "at step 1, ContrastiveDecoding gave a branch the score NaN"
+    assert_same([good], engine.generate([[1]], ContrastiveDecoding(shared(seed=1), base=base), **options))
