@@ -1,11 +1,9 @@
-import math
-
 import numpy as np
 import pytest
 import torch
 
 from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Sampling
-from tests.models import VOCAB, byte_tokenizer, save_text_model, scripted_model, shared, table_model, tiny
+from tests.models import VOCAB, byte_tokenizer, save_text_model, scripted_model, shared, spoiled, table_model, tiny
 from tests.references import assert_matches, assert_right, hf_outputs
 
 every_strategy = pytest.mark.parametrize(
@@ -120,9 +118,7 @@ def test_a_request_with_every_token_banned_fails_with_the_cause(strategy):
 
 @every_strategy
 def test_nan_fails_its_request_and_does_not_linger_in_the_pool(strategy, pace):
-    model = tiny(vocab_size=VOCAB + 1)
-    with torch.no_grad():
-        model.model.embed_tokens.weight[VOCAB] = math.nan
+    model = spoiled(tiny(vocab_size=VOCAB + 1), VOCAB)
     healthy = [Request([1] * n, strategy, max_new_tokens=6, min_new_tokens=6, eos_token_id=[VOCAB]) for n in (3, 35)]
     engine = Engine(model)
     for _ in range(2):
