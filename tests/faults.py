@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import torch
+
 from decodelab import BeamHF, Greedy, Sampling
 from decodelab.decoding import rejection
 from decodelab.engine.model import PagedModel
@@ -23,6 +25,18 @@ def shifted_position(monkeypatch):
         return forward(self, tokens, positions + int(keep is None), views, keep, *more)
 
     monkeypatch.setattr(PagedModel, "__call__", shifted)
+
+
+def coarse_logits(monkeypatch):
+    """Half-precision logits lose their last three bits."""
+    forward = PagedModel.__call__
+
+    def coarse(self, *args):
+        out = forward(self, *args)
+        out.view(torch.int16).bitwise_and_(-8)
+        return out
+
+    monkeypatch.setattr(PagedModel, "__call__", coarse)
 
 
 def missed_ban(monkeypatch):

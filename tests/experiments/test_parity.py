@@ -10,7 +10,7 @@ from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Sampling, Speculative
 from decodelab.engine.options import Options
 from decodelab.experiments import draws
 from decodelab.experiments.parity import Parity
-from decodelab.experiments.reference import HF
+from decodelab.experiments.reference import HF, Rescorer
 from tests import faults
 from tests.models import SEQ2SEQ, blurred, shared, table_model, tiny
 from tests.references import random_prompt
@@ -18,9 +18,13 @@ from tests.references import random_prompt
 OPTIONS = Options(max_new_tokens=12, min_new_tokens=2, eos_token_id=(2, 5, 9))
 
 
-def checks(model, strategy, options=OPTIONS, prompts=None, reference=None, known=None):
+def random_prompts(count):
     rng = random.Random(0)
-    prompts = prompts or [random_prompt(rng) for _ in range(10)]
+    return [random_prompt(rng) for _ in range(count)]
+
+
+def checks(model, strategy, options=OPTIONS, prompts=None, reference=None, known=None):
+    prompts = prompts or random_prompts(10)
     results = Engine(model).generate(prompts, strategy, seed=0, **dataclasses.asdict(options) | {"trace": True})
     return [Parity(reference or model, strategy, options, references=known).check(result) for result in results]
 
@@ -132,9 +136,30 @@ def test_only_a_margin_within_rounding_is_excused(strategy, first, eos, what, ga
 @pytest.mark.parametrize("strategy", [Greedy(), BeamHF(4, num_return_sequences=2)], ids=repr)
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
 def test_half_precision_differs_only_in_near_ties(family, strategy, dtype):
-    found = verdicts(tiny(family).to(dtype), strategy)
-    assert found["equal"] + found["near_tie"] == 10
-    assert found["equal"] >= 5
+    """In bfloat16, even HF's float32 run finds other beams for three prompts in ten, so a share needs many prompts."""
+    found = verdicts(tiny(family).to(dtype), strategy, prompts=random_prompts(40))
+    assert found["equal"] + found["near_tie"] == 40
+    assert found["equal"] >= 20
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
+def test_half_precision_is_about_as_near_to_float32_as_hfs(family, dtype, monkeypatch):
+    model = tiny(family).to(dtype)
+    rescore = Rescorer(model)
+
+    def error_over_hfs():
+        ours, theirs = [], []
+        for result in Engine(model).generate(random_prompts(40), Sampling(), seed=0, max_new_tokens=12):
+            (output,) = result.outputs
+            exact, logits = rescore.with_logits(result.prompt_ids, output.token_ids)
+            ours.append(torch.tensor(output.token_logprobs) - exact.logprobs)
+            theirs.append(logits.log_softmax(1)[range(12), output.token_ids].cpu() - exact.logprobs)
+        return torch.cat(ours).norm() / torch.cat(theirs).norm()
+
+    assert error_over_hfs() < 1.25
+    faults.coarse_logits(monkeypatch)
+    assert error_over_hfs() > 1.25
 
 
 def test_a_wrong_score_is_never_equal(monkeypatch):
