@@ -89,10 +89,11 @@ class Call:
         trace = tree.trace(job) if tree and job.options.trace else None
         if outputs and selects(job.strategy):
             outputs, places = _selected(job, outputs)
-            job.error = None if outputs else f"{type(job.strategy).__name__} finished nothing: it kept no output"
+            if not outputs:
+                job.fail(f"{type(job.strategy).__name__} finished nothing: it kept no output")
             trace = trace and replace(trace, paths=[trace.paths[place] for place in places])
-        if not outputs and not job.error:
-            job.error = f"{type(job.strategy).__name__} finished nothing: every continuation was banned or dropped"
+        if not outputs:
+            job.fail(f"{type(job.strategy).__name__} finished nothing: every continuation was banned or dropped")
         stats = RequestStats(
             n=len(outputs),
             longest=max((len(output.token_ids) for output in outputs), default=0),

@@ -102,7 +102,7 @@ def constrain(job: Job, rows: RowTable, scores: Tensor) -> None:
             for row, line in zip(ids, mask, strict=True):
                 tokens = torch.as_tensor(list(allowed(job.index, row)), dtype=torch.int64)
                 if ((tokens < 0) | (tokens >= vocab)).any():
-                    job.error = f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {vocab - 1})"
+                    job.fail(f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {vocab - 1})")
                 line[tokens.clamp(0, vocab - 1).to(line.device)] = 0
             # As in HF, the function prevails where earlier bans would leave the request nothing.
             empty = (values + mask).isneginf().all(1, keepdim=True)
@@ -165,7 +165,7 @@ def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Ten
                     f"the logits processor {_name(processor)} must return a tensor of the shape {list(shape)}"
                 )
             if values[sound].isnan().any():
-                job.error = job.error or f"the scores hold NaN after the logits processor {_name(processor)}"
+                job.fail(f"the scores hold NaN after the logits processor {_name(processor)}")
         scores[order[which][real[which]]] = _bounded(values[real[which]]).to(scores.dtype)
 
 

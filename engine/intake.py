@@ -63,12 +63,13 @@ class Intake:
             try:
                 job.prompt = prompts.encode(self._tokenizer, request.prompt)
             except (UnicodeError, TemplateError) as error:
-                job.error = f"the prompt cannot be tokenised: {error}"
+                job.fail(f"the prompt cannot be tokenised: {error}")
             if own.decoder_start_token_id is not None and job.prompt:
                 job.source, job.prompt = job.prompt, [own.decoder_start_token_id]
             with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
                 job.ids = _packed(job.source + job.prompt if job.source else job.prompt)
-            job.error = job.error or _fault(job) or _prepare(job)
+            if not job.error and (reason := _fault(job) or _prepare(job)):
+                job.fail(reason)
             jobs.append(job)
         callbacks.check(jobs)
         return jobs

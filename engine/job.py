@@ -57,6 +57,10 @@ class Job:
     scored: int = 0  # rows, in all steps
     cached_tokens: int = 0
 
+    def fail(self, reason: str) -> None:
+        """The first reason stands, since a later one is often its consequence."""
+        self.error = self.error or reason
+
     @property
     def runners(self) -> list[Runner]:
         return [self.runner, *self.companions.values()]

@@ -97,7 +97,7 @@ class Loop:
         scheduler = self._scheduler
         while self._call.aborted:
             if (job := self._call.aborted.popleft()).id not in self._call.results:
-                job.error = "the request was aborted"
+                job.fail("the request was aborted")
                 self._end(job)
         self.runners[0].cache.tidy()
         while not scheduler.supply():
@@ -112,7 +112,7 @@ class Loop:
             self._read_back_to(self._may_run_ahead())
         elif scheduler.waiting:
             job = scheduler.waiting[0]
-            job.error = "open ranges and kept requests leave too little of the pool; close some, or raise cache_tokens"
+            job.fail("open ranges and kept requests leave too little of the pool; close some, or raise cache_tokens")
             self._end(job)
         self._note_pools()
 
@@ -217,7 +217,7 @@ class Loop:
             if faulty[i]:
                 fault = list(Fault)[record.faults[i].tolist().index(True)]
                 reason = fault.value.format(strategy=type(job.strategy).__name__)
-                job.error = job.error or f"at step {job.steps - job.in_flight}, {reason}"
+                job.fail(f"at step {job.steps - job.in_flight}, {reason}")
             elif job.steps > job.options.max_new_tokens:
                 _watch_for_stall(job, links[i])
             self._call.advance(job, links[i])
@@ -238,4 +238,4 @@ def _watch_for_stall(job: Job, links: np.ndarray) -> None:
     moved = (token != KEEP) & (fate != Fate.DROPPED) | (fate == Fate.FINISHED)
     job.idle_steps = 0 if moved.any() else job.idle_steps + 1
     if job.idle_steps > _IDLE_STEPS + job.width:
-        job.error = f"{type(job.strategy).__name__} added no token and finished nothing in {job.idle_steps} steps"
+        job.fail(f"{type(job.strategy).__name__} added no token and finished nothing in {job.idle_steps} steps")

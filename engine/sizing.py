@@ -42,7 +42,7 @@ class Sizing:
             else:
                 continue
             if pool := next((pool for pool in need if need[pool] > most[pool]), None):
-                job.error = self._shortage(pool, need[pool], most[pool])
+                job.fail(self._shortage(pool, need[pool], most[pool]))
 
     def _shortage(self, pool: Pool, need: int, most: int) -> str:
         remedy = "raise cache_tokens" if self._fixed else "free some memory"

@@ -173,6 +173,18 @@ def test_a_callback_that_leaves_no_distribution_fails_its_request_alone(strategy
     assert good.error is None
 
 
+def test_a_request_keeps_its_first_error():
+    class Twice(Greedy):
+        def step_batch(self, rows):
+            rows.process(rows.logits)
+            return super().step_batch(rows)
+
+    allowed = iter([[1], [99]])
+    options = {"prefix_allowed_tokens_fn": lambda *_: next(allowed), "logits_processor": lambda _, x: x * math.nan}
+    (result,) = Engine(shared()).generate([[1]], Twice(), max_new_tokens=1, **options)
+    assert result.error == "the scores hold NaN after the logits processor <lambda>"
+
+
 def test_a_token_forced_with_infinity_is_drawn():
     def forcing(ids, scores):
         scores[:, 4] = math.inf
