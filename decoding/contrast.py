@@ -1,7 +1,7 @@
 """What the strategies that contrast two distributions have in common."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -26,11 +26,7 @@ class Contrast(Wrapper):
             raise TypeError(f"base must be Greedy() or a Sampling(...), not {self.base!r}")
 
     def step_batch(self, rows: Rows) -> Branches:
-        scores = self.scores(rows)
-        # The engine checks only the main model's logits, and a choice among NaN would pass for a sound one.
-        unsound = (scores.amax(2).isnan() & rows.live[:, : scores.shape[1]]).any(1, keepdim=True)
-        branches = self.base.follow(rows, scores)
-        return replace(branches, score=branches.score.masked_fill(unsound, math.nan))
+        return self.base.follow(rows, self.scores(rows))
 
     def scores(self, rows: Rows) -> Tensor:
         """[requests, scored, vocab], after the request's processors."""

@@ -21,7 +21,7 @@ class Fault(Enum):
     """Why a step failed a request, most telling first. A faulty branch is dropped, so it harms nothing else."""
 
     LOGITS = "the model's logits hold NaN or infinity"
-    SCORE = "{strategy} gave a branch the score NaN"
+    SCORE = "{strategy} gave a branch or a token the score NaN"
     TOKEN = "{strategy} chose a token outside the vocabulary"
     PARENT = "{strategy} named a parent that does not exist, or gave a token to a row that is still parked"
     CHAIN = "{strategy} hung a branch on another: both must be live, the later must add a token, within Bounds.chain"
@@ -79,6 +79,8 @@ def fork(rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space]
     for fault, flags in (Fault.NODES, ahead.overflow), (Fault.BLIND, ahead.blind):
         if flags:
             record.faults[:, list(Fault).index(fault)].logical_or_(torch.stack(flags).any(0))
+    for requests, met in rows._unsound:
+        record.faults[requests, list(Fault).index(Fault.SCORE)].logical_or_(met)
     if bounds.chain > 1:
         table = rows._table
         record = record._replace(

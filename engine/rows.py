@@ -1,7 +1,7 @@
 """What a strategy sees of a step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +51,8 @@ class Rows:
     _model: Model
     _first: int = 0  # as a parent, its first row's number
     _batch: tuple["Rows", int] | None = None  # that a single request was taken from, and its place there
+    # For each choice among a strategy's own scores: which requests made it, and whether they met NaN.
+    _unsound: list[tuple[int | slice, Tensor]] = field(default_factory=list)
 
     @property
     def width(self) -> int:
@@ -189,6 +191,8 @@ class Rows:
             best, token = self._logits.max()
         else:
             best, token = (self.process(self.logits, inplace=True) if scores is None else scores).max(-1)
+        if scores is not None and not self._first:
+            self._note_nan(best, self.live[..., : best.shape[-1]])
         return token, ~best.isneginf()
 
     def draw(
@@ -208,6 +212,9 @@ class Rows:
         Returns the tokens, and whether there was any to draw.
         """
         backend, warp = self._rules.backend, warp or Warp()
+        parent = parent.clamp(0, self._shape[-1] - 1)
+        if scores is not None and not self._first:
+            self._note_nan(scores.reshape(*self._shape, -1).amax(-1).gather(-1, parent), self.live.gather(-1, parent))
         if scores is None and self._untouched:
             flat, index = self._logits.packed, self._logits.index
         else:
@@ -216,7 +223,6 @@ class Rows:
                 self.warp(scores, warp)
             flat = scores.reshape(self._shape.numel(), self.vocab)
             index = torch.arange(len(flat), device=flat.device).view(self._shape)
-        parent = parent.clamp(0, index.shape[-1] - 1)
         lines, stream = index.gather(-1, parent).flatten(), self._stream(parent, seed, lane, purpose)
         token = backend.draw(flat, lines, backend.find_cut(flat, lines, warp), warp.divisor, stream).view(parent.shape)
         return token.clamp(min=0), token >= 0
@@ -329,6 +335,7 @@ class Rows:
                 self._ahead,
                 self._model,
                 _batch=(batch, i),
+                _unsound=self._unsound,
             )
             for i, (live, parked, _, _) in enumerate(counts.tolist())
         ]
@@ -371,6 +378,10 @@ class Rows:
         if self._seen is not None:
             self._seen.copy_(scores)
         return scores
+
+    def _note_nan(self, peak: Tensor, live: Tensor) -> None:
+        """A choice among NaN would pass for a sound one, so it fails the request. The rows of `extend` are guesses."""
+        self._unsound.append((self._batch[1] if self._batch else slice(None), (peak.isnan() & live).any(-1)))
 
     def _stream(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> Stream:
         zeros, position = torch.zeros_like(parent), self.length.gather(-1, parent.clamp(0, self.width - 1))

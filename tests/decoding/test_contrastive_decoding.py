@@ -56,5 +56,5 @@ def test_it_passes_the_check():
 def test_nan_from_the_amateur_fails_its_request_alone(base, options, pace):
     engine, options = Engine(shared()), {"suppress_tokens": [7], "max_new_tokens": 4, **options}
     good, bad = engine.generate([[1], [7]], ContrastiveDecoding(spoiled(tiny(seed=1), 7), base=base), **options)
-    assert bad.error == "at step 1, ContrastiveDecoding gave a branch the score NaN"
+    assert bad.error == "at step 1, ContrastiveDecoding gave a branch or a token the score NaN"
     assert_same([good], engine.generate([[1]], ContrastiveDecoding(shared(seed=1), base=base), **options))

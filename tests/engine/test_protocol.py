@@ -191,6 +191,36 @@ def test_a_wrong_branch_fails_its_request_by_name_and_no_other(make, bounds, mes
     assert_right(model, healthy, good)
 
 
+@dataclass(frozen=True)
+class ChoosesAmongNaN(Strategy):
+    """After the token 7, one of its scores is NaN. So are all those of its unused row."""
+
+    draws: bool
+
+    def bounds(self, max_new_tokens):
+        return Bounds(rows=2, reads_prompt=True)
+
+    def step(self, rows):
+        scores, parent = rows.log_softmax(), torch.zeros_like(rows.length[..., :1])
+        scores[..., 3].masked_fill_(rows.prompt[..., -1:] == 7, math.nan)
+        scores.masked_fill_(~rows.live[..., None], math.nan)
+        token = (rows.draw(parent, scores) if self.draws else rows.argmax(scores))[0][..., :1]
+        return Branches(parent, token, rows.logprob(parent, token), rows.ends(parent, token))
+
+
+class AllChooseAmongNaN(ChoosesAmongNaN):
+    capturable = True
+    step_batch = ChoosesAmongNaN.step
+
+
+@pytest.mark.parametrize("draws", [False, True], ids=["argmax", "draw"])
+@pytest.mark.parametrize("kind", [ChoosesAmongNaN, AllChooseAmongNaN])
+def test_a_choice_among_nan_fails_its_request_alone(kind, draws, pace):
+    results = Engine(shared()).generate([[1], [2, 7], [7, 2]], kind(draws), max_new_tokens=3, seed=0)
+    message = f"at step 1, {kind.__name__} gave a branch or a token the score NaN"
+    assert [result.error for result in results] == [None, message, None]
+
+
 @pytest.mark.parametrize(
     ("fields", "error", "message"),
     [
