@@ -38,6 +38,7 @@ class _Tips(NamedTuple):
     score: Tensor  # -inf for an output that is not running
     drafted: Tensor  # whether that token was proposed
     accepted: Tensor  # [requests, outputs, depth]: whether a proposal was, at each depth
+    ends: Tensor  # whether that token meets a stop rule
 
 
 class _Draft(NamedTuple):
@@ -115,8 +116,7 @@ class Speculative(Strategy):
         tips = self._verify(rows, row, live, keys)
         proposed = self._by_depth(state["children"] != NO_TOKEN)
         reach = self._adapted(state["reach"], proposed, tips.accepted) if self.adaptive else state["reach"]
-        ends = rows.ends(tips.row, tips.token)
-        draft = self._draft(rows, tips, ~tips.score.isneginf() & ~ends, reach, keys)
+        draft = self._draft(rows, tips, ~tips.score.isneginf() & ~tips.ends, reach, keys)
 
         shape = len(row), -1, max(self._children)
         children = [
@@ -138,7 +138,7 @@ class Speculative(Strategy):
             torch.cat([tips.row, *draft.parent], 1),
             torch.cat([tips.token, *draft.token], 1),
             torch.cat([tips.score, torch.where(guesses, 0.0, -math.inf)], 1),
-            pad(ends, (0, guesses.shape[1])),
+            pad(tips.ends, (0, guesses.shape[1])),
             request_state=new,
             extras={name: pad(v, (0, 0) * (v.ndim - 2) + (0, guesses.shape[1])) for name, v in records.items()},
             notes={"drafted": torch.cat([tips.drafted, guesses], 1)},
@@ -150,31 +150,34 @@ class Speculative(Strategy):
         if isinstance(self.base, Sampling) and self._draws:
             p = self.base.warped(rows, rows.process(rows.logits, inplace=True)).softmax(2)
             trial = rejection.Trial(rows, p, rows.request_state["scores"], children, row, *keys)
-            choice = trial.kept(self._firsts[len(self.branching)])
+            choice, found = trial.kept(self._firsts[len(self.branching)]), p[..., 0].gather(1, row) >= 0  # or NaN
         elif isinstance(self.base, Sampling):
             choice, found = self.base.choose(rows, row, keys.seed)
-            choice = choice.where(found, NO_TOKEN)
         else:
-            choice, found = rows.argmax()
-            choice = choice.where(found, NO_TOKEN).gather(1, row)
+            choice, found = (values.gather(1, row) for values in rows.argmax())
+        choice = choice.where(found, NO_TOKEN)
 
         hit, sibling = ((children == choice[..., None]) & (choice != NO_TOKEN)[..., None]).max(2)
-        node, score, accepted = self._walk(rows, row, live, hit, sibling, rows.logprob(row, choice))
+        # A right guess that nothing may follow ends the walk, so the next step meets its fault as plain decoding would.
+        node, score, accepted, stopped = self._walk(rows, row, live & found, choice, hit, sibling)
         last, token, drafted = (values.gather(1, node) for values in (row, choice, hit))
         if trial is not None:
             token = token.where(drafted, trial.replacement(node))
-        score = (score + rows.logprob(last, token)).where(live[:, : self._outputs] & (token != NO_TOKEN), -math.inf)
-        return _Tips(last, token.clamp(min=0), score, drafted, accepted)
+        running = live[:, : self._outputs] & (token != NO_TOKEN)
+        score, token = (score + rows.logprob(last, token)).where(running, -math.inf), token.clamp(min=0)
+        return _Tips(last, token, score, drafted, accepted, stopped | rows.ends(last, token, ask=running & ~stopped))
 
     def _walk(
-        self, rows: Rows, row: Tensor, live: Tensor, hit: Tensor, sibling: Tensor, logprob: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Go down from each output's last token, while a node has a `hit`: its child `sibling`, with that `logprob`.
+        self, rows: Rows, row: Tensor, live: Tensor, choice: Tensor, hit: Tensor, sibling: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Go down from each output's last token, while a node's `choice` is a `hit`: its child `sibling`.
 
-        Returns the last node with a row, its score, and `_Tips.accepted`.
+        Returns the last node with a row, its score, `_Tips.accepted`, and whether a stopping criterion ended the walk.
+        The criteria see no guess before it is accepted.
         """
         node = torch.arange(self._outputs, device=row.device).expand(len(row), -1)
         going, score, accepted = live[:, : self._outputs], rows.score.gather(1, row[:, : self._outputs]), []
+        logprob, stopped = rows.logprob(row, choice), torch.zeros_like(going)
         for first, size, count in zip(self._firsts, self._sizes, self._children, strict=False):
             accepted.append(going & hit.gather(1, node))
             if _none(accepted[-1]):
@@ -182,8 +185,10 @@ class Speculative(Strategy):
                 break
             child = (node * count + (first + size - first * count) + sibling.gather(1, node)).where(accepted[-1], node)
             going = accepted[-1] & live.gather(1, child)
+            stopped |= going & rows.ends(row.gather(1, node), choice.gather(1, node), ask=going)
+            going &= ~stopped
             score, node = (score + logprob.gather(1, node)).where(going, score), child.where(going, node)
-        return node, score, torch.stack(accepted, 2)
+        return node, score, torch.stack(accepted, 2), stopped
 
     def _draft(self, rows: Rows, tips: _Tips, running: Tensor, reach: Tensor, keys: _Keys) -> _Draft:
         drafter = self._drafter
@@ -204,7 +209,9 @@ class Speculative(Strategy):
             parent = (torch.arange(token.shape[1], device=token.device) // count).expand_as(token)
             draft.parent.append(parent + (rows.width + self._firsts[depth]))
             draft.token.append(token)
-            draft.live.append((token != NO_TOKEN) & ~nodes.ends(parent, token))
+            draft.live.append(
+                (token != NO_TOKEN) & ~nodes.ends(parent, token, ask=torch.zeros_like(token, dtype=torch.bool))
+            )
             if depth + 1 < self.num_draft_tokens:
                 deeper = (reach > depth + 1).repeat_interleave(token.shape[1] // self._outputs, 1)
                 nodes = nodes.extend(parent, token, draft.live[-1] & deeper, companion)

@@ -94,50 +94,61 @@ def check(jobs: Sequence[Job]) -> None:
                 raise ValueError(f"logits_processor: {name} would replace {_BUILT_IN[name]}; give only one of them")
 
 
-def constrain(job: Job, rows: RowTable, scores: Tensor) -> None:
+def constrain(job: Job, rows: RowTable, scores: Tensor, guesses: bool) -> None:
     if allowed := job.options.prefix_allowed_tokens_fn:
 
         def processor(ids: Tensor, values: Tensor) -> Tensor:
             mask, vocab = torch.full_like(values, -torch.inf), values.shape[1]
             for row, line in zip(ids, mask, strict=True):
                 tokens = torch.as_tensor(list(allowed(job.index, row)), dtype=torch.int64)
-                if ((tokens < 0) | (tokens >= vocab)).any():
+                if ((tokens >= 0) & (tokens < vocab)).all():
+                    line[tokens.to(line.device)] = 0
+                elif not guesses:
                     job.fail(f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {vocab - 1})")
-                line[tokens.clamp(0, vocab - 1).to(line.device)] = 0
+                else:
+                    line.fill_(torch.nan)
             # As in HF, the function prevails where earlier bans would leave the request nothing.
             empty = (values + mask).isneginf().all(1, keepdim=True)
             return mask.where(empty if job.bounds.lanes else empty.all(), values + mask)
 
-        _apply(job, [processor], rows, scores, last=not job.options.logits_processor)
+        _apply(job, [processor], rows, scores, guesses)
 
 
-def process(job: Job, rows: RowTable, scores: Tensor) -> None:
+def process(job: Job, rows: RowTable, scores: Tensor, guesses: bool) -> None:
     if job.options.logits_processor:
-        _apply(job, job.options.logits_processor, rows, scores, last=True)
+        _apply(job, job.options.logits_processor, rows, scores, guesses)
 
 
-def stops(job: Job, rows: RowTable, parent: Tensor, token: Tensor) -> Tensor:
-    """Which candidates [n] the job's stopping criteria end."""
-    stopped = torch.zeros_like(token, dtype=torch.bool)
-    if job.criteria:
-        # An unused candidate takes the first row's place, so that under HF's strategies all go in one call.
-        parent, grows = parent.where(rows.fate[parent] <= Fate.PARKED, 0), token >= 0
-        length = rows.length[parent] + grows
-        end = length.clamp(max=rows.tokens.shape[1] - 1)[:, None]
-        paths = rows.tokens[parent].scatter_add(1, end, (token * grows)[:, None])
-        for which, ids in _by_length(job, paths, length):
-            for criterion in job.criteria:
-                verdict = criterion(ids, None)
-                if verdict is None or (verdict := torch.as_tensor(verdict)).shape not in ((), (1,), which.shape):
-                    raise ValueError(f"the stopping criterion {_name(criterion)} must return a bool for each row")
-                stopped[which] |= verdict.to(token.device, torch.bool)
+def stops(job: Job, rows: RowTable, parent: Tensor, token: Tensor, ask: Tensor | None) -> Tensor:
+    """Which candidates [n] the job's stop strings end, or its stopping criteria. Those see only what `ask` marks."""
+    stopped, criteria = torch.zeros_like(token, dtype=torch.bool), job.options.stopping_criteria
+    if criteria:
+        asked = slice(None) if ask is None else ask
+        stopped[asked] = _stopped(job, criteria, rows, parent[asked], token[asked])
+    if job.stop_strings:
+        stopped |= _stopped(job, [job.stop_strings], rows, parent, token)
     return stopped
 
 
-def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Tensor, last: bool) -> None:
+def _stopped(job: Job, criteria: Sequence[Callable], rows: RowTable, parent: Tensor, token: Tensor) -> Tensor:
+    # An unused candidate takes the first row's place, so that under HF's strategies all go in one call.
+    parent, grows = parent.where(rows.fate[parent] <= Fate.PARKED, 0), token >= 0
+    length, stopped = rows.length[parent] + grows, torch.zeros_like(grows)
+    end = length.clamp(max=rows.tokens.shape[1] - 1)[:, None]
+    paths = rows.tokens[parent].scatter_add(1, end, (token * grows)[:, None])
+    for which, ids in _by_length(job, paths, length):
+        for criterion in criteria:
+            verdict = criterion(ids, None)
+            if verdict is None or (verdict := torch.as_tensor(verdict)).shape not in ((), (1,), which.shape):
+                raise ValueError(f"the stopping criterion {_name(criterion)} must return a bool for each row")
+            stopped[which] |= verdict.to(token.device, torch.bool)
+    return stopped
+
+
+def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Tensor, guesses: bool) -> None:
     """In place on `scores` [scored, vocab]. Where HF would hold a dead row, a copy of the first one stands in.
 
-    Unless they are the `last`, a later processor may lift their bans.
+    `guesses` may never be taken, so NaN there fails nothing: it leaves its row without a token.
     """
     if job.bounds.as_in_hf:
         order, real = (
@@ -147,16 +158,8 @@ def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Ten
         (order,) = (rows.fate == Fate.LIVE).nonzero(as_tuple=True)
         real = torch.ones_like(order, dtype=torch.bool)
     for which, ids in _by_length(job, rows.tokens[order], rows.length[order]):
-        if last and job.bounds.lanes and job.bounds.chain > 1:
-            # A guess that the scores before it ban leads nowhere, and a grammar may have no state for it.
-            source = rows.source[order[which]]
-            banned = (source >= 0) & ~(scores[source.clamp(min=0), ids[:, -1]] > -torch.inf)  # or NaN
-            scores[order[which[banned]]] = -torch.inf
-            if not len(which := which[~banned]):
-                continue
-            ids = ids[~banned]
         values = _bounded(scores[order[which]])
-        sound = real[which] & ~values.isnan().any(1)  # a model's NaN, or a draft's, is no processor's fault
+        given, spoiled = values.isnan().any(1), torch.zeros_like(real[which])  # a model's NaN is no processor's fault
         for processor in processors:
             shape = values.shape
             values = processor(_states(job, processor, ids) if isinstance(processor, Processor) else ids, values)
@@ -164,8 +167,11 @@ def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Ten
                 raise ValueError(
                     f"the logits processor {_name(processor)} must return a tensor of the shape {list(shape)}"
                 )
-            if values[sound].isnan().any():
+            spoiled |= values.isnan().any(1)
+            if not guesses and (spoiled & real[which] & ~given).any():
                 job.fail(f"the scores hold NaN after the logits processor {_name(processor)}")
+        if guesses:
+            values = values.masked_fill((spoiled | given)[:, None], -torch.inf)
         scores[order[which][real[which]]] = _bounded(values[real[which]]).to(scores.dtype)
 
 

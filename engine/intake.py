@@ -57,9 +57,8 @@ class Intake:
                 raise ValueError('keep_cache has nothing to keep under backend="reference"')
             others = self._companions.of(chosen, model, runner)
             job = Job(index, id, request, chosen, _bounds(chosen, own), own, own_seed, runner, others, self._tokenizer)
-            job.criteria = own.stopping_criteria
             if own.stop_strings:
-                job.criteria += (callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokens()),)
+                job.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokens())
             try:
                 job.prompt = prompts.encode(self._tokenizer, request.prompt)
             except (UnicodeError, TemplateError) as error:

@@ -36,7 +36,7 @@ class Job:
     ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `source` and then `prompt`
     companion_ids: dict[str, list[int]] = field(default_factory=dict)  # of those with a prompt of their own
     error: str | None = None
-    criteria: tuple[Callable, ...] = ()  # its stopping criteria, with the one for its stop strings
+    stop_strings: Callable | None = None  # their matcher
     memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks.py keeps between steps
     prepared: Any = None  # the strategy's own memory
     owed: Mapping[int, list[int]] = field(default_factory=dict)  # given tokens, by the latest step's branch

@@ -1,6 +1,6 @@
 """The logit processors and stop rules of the requests in a step. HF's order is stated here, and only here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +24,7 @@ class Rules:
     most_groups: Mapping[str, int]
     table: RowTable  # [requests, width]
     callers: Sequence[Job]  # a job for each request if they call Python, else none
+    guesses: bool = False  # whether the rows are ones that their requests may never take
 
     def of_request(self, request: int, width: int) -> "Rules":
         one = slice(request, request + 1)
@@ -63,9 +64,10 @@ class Rules:
             if history and name in columns:
                 backend.bias_words(flat, history, columns[name], self.most_groups[name])
 
-        def force(name: str, at: Tensor | int) -> None:
+        def force(name: str, at: Tensor | int, table: RowTable) -> None:
             if name in columns:
-                backend.force(flat, columns[name][:, None].where(self.table.length[:, :scored] == at, NONE).flatten())
+                due = (table.length[:, :scored] == at) & (table.fate[:, :scored] == Fate.LIVE)
+                backend.force(flat, columns[name][:, None].where(due, NONE).flatten())
 
         words("sequence_bias")
         if history and "repetition" in columns:
@@ -74,17 +76,20 @@ class Rules:
             backend.ban_ngrams(flat, history, columns["ngram"])
         words("bad_words")
         words("min_new_tokens")
-        for request, job in enumerate(self.callers):
-            callbacks.constrain(job, self._rows_of(request), scores[request])
-        force("forced_first", 0)
-        if "forced_last" in columns:
-            force("forced_last", columns["max_new_tokens"][:, None] - 1)
-        words("suppress_tokens")
-        words("begin_suppress_tokens")
-        for request, job in enumerate(self.callers):
-            callbacks.process(job, self._rows_of(request), scores[request])
+        for part in self._depths(scores):
+            if history and part is not self:
+                history = part._history(scored)
+            for request, job in enumerate(self.callers):
+                callbacks.constrain(job, part._rows_of(request), scores[request], part.guesses)
+            force("forced_first", 0, part.table)
+            if "forced_last" in columns:
+                force("forced_last", columns["max_new_tokens"][:, None] - 1, part.table)
+            words("suppress_tokens")
+            words("begin_suppress_tokens")
+            for request, job in enumerate(self.callers):
+                callbacks.process(job, part._rows_of(request), scores[request], part.guesses)
 
-    def ends(self, parent: Tensor, token: Tensor) -> Tensor:
+    def ends(self, parent: Tensor, token: Tensor, ask: Tensor | None = None) -> Tensor:
         """Whether each candidate [requests, n] meets a stop rule. A negative token leaves its parent as it is."""
         table, columns = self.table, self.columns
         ended = self.backend.ends(
@@ -93,8 +98,29 @@ class Rules:
         for request, job in enumerate(self.callers):
             row = parent[request].clamp(0, table.length.shape[1] - 1)
             begun = (table.length[request, row] > 0) | (token[request] >= 0)
-            ended[request] |= callbacks.stops(job, self._rows_of(request), row, token[request]) & begun
+            asked = None if ask is None else ask[request]
+            ended[request] |= callbacks.stops(job, self._rows_of(request), row, token[request], asked) & begun
         return ended
+
+    def _depths(self, scores: Tensor) -> Iterator["Rules"]:
+        """The rows in parts, of which each is processed before the next is made.
+
+        A guess that the final `scores` before it ban leads nowhere, and the caller's grammar may have no state for it.
+        So it is in no part, and is left without a token.
+        """
+        jobs = [job for job in self.callers if job.options.logits_processor or job.options.prefix_allowed_tokens_fn]
+        if not any(job.bounds.lanes and job.bounds.chain > 1 for job in jobs):
+            yield self
+            return
+        table = RowTable(*(column[:, : scores.shape[1]] for column in self.table))
+        request, source = torch.arange(len(scores), device=scores.device)[:, None], table.source.clamp(min=0)
+        token, left = table.tokens.gather(2, table.length[..., None])[..., 0], table.fate == Fate.LIVE
+        now, guesses = left & (table.source < 0), self.guesses
+        while now.any():
+            yield replace(self, table=table._replace(fate=table.fate.where(now, Fate.DROPPED)), guesses=guesses)
+            left, guesses = left & ~now, True
+            now = left & now.gather(1, source) & (scores[request, source, token] > -torch.inf)  # nor NaN
+        scores[left] = -torch.inf
 
     def _rows_of(self, request: int) -> RowTable:
         return RowTable(*(column[request] for column in self.table))

@@ -191,7 +191,7 @@ class Rows:
             best, token = self._logits.max()
         else:
             best, token = (self.process(self.logits, inplace=True) if scores is None else scores).max(-1)
-        if scores is not None and not self._first:
+        if scores is not None and not self._rules.guesses:
             self._note_nan(best, self.live[..., : best.shape[-1]])
         return token, ~best.isneginf()
 
@@ -213,7 +213,7 @@ class Rows:
         """
         backend, warp = self._rules.backend, warp or Warp()
         parent = parent.clamp(0, self._shape[-1] - 1)
-        if scores is not None and not self._first:
+        if scores is not None and not self._rules.guesses:
             self._note_nan(scores.reshape(*self._shape, -1).amax(-1).gather(-1, parent), self.live.gather(-1, parent))
         if scores is None and self._untouched:
             flat, index = self._logits.packed, self._logits.index
@@ -270,14 +270,16 @@ class Rows:
         totals, parent, token = (part.view(*index.shape[:-1], k) for part in found)
         return totals, parent, token
 
-    def ends(self, parent: Tensor, token: Tensor) -> Tensor:
+    def ends(self, parent: Tensor, token: Tensor, *, ask: Tensor | None = None) -> Tensor:
         """[n]: whether appending each `token` [n] to the row `parent` [n] meets a stop rule.
 
-        With the token KEEP, whether the row meets one as it is.
+        With the token KEEP, whether the row meets one as it is. With `ask` [n], the caller's `stopping_criteria`, which
+        may remember what they have seen, get only the candidates that it marks.
         """
         shape = len(self._rules.table.fate), parent.shape[-1]
-        parent, token = (part.to(self.score.device).reshape(shape) for part in (parent, token))
-        return self._rules.ends(parent, token).view(*self.finished.shape, shape[1])
+        given = (parent, token) if ask is None else (parent, token, ask)
+        ended = self._rules.ends(*(part.to(self.score.device).reshape(shape) for part in given))
+        return ended.view(*self.finished.shape, shape[1])
 
     def extend(self, parent: Tensor, token: Tensor, wanted: Tensor, companion: str | None = None) -> "Rows":
         """In `step_batch`: the rows that appending `token` to `parent` would give, each [requests, n].
@@ -291,7 +293,7 @@ class Rows:
         table, first, logits = self._ahead.extend(self._table, self._first, parent, token, wanted, companion)
         index = torch.arange(parent.numel(), device=parent.device).view(parent.shape)
         scored = None if logits is None else Logits(self._rules.backend, logits, index)
-        rules = replace(self._rules, table=table)
+        rules = replace(self._rules, table=table, guesses=True)
         return replace(self, row_state={}, _table=table, _scored=scored, _rules=rules, _seen=None, _first=first)
 
     def companion(self, name: str) -> "Rows":
@@ -380,7 +382,7 @@ class Rows:
         return scores
 
     def _note_nan(self, peak: Tensor, live: Tensor) -> None:
-        """A choice among NaN would pass for a sound one, so it fails the request. The rows of `extend` are guesses."""
+        """A choice among NaN would pass for a sound one, so it fails the request."""
         self._unsound.append((self._batch[1] if self._batch else slice(None), (peak.isnan() & live).any(-1)))
 
     def _stream(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> Stream:

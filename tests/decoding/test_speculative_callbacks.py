@@ -1,0 +1,85 @@
+"""The caller's own Python under speculation: what it does with a guess must not change the outputs."""
+
+import math
+
+import pytest
+from transformers import LogitNormalization
+
+from decodelab import Engine, Greedy, Request, Sampling, Speculative
+from tests.models import blurred, shared
+from tests.references import assert_same
+
+bases = pytest.mark.parametrize("base", [Greedy(), Sampling(top_k=1)], ids=["greedy", "sampling"])
+
+
+class Latch:
+    """Once it has seen `token` it says so for ever, like a criterion that tracks which rows are done."""
+
+    def __init__(self, token):
+        self.token, self.calls = token, []
+
+    def __call__(self, ids, _):
+        self.calls += ids.tolist()
+        return any(call[-1] == self.token for call in self.calls)
+
+
+@bases
+@pytest.mark.parametrize("branching", [[], [3, 2]], ids=["chain", "tree"])
+@pytest.mark.parametrize("draft", ["ngram", "model"])
+def test_a_stopping_criterion_gets_the_calls_of_plain_decoding(draft, branching, base):
+    def run(strategy):
+        latches = [Latch(token) for token in range(19)]
+        requests = [Request([1, 2, one.token, 4, 5], stopping_criteria=one, max_new_tokens=24) for one in latches]
+        return Engine(shared()).generate(requests, strategy), [one.calls for one in latches]
+
+    plain, expected = run(base)
+    results, calls = run(Speculative(blurred(shared()) if draft == "model" else draft, 3, base, branching=branching))
+    assert_same(results, plain)
+    assert calls == expected
+    assert any(result.outputs[0].finish_reason == "stop" and result.outputs[0].extras["accepted"] for result in results)
+
+
+@pytest.mark.parametrize("after", [{}, {"logits_processor": LogitNormalization()}], ids=["alone", "before a processor"])
+def test_the_allowed_tokens_are_never_asked_for_after_a_banned_guess(after):
+    trie = {(): [4], (4,): [6], (4, 6): [0]}
+    options = {"prefix_allowed_tokens_fn": lambda _, ids: trie[tuple(ids[5:].tolist())], "eos_token_id": 0, **after}
+    (result,) = Engine(shared()).generate([[4, 9, 5, 9, 1]], Speculative(), **options)
+    assert result.outputs[0].token_ids == [4, 6, 0]
+    assert result.outputs[0].extras["proposed"]
+
+
+@bases
+def test_nan_that_a_processor_makes_of_the_drafts_scores_fails_nothing(base):
+    """A draft's missing tokens score -inf."""
+    engine, options = Engine(shared(vocab_size=24)), {"logits_processor": lambda _, x: x / x.std(1, keepdim=True)}
+    results = engine.generate([[1, 2]], Speculative(shared(), 3, base), **options)
+    assert_same(results, engine.generate([[1, 2]], base, **options))
+
+
+@bases
+@pytest.mark.parametrize("draft", ["ngram", "model"])
+@pytest.mark.parametrize(
+    ("beyond", "message"), [([], "NaN after the logits processor"), ([99], "outside the vocabulary")]
+)
+def test_a_callback_that_fails_at_a_guess_fails_the_request_only_if_the_guess_is_right(beyond, message, draft, base):
+    trie = {(): [4], (4,): [6, 9], (4, 6): [0]}
+    options = {
+        "prefix_allowed_tokens_fn": lambda _, ids: trie.get(tuple(ids[3:].tolist()), beyond),
+        "logits_processor": LogitNormalization(),
+        "eos_token_id": 0,
+    }
+    requests = [Request([4, 9, 1], sequence_bias=[[[9], bias]], **options) for bias in (-50.0, 50.0)]
+    strategy = Speculative(shared() if draft == "model" else draft, 3, base, branching=[2])
+    wrong, right = Engine(shared()).generate(requests, strategy)
+    assert wrong.outputs[0].token_ids == [4, 6, 0]
+    assert message in right.error
+
+
+def test_nan_at_a_right_guess_does_not_just_prune_that_sample():
+    def processor(ids, scores):
+        return scores.masked_fill((ids[:, -1:] == 4) & (ids.shape[1] == 4), math.nan)
+
+    options = {"logits_processor": processor, "prefix_allowed_tokens_fn": lambda *_: [4, 18], "seed": 0}
+    for strategy in Sampling(n=64), Speculative(shared(), 3, Sampling(n=64)):
+        (result,) = Engine(shared()).generate([[1, 2]], strategy, **options)
+        assert "NaN after the logits processor" in result.error
