@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitNormalization
 
 from decodelab import hf_outputs, hf_settings
 from decodelab.decoding.beam_hf import BeamHF
-from decodelab.decoding.drafters import NgramDrafter
+from decodelab.decoding.drafters import LONGEST_MATCH, NgramDrafter
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.speculative import MOST_DEPTH, Speculative
@@ -136,7 +136,7 @@ def _speculative(settings: Mapping[str, Any], base: Greedy | Sampling | BeamHF) 
         raise ValueError(f"{asked[0]} cannot be used with beam search; HF would ignore it")
     if asked == ["prompt_lookup_num_tokens"]:
         longest = checks.integer(
-            "max_matching_ngram_size", settings.get("max_matching_ngram_size", NgramDrafter.max_size), 1
+            "max_matching_ngram_size", settings.get("max_matching_ngram_size", NgramDrafter.max_size), 1, LONGEST_MATCH
         )
         return Speculative(NgramDrafter(longest), checks.integer(asked[0], settings[asked[0]], 1, MOST_DEPTH), base)
     assistant = settings["assistant_model"]

@@ -10,6 +10,7 @@ from decodelab.engine import checks
 from decodelab.engine.rows import Rows
 
 NO_TOKEN = -1
+LONGEST_MATCH = 64
 
 
 class Drafter:
@@ -22,11 +23,8 @@ class Drafter:
     """As for a strategy."""
     reads_prompt: ClassVar[bool] = False
     """Whether it uses `nodes.prompt`."""
-
-    @property
-    def model(self) -> Any:
-        """A model, or its name, whose logits `nodes` then have."""
-        return None
+    model: Any = None
+    """A model, or its name, whose logits `nodes` then have."""
 
     def scores(self, nodes: Rows) -> Tensor:
         """[requests, nodes, vocab]: logits. Under sampling, proposals are drawn from them, after the base's rules."""
@@ -43,13 +41,9 @@ class Drafter:
 class ModelDrafter(Drafter):
     """A smaller model, under the request's own processors."""
 
-    draft: Any
+    model: Any
 
     capturable = True
-
-    @property
-    def model(self) -> Any:
-        return self.draft
 
     def scores(self, nodes: Rows) -> Tensor:
         return nodes.process(nodes.logits, inplace=True)
@@ -69,7 +63,7 @@ class NgramDrafter(Drafter):
     reads_prompt = True
 
     def __post_init__(self) -> None:
-        checks.integer("min_size", self.min_size, 1, checks.integer("max_size", self.max_size, 1, 64))
+        checks.integer("min_size", self.min_size, 1, checks.integer("max_size", self.max_size, 1, LONGEST_MATCH))
 
     def guess(self, nodes: Rows, count: int) -> Tensor:
         prompt = nodes.prompt[:, None].expand(-1, nodes.width, -1)

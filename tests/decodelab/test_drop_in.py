@@ -11,7 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 import decodelab
 from decodelab import drop_in, hf_settings
-from tests.models import DEVICE, FAMILIES, SEQ2SEQ, VOCAB, byte_tokenizer, shared, table_model, tiny
+from tests.models import DEVICE, FAMILIES, SEQ2SEQ, VOCAB, byte_tokenizer, scripted_model, shared, table_model, tiny
 from tests.references import needs_pinned_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic", "ignore:Unfeasible length")  # from HF
@@ -294,14 +294,25 @@ def test_a_draft_gives_hfs_greedy_tokens_at_any_batch_size(way):
 def test_the_assistants_own_settings_give_the_drafts_length():
     model, assistant = tiny(), tiny()
     assistant.generation_config.num_assistant_tokens = 9
-    for given, steps in ({}, 3), ({"num_assistant_tokens": 1}, 11):
+    heuristic = {"num_assistant_tokens_schedule": "heuristic"}  # depths of 2, 4, 8 and 9
+    for given, steps in ({}, 3), ({"num_assistant_tokens": 1}, 11), (heuristic, 5):
         decodelab.generate(model, IDS[1:2], assistant_model=assistant, max_new_tokens=21, **given)
+        assert drop_in._engines[model].stats.steps - (DEVICE.type == "cuda") == steps
+
+
+def test_the_longest_match_is_the_callers():
+    """After 1, 2 the prompt has 3, 4, 5; after its latest 2 alone, something else."""
+    ids = torch.tensor([[1, 2, 3, 4, 5, 6, 2, 7, 7, 1]], device=DEVICE)
+    model = scripted_model([0] * 9 + [2, 3, 4, 5])
+    for longest, steps in (2, 2), (1, 3):
+        decodelab.generate(model, ids, prompt_lookup_num_tokens=3, max_matching_ngram_size=longest, max_new_tokens=4)
         assert drop_in._engines[model].stats.steps - (DEVICE.type == "cuda") == steps
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"max_matching_ngram_size": 65}, "max_matching_ngram_size must be an integer from 1 to 64"),
         ({"num_beams": 2}, "prompt_lookup_num_tokens cannot be used with beam search"),
         ({"assistant_model": shared()}, "not both"),
         ({"return_dict_in_generate": True, "output_scores": True}, "output_scores"),

@@ -358,6 +358,27 @@ def test_an_adaptive_draft_grows_while_it_is_right_and_shrinks_when_it_is_wrong(
     assert wrong.outputs[0].extras["proposed"] <= 41
 
 
+def test_an_adaptive_draft_starts_at_two_and_goes_back_to_the_depth_that_failed():
+    script = [1, 2, 3, 4] * 4
+    guesses = (*script[:6], 7, *script[7:])  # the third of the second draft is wrong
+    (result,) = Engine(scripted_model(script)).generate(
+        [[0]], Speculative(Script(guesses), 8, adaptive=True), max_new_tokens=11
+    )
+    assert result.outputs[0].extras["proposed_by_position"] == [3, 3, 2, 1, 0, 0, 0, 0]  # depths of 2, 4 and 3
+
+
+def test_a_drafters_model_may_be_a_field():
+    @dataclass(frozen=True)
+    class Mine(Drafter):
+        model: object
+
+        def scores(self, nodes):
+            return nodes.logits
+
+    (result,) = Engine(shared()).generate([[1, 2]], Speculative(Mine(shared()), 3), max_new_tokens=9)
+    assert result.outputs[0].extras["passes"] == 3
+
+
 @pytest.mark.parametrize(("target", "draft"), [(19, 24), (24, 19)])
 def test_vocabularies_may_differ_by_padding(target, draft, pace):
     engine, prompts = Engine(shared(vocab_size=target), block_size=2), [[1, target - 1, 2, target - 1]]
