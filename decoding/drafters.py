@@ -23,8 +23,8 @@ class Drafter:
     """As for a strategy."""
     reads_prompt: ClassVar[bool] = False
     """Whether it uses `nodes.prompt`."""
-    model: Any = None
-    """A model, or its name, whose logits `nodes` then have."""
+    model: Any
+    """If defined, a model or its name, whose logits `nodes` then have. A default here would become a field's too."""
 
     def scores(self, nodes: Rows) -> Tensor:
         """[requests, nodes, vocab]: logits. Under sampling, proposals are drawn from them, after the base's rules."""

@@ -89,7 +89,8 @@ class Speculative(Strategy):
         return (self, None) if seed is None else (replace(self, base=base), seed)
 
     def companions(self) -> Mapping[str, Any]:
-        return {} if self._drafter.model is None else {"draft": self._drafter.model}
+        model = getattr(self._drafter, "model", None)
+        return {} if model is None else {"draft": model}
 
     def bounds(self, max_new_tokens: int) -> Bounds:
         rows, outputs = sum(self._sizes), self._outputs
@@ -148,7 +149,10 @@ class Speculative(Strategy):
         """Where the proposals were not drawn, rejection sampling comes down to drawing from p and comparing."""
         children, trial = rows.request_state["children"], None
         if isinstance(self.base, Sampling) and self._draws:
-            p = self.base.warped(rows, rows.process(rows.logits, inplace=True)).softmax(2)
+            scores = self.base.warped(rows, rows.process(rows.logits, inplace=True))
+            if self.base.truncation is not None:
+                rows.argmax(scores)  # fails a request for the truncation's NaN, as the base's own draw would
+            p = scores.softmax(2)
             trial = rejection.Trial(rows, p, rows.request_state["scores"], children, row, *keys)
             choice, found = trial.kept(self._firsts[len(self.branching)]), p[..., 0].gather(1, row) >= 0  # or NaN
         elif isinstance(self.base, Sampling):
@@ -193,7 +197,7 @@ class Speculative(Strategy):
     def _draft(self, rows: Rows, tips: _Tips, running: Tensor, reach: Tensor, keys: _Keys) -> _Draft:
         drafter = self._drafter
         draft = _Draft([], [], [], torch.empty_like(rows.request_state["scores"]) if self._draws else None)
-        companion = None if drafter.model is None else "draft"
+        companion = next(iter(self.companions()), None)
         nodes = rows.extend(tips.row, tips.token, running, companion)
         for depth, count in enumerate(self._children):
             if isinstance(self.base, Sampling) and draft.scores is not None:

@@ -94,7 +94,7 @@ def check(jobs: Sequence[Job]) -> None:
                 raise ValueError(f"logits_processor: {name} would replace {_BUILT_IN[name]}; give only one of them")
 
 
-def constrain(job: Job, rows: RowTable, scores: Tensor, guesses: bool) -> None:
+def constrain(job: Job, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
     if allowed := job.options.prefix_allowed_tokens_fn:
 
         def processor(ids: Tensor, values: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ def constrain(job: Job, rows: RowTable, scores: Tensor, guesses: bool) -> None:
                 tokens = torch.as_tensor(list(allowed(job.index, row)), dtype=torch.int64)
                 if ((tokens >= 0) & (tokens < vocab)).all():
                     line[tokens.to(line.device)] = 0
-                elif not guesses:
+                elif lost is None:
                     job.fail(f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {vocab - 1})")
                 else:
                     line.fill_(torch.nan)
@@ -111,12 +111,12 @@ def constrain(job: Job, rows: RowTable, scores: Tensor, guesses: bool) -> None:
             empty = (values + mask).isneginf().all(1, keepdim=True)
             return mask.where(empty if job.bounds.lanes else empty.all(), values + mask)
 
-        _apply(job, [processor], rows, scores, guesses)
+        _apply(job, [processor], rows, scores, lost)
 
 
-def process(job: Job, rows: RowTable, scores: Tensor, guesses: bool) -> None:
+def process(job: Job, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
     if job.options.logits_processor:
-        _apply(job, job.options.logits_processor, rows, scores, guesses)
+        _apply(job, job.options.logits_processor, rows, scores, lost)
 
 
 def stops(job: Job, rows: RowTable, parent: Tensor, token: Tensor, ask: Tensor | None) -> Tensor:
@@ -145,10 +145,10 @@ def _stopped(job: Job, criteria: Sequence[Callable], rows: RowTable, parent: Ten
     return stopped
 
 
-def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Tensor, guesses: bool) -> None:
+def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
     """In place on `scores` [scored, vocab]. Where HF would hold a dead row, a copy of the first one stands in.
 
-    `guesses` may never be taken, so NaN there fails nothing: it leaves its row without a token.
+    With `lost` [scored], the rows are guesses that may never be taken. NaN there fails nothing, and marks its row.
     """
     if job.bounds.as_in_hf:
         order, real = (
@@ -168,9 +168,10 @@ def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Ten
                     f"the logits processor {_name(processor)} must return a tensor of the shape {list(shape)}"
                 )
             spoiled |= values.isnan().any(1)
-            if not guesses and (spoiled & real[which] & ~given).any():
+            if lost is None and (spoiled & real[which] & ~given).any():
                 job.fail(f"the scores hold NaN after the logits processor {_name(processor)}")
-        if guesses:
+        if lost is not None:
+            lost[order[which][real[which] & (spoiled | given)]] = True
             values = values.masked_fill((spoiled | given)[:, None], -torch.inf)
         scores[order[which][real[which]]] = _bounded(values[real[which]]).to(scores.dtype)
 

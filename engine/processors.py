@@ -79,15 +79,21 @@ class Rules:
         for part in self._depths(scores):
             if history and part is not self:
                 history = part._history(scored)
+            # The guesses at which a callback fails. They are emptied last, since a later rule may lift a ban.
+            lost = torch.zeros_like(scores[..., 0], dtype=torch.bool) if part.guesses and self.callers else None
             for request, job in enumerate(self.callers):
-                callbacks.constrain(job, part._rows_of(request), scores[request], part.guesses)
+                callbacks.constrain(
+                    job, part._rows_of(request), scores[request], None if lost is None else lost[request]
+                )
             force("forced_first", 0, part.table)
             if "forced_last" in columns:
                 force("forced_last", columns["max_new_tokens"][:, None] - 1, part.table)
             words("suppress_tokens")
             words("begin_suppress_tokens")
             for request, job in enumerate(self.callers):
-                callbacks.process(job, part._rows_of(request), scores[request], part.guesses)
+                callbacks.process(job, part._rows_of(request), scores[request], None if lost is None else lost[request])
+            if lost is not None:
+                scores[lost] = -torch.inf
 
     def ends(self, parent: Tensor, token: Tensor, ask: Tensor | None = None) -> Tensor:
         """Whether each candidate [requests, n] meets a stop rule. A negative token leaves its parent as it is."""
@@ -106,16 +112,19 @@ class Rules:
         """The rows in parts, of which each is processed before the next is made.
 
         A guess that the final `scores` before it ban leads nowhere, and the caller's grammar may have no state for it.
-        So it is in no part, and is left without a token.
+        So it is in no part, and is left without a token. A request without such callbacks is all in the first part.
         """
-        jobs = [job for job in self.callers if job.options.logits_processor or job.options.prefix_allowed_tokens_fn]
-        if not any(job.bounds.lanes and job.bounds.chain > 1 for job in jobs):
+        guarded = [
+            job.bounds._guesses and bool(job.options.logits_processor or job.options.prefix_allowed_tokens_fn)
+            for job in self.callers
+        ]
+        if not any(guarded):
             yield self
             return
         table = RowTable(*(column[:, : scores.shape[1]] for column in self.table))
         request, source = torch.arange(len(scores), device=scores.device)[:, None], table.source.clamp(min=0)
         token, left = table.tokens.gather(2, table.length[..., None])[..., 0], table.fate == Fate.LIVE
-        now, guesses = left & (table.source < 0), self.guesses
+        now, guesses = left & ((table.source < 0) | ~left.new_tensor(guarded)[:, None]), self.guesses
         while now.any():
             yield replace(self, table=table._replace(fate=table.fate.where(now, Fate.DROPPED)), guesses=guesses)
             left, guesses = left & ~now, True

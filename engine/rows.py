@@ -192,8 +192,8 @@ class Rows:
         else:
             best, token = (self.process(self.logits, inplace=True) if scores is None else scores).max(-1)
         if scores is not None and not self._rules.guesses:
-            self._note_nan(best, self.live[..., : best.shape[-1]])
-        return token, ~best.isneginf()
+            self._note_nan(best, self._settled[..., : best.shape[-1]])
+        return token, best > -torch.inf
 
     def draw(
         self,
@@ -212,9 +212,10 @@ class Rows:
         Returns the tokens, and whether there was any to draw.
         """
         backend, warp = self._rules.backend, warp or Warp()
-        parent = parent.clamp(0, self._shape[-1] - 1)
+        parent, peak = parent.clamp(0, self._shape[-1] - 1), None
         if scores is not None and not self._rules.guesses:
-            self._note_nan(scores.reshape(*self._shape, -1).amax(-1).gather(-1, parent), self.live.gather(-1, parent))
+            peak = scores.reshape(*self._shape, -1).amax(-1).gather(-1, parent)
+            self._note_nan(peak, self._settled.gather(-1, parent))
         if scores is None and self._untouched:
             flat, index = self._logits.packed, self._logits.index
         else:
@@ -225,7 +226,7 @@ class Rows:
             index = torch.arange(len(flat), device=flat.device).view(self._shape)
         lines, stream = index.gather(-1, parent).flatten(), self._stream(parent, seed, lane, purpose)
         token = backend.draw(flat, lines, backend.find_cut(flat, lines, warp), warp.divisor, stream).view(parent.shape)
-        return token.clamp(min=0), token >= 0
+        return token.clamp(min=0), token >= 0 if peak is None else (token >= 0) & ~peak.isnan()
 
     def gumbel(self, *, purpose: int = 0) -> Tensor:
         """[scored, vocab]: standard Gumbel noise from the request's seed. Each row's lane is its place."""
@@ -371,6 +372,11 @@ class Rows:
         """Whether no processor changes the logits and nobody watches them, so that they can be read where they lie."""
         return self._rules.idle and self._seen is None
 
+    @property
+    def _settled(self) -> Tensor:
+        """[width]: the live rows that are no guesses of the step before."""
+        return self.live & (self._table.source < 0) if self._bounds._guesses else self.live
+
     def _penalised(self) -> Tensor:
         logits = self._logits.dense()
         self._rules.penalise(logits.view(-1, *logits.shape[-2:]))
@@ -381,9 +387,9 @@ class Rows:
             self._seen.copy_(scores)
         return scores
 
-    def _note_nan(self, peak: Tensor, live: Tensor) -> None:
+    def _note_nan(self, peak: Tensor, settled: Tensor) -> None:
         """A choice among NaN would pass for a sound one, so it fails the request."""
-        self._unsound.append((self._batch[1] if self._batch else slice(None), (peak.isnan() & live).any(-1)))
+        self._unsound.append((self._batch[1] if self._batch else slice(None), (peak.isnan() & settled).any(-1)))
 
     def _stream(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> Stream:
         zeros, position = torch.zeros_like(parent), self.length.gather(-1, parent.clamp(0, self.width - 1))

@@ -63,6 +63,10 @@ class Bounds:
     def as_in_hf(self) -> bool:
         return (self.lanes or self.lockstep) and self.chain == 1
 
+    @property
+    def _guesses(self) -> bool:
+        return self.lanes and self.chain > 1
+
 
 @dataclass(frozen=True)
 class Branches:

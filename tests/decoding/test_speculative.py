@@ -371,11 +371,12 @@ def test_a_drafters_model_may_be_a_field():
     @dataclass(frozen=True)
     class Mine(Drafter):
         model: object
+        temperature: float
 
         def scores(self, nodes):
-            return nodes.logits
+            return nodes.logits / self.temperature
 
-    (result,) = Engine(shared()).generate([[1, 2]], Speculative(Mine(shared()), 3), max_new_tokens=9)
+    (result,) = Engine(shared()).generate([[1, 2]], Speculative(Mine(shared(), 2.0), 3), max_new_tokens=9)
     assert result.outputs[0].extras["passes"] == 3
 
 

@@ -1,12 +1,14 @@
 """The caller's own Python under speculation: what it does with a guess must not change the outputs."""
 
 import math
+from dataclasses import dataclass
 
 import pytest
+import torch
 from transformers import LogitNormalization
 
-from decodelab import Engine, Greedy, Request, Sampling, Speculative
-from tests.models import blurred, shared
+from decodelab import Bounds, Branches, Engine, Greedy, Request, Sampling, Speculative, Strategy
+from tests.models import blurred, shared, table_model
 from tests.references import assert_same
 
 bases = pytest.mark.parametrize("base", [Greedy(), Sampling(top_k=1)], ids=["greedy", "sampling"])
@@ -83,3 +85,67 @@ def test_nan_at_a_right_guess_does_not_just_prune_that_sample():
     for strategy in Sampling(n=64), Speculative(shared(), 3, Sampling(n=64)):
         (result,) = Engine(shared()).generate([[1, 2]], strategy, **options)
         assert "NaN after the logits processor" in result.error
+
+
+@pytest.mark.parametrize("draft", ["ngram", "model"])
+@pytest.mark.parametrize(
+    "later",
+    [{"forced_eos_token_id": 0}, {"logits_processor": lambda _, x: x.clamp(min=-1e9)}],
+    ids=["a forced token", "a processor that lifts bans"],
+)
+def test_no_later_rule_hides_a_callbacks_fault_at_a_right_guess(later, draft):
+    options = {"prefix_allowed_tokens_fn": lambda _, ids: [[7], [4], [99]][len(ids) - 3], "max_new_tokens": 3, **later}
+    for strategy in Greedy(), Speculative(shared() if draft == "model" else draft):
+        (result,) = Engine(shared()).generate([[7, 4, 1]], strategy, **options)
+        assert "outside the vocabulary" in result.error
+
+
+def _nan_if_flat(scores):
+    return scores.masked_fill((scores.amax(1) == scores.amin(1))[:, None], math.nan)
+
+
+def _flat_after_3(otherwise):
+    return table_model(5, {(position, 3): [0.2] * 5 for position in range(12)}, [p or 1e-9 for p in otherwise])
+
+
+def test_nan_from_a_truncation_at_a_wrong_guess_fails_nothing():
+    engine, base = Engine(_flat_after_3([0, 1, 0, 0, 0])), Sampling(truncation=_nan_if_flat)
+    (result,) = engine.generate([[1, 3, 2]], Speculative("ngram", 2, base), max_new_tokens=4)
+    assert result.error is None
+    assert result.outputs[0].token_ids == [1, 1, 1, 1]
+    assert result.outputs[0].extras["proposed"] > result.outputs[0].extras["accepted"]
+
+
+@pytest.mark.parametrize("draft", ["ngram", "model"])
+def test_nan_from_a_truncation_in_some_samples_fails_the_request(draft):
+    model, base = _flat_after_3([0, 0.5, 0, 0.5, 0]), Sampling(n=8, truncation=_nan_if_flat)
+    for strategy in base, Speculative(model if draft == "model" else draft, 2, base):
+        (result,) = Engine(model).generate([[1, 3, 2]], strategy, max_new_tokens=3, seed=0)
+        assert "the score NaN" in result.error
+
+
+@dataclass(frozen=True)
+class Trusting(Strategy):
+    """Guesses the token 5 after each greedy one, and keeps it unchecked."""
+
+    def bounds(self, max_new_tokens):
+        return Bounds(rows=2, chain=2, lanes=True)
+
+    def step_batch(self, rows):
+        parent = rows.length.where(rows.live, -1).argmax(1, keepdim=True)
+        token, found = (values.gather(1, parent) for values in rows.argmax())
+        ends = rows.ends(parent, token)
+        return Branches(
+            torch.cat([parent, torch.full_like(parent, rows.width)], 1),
+            torch.cat([token, torch.full_like(token, 5)], 1),
+            torch.where(torch.cat([found, found & ~ends], 1), 0.0, -math.inf),
+            torch.cat([ends, torch.zeros_like(ends)], 1),
+        )
+
+
+def test_a_neighbours_processor_does_not_change_what_follows_a_banned_guess():
+    request = Request([1, 2], suppress_tokens=[5], stopping_criteria=lambda *_: False)
+    neighbour = Request([3], logits_processor=lambda _, scores: scores)
+    alone = Engine(shared()).generate([request], Trusting(), max_new_tokens=5)
+    assert alone[0].outputs[0].token_ids[1::2] == [5, 5]
+    assert_same(Engine(shared()).generate([request, neighbour], Trusting(), max_new_tokens=5)[:1], alone)
