@@ -43,7 +43,7 @@ from decodelab.grammar import JsonSchema, Regex
 from decodelab.kernels.cut import Warp
 from decodelab.toy import toy_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "KEEP",
