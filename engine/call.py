@@ -101,6 +101,7 @@ class Call:
             cached_tokens=job.cached_tokens,
             steps=len(tree.steps) if tree else 0,
             rows=job.scored,
+            truncated_tokens=job.truncated_tokens,
             time_to_first_token=self._first_token.pop(job, None),
         )
         result = self.results[job.id] = Result(

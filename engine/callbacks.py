@@ -26,7 +26,7 @@ _STATEFUL = (
     "UnbatchedClassifierFreeGuidanceLogitsProcessor",
 )
 # The option that each of HF's classes implements.
-_BUILT_IN = {
+BUILT_IN = {
     "SequenceBiasLogitsProcessor": "sequence_bias",
     "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
     "NoRepeatNGramLogitsProcessor": "no_repeat_ngram_size",
@@ -88,10 +88,8 @@ def check(jobs: Sequence[Job]) -> None:
                 raise ValueError(f"logits_processor: {name} depends on HF's rows, which {strategy} does not keep")
             if kinds.intersection(_STATEFUL) and users[id(processor)] > 1:
                 raise ValueError(f"logits_processor: {name} is tied to one batch, so each prompt needs one of its own")
-            if name in _BUILT_IN and getattr(job.options, _BUILT_IN[name]) != getattr(
-                type(job.options), _BUILT_IN[name]
-            ):
-                raise ValueError(f"logits_processor: {name} would replace {_BUILT_IN[name]}; give only one of them")
+            if (option := BUILT_IN.get(name)) and getattr(job.options, option) != getattr(type(job.options), option):
+                raise ValueError(f"logits_processor: {name} would replace {option}; give only one of them")
 
 
 def constrain(job: Job, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:

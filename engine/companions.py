@@ -21,8 +21,11 @@ class _Known(NamedTuple):
 class Companions:
     """Each has a cache of its own, and stays until a call asks for others."""
 
-    def __init__(self, tokenizer: Any, make_runner: Callable[[Any], Runner], paged: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, make_runner: Callable[[Any], Runner], paged: bool, trust_remote_code: bool
+    ) -> None:
         self._tokenizer, self._make_runner, self._paged = tokenizer, make_runner, paged
+        self._trusted = trust_remote_code
         self._known: dict[Hashable, _Known] = {}
         self._current: dict[Hashable, Runner] = {}  # found to be true in this call
         self._changed = False
@@ -61,9 +64,13 @@ class Companions:
         if given is model and (known is None or known.main != state):
             other = model
         elif known is None or known.main != state:
-            other = load_model(given, main.model.dtype, main.model.device, None, self._paged) if named else given
-            tokenizers = self._tokenizer or _tokenizer_of(model), load_tokenizer(given, None) if named else None
-            _check_tokens(label, model, families.unwrapped(other), tokenizers[0], tokenizers[1] or _tokenizer_of(other))
+            other, theirs, trusted = given, None, self._trusted
+            if named:
+                dtype, device = main.model.dtype, main.model.device
+                other = load_model(given, dtype, device, None, self._paged, trust_remote_code=trusted)
+                theirs = load_tokenizer(given, None, trust_remote_code=trusted)
+            ours, theirs = self._tokenizer or _tokenizer_of(model, trusted), theirs or _tokenizer_of(other, trusted)
+            _check_tokens(label, model, families.unwrapped(other), ours, theirs)
         elif known.runner.model.follows(families.unwrapped(other := known.model)):
             return known.runner
         runner = self._make_runner(families.unwrapped(other))
@@ -75,10 +82,11 @@ class Companions:
         return runner
 
 
-def _tokenizer_of(model: Any) -> Any:
+def _tokenizer_of(model: Any, trusted: bool) -> Any:
     """The one that lies where the model was loaded from, if any."""
+    name = getattr(model, "name_or_path", "")
     try:
-        return load_tokenizer(name, None) if (name := getattr(model, "name_or_path", "")) else None
+        return load_tokenizer(name, None, trust_remote_code=trusted) if name else None
     except OSError:
         return None
 

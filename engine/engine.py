@@ -19,10 +19,11 @@ from decodelab.engine.companions import Companions
 from decodelab.engine.errors import UnknownRequest
 from decodelab.engine.intake import Intake
 from decodelab.engine.job import Job
-from decodelab.engine.loading import load_adapter, load_model, load_tokenizer
+from decodelab.engine.loading import has_tokenizer, load_adapter, load_model, load_tokenizer
 from decodelab.engine.loop import Loop
+from decodelab.engine.options import ENCODING_OPTIONS, Options, checked_options
 from decodelab.engine.prefill import CHUNK_SIZE
-from decodelab.engine.prompts import encode, listed
+from decodelab.engine.prompts import encode
 from decodelab.engine.ranges import BlockRange
 from decodelab.engine.request import Prompt, Request
 from decodelab.engine.result import Event, Result, Stats
@@ -44,7 +45,8 @@ class Engine:
     The model keeps its behaviour, and may be trained or changed between calls. `cache_tokens` fixes the size of each
     pool; by default a call gets room for all that it can run at once, as far as memory allows. With `reuse`, prompts
     share the blocks of their common prefixes, within a call and across calls. `chunk_size` is the most prompt tokens in
-    one pass. `backend="reference"` runs any causal model, slowly and without a cache.
+    one pass. `backend="reference"` runs any causal model, slowly and without a cache. `trust_remote_code` lets a draft
+    or another companion that is given by name run the Python code that comes with it.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Engine:
         reuse: bool = True,
         chunk_size: int | None = None,
         backend: str = "paged",
+        trust_remote_code: bool = False,
     ) -> None:
         block_size, paged = (
             checks.integer("block_size", block_size, 1),
@@ -80,7 +83,8 @@ class Engine:
         self._workspace: Workspace | None = None
         self._loop: Loop | None = None  # of the call in progress
         self._sizing, self._kept = Sizing(blocks, reuse), dict[str, Kept]()
-        self._companions = Companions(tokenizer, self._make_runner, paged)
+        trust_remote_code = checks.boolean("trust_remote_code", trust_remote_code)
+        self._companions = Companions(tokenizer, self._make_runner, paged, trust_remote_code)
         self._intake = Intake(tokenizer, self._companions)
         self._lock = threading.Lock()
         self._owner: int | None = None  # the thread whose call holds the lock
@@ -92,6 +96,7 @@ class Engine:
             "block_size": block_size,
             "reuse": reuse,
             "backend": backend,
+            "trust_remote_code": trust_remote_code,
         }
         self._calls: weakref.WeakSet[Call] = weakref.WeakSet()
         self._streams: weakref.WeakSet[Generator] = weakref.WeakSet()
@@ -111,26 +116,38 @@ class Engine:
         revision: str | None = None,
         tokenizer: Any = None,
         adapter: str | os.PathLike[str] | None = None,
+        trust_remote_code: bool = False,
         cache_tokens: int | None = None,
         block_size: int = 16,
         reuse: bool = True,
         chunk_size: int | None = None,
         backend: str = "paged",
     ) -> Self:
-        """Load a model, on the GPU if there is one. `tokenizer` is a tokenizer or its name; by default the model's.
+        """Load a model, on the GPU if there is one. `dtype="auto"` is the checkpoint's own there, and else float32.
 
-        `adapter` names a LoRA checkpoint.
+        `adapter` names a LoRA checkpoint. `tokenizer` is a tokenizer or its name; by default the one saved with the
+        adapter, or else the model's. Only with `trust_remote_code` does Python code that comes with them run.
         """
-        model = load_model(
-            name_or_folder, dtype, device, revision, checks.choice("backend", backend, RUNNERS) == "paged"
-        )
+        paged = checks.choice("backend", backend, RUNNERS) == "paged"
+        model = load_model(name_or_folder, dtype, device, revision, paged, trust_remote_code=trust_remote_code)
         if adapter is not None:
             model = load_adapter(model, adapter)
+            if tokenizer is None and has_tokenizer(adapter):
+                tokenizer = adapter
         if tokenizer is None:
-            tokenizer = load_tokenizer(name_or_folder, revision)
+            tokenizer = load_tokenizer(name_or_folder, revision, trust_remote_code=trust_remote_code)
         elif isinstance(tokenizer, str | os.PathLike):
-            tokenizer = load_tokenizer(tokenizer, None)
-        return cls(model, tokenizer, cache_tokens, block_size, reuse=reuse, chunk_size=chunk_size, backend=backend)
+            tokenizer = load_tokenizer(tokenizer, None, trust_remote_code=trust_remote_code)
+        return cls(
+            model,
+            tokenizer,
+            cache_tokens,
+            block_size,
+            reuse=reuse,
+            chunk_size=chunk_size,
+            backend=backend,
+            trust_remote_code=trust_remote_code,
+        )
 
     @property
     def model(self) -> Any:
@@ -191,30 +208,19 @@ class Engine:
             call.aborted.append(call.jobs[request_id])
         return bool(calls)
 
-    def score(self, prompts: Iterable[Prompt] | str, continuations: Iterable[Any] | str) -> list[Result]:
+    def score(
+        self, prompts: Iterable[Prompt] | str, continuations: Iterable[Any] | str, **options: object
+    ) -> list[Result]:
         """The model's log-probabilities of given continuations: for each prompt one, or a list of them.
 
-        Each becomes an output of that prompt's result, in order. Equal prompts are computed once.
+        Each becomes an output of that prompt's result, in order. Equal prompts are computed once. `options` are those
+        for prompts and text.
         """
         if inner := self._nested():
-            return inner.score(prompts, continuations)
+            return inner.score(prompts, continuations, **options)
         with self._exclusive():
             model = self._current_runner().model
-        ids = [encode(self._tokenizer, prompt) for prompt in listed("prompts", prompts)]
-        given = [
-            [encode(self._tokenizer, one, whole=False) for one in scoring.several(own)]
-            for own in listed("continuations", continuations)
-        ]
-        if len(ids) != len(given):
-            raise ValueError(f"continuations needs an entry for each of the {len(ids)} prompts, and has {len(given)}")
-        for tokens in (tokens for own in given for tokens in own if tokens):
-            for token in (min(tokens), max(tokens)):
-                checks.integer("each id in continuations", token, 0, model.vocab - 1)
-
-        def fit(prompt: int, continuation: int) -> bool:
-            return (1 if model.has_encoder else prompt) + continuation <= model.context.tokens
-
-        return scoring.score(ids, given, fit, lambda requests: self.generate(requests, seed=0))
+        return scoring.score(model, self._tokenizer, prompts, continuations, options, partial(self.generate, seed=0))
 
     def block_range(self, request_id: str, row: int = 0) -> BlockRange:
         """The blocks of a request's prompt and of one of its rows, pinned until the range is closed.
@@ -235,10 +241,13 @@ class Engine:
         with self._shelf() as shelf:
             return shelf.of_hash(last_hash, count if count is None else checks.integer("count", count, 1))
 
-    def block_hashes(self, prompt: Prompt) -> list[str]:
-        """The hashes of the blocks that a request for `prompt` puts into the reuse tree."""
+    def block_hashes(self, prompt: Prompt, **options: object) -> list[str]:
+        """The hashes of the blocks that a request for `prompt` puts into the reuse tree.
+
+        `options` are those that say how a prompt becomes tokens.
+        """
         with self._shelf() as shelf:
-            ids = encode(self._tokenizer, prompt)
+            ids = encode(self._tokenizer, prompt, Options(**checked_options(options, ENCODING_OPTIONS)))
             return shelf.hashes(ids, []) if shelf.runner.model.has_encoder else shelf.hashes([], ids)
 
     def import_blocks(self, path: str | os.PathLike[str]) -> int:

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from jinja2 import TemplateError
 
 from decodelab.engine import callbacks, checks, prompts
 from decodelab.engine.companions import Companions
 from decodelab.engine.job import Job
-from decodelab.engine.options import Options, checked_options
+from decodelab.engine.options import Options, checked_options, merged
 from decodelab.engine.request import Prompt, Request
 from decodelab.engine.resolve import Resolver
 from decodelab.engine.runner import Runner
@@ -49,7 +48,7 @@ class Intake:
 
         jobs = []
         for index, (id, request) in enumerate(zip(ids, requests, strict=True)):
-            own = resolve({**options, **request.options}) if request.options else shared()
+            own = resolve(merged(options, request.options)) if request.options else shared()
             chosen, pinned = _checked_strategy(strategy if request.strategy is None else request.strategy)
             digest = hashlib.blake2b(repr((seed, id)).encode(), digest_size=8).digest()
             own_seed = int.from_bytes(digest) >> 2 if pinned is None else pinned
@@ -60,9 +59,11 @@ class Intake:
             if own.stop_strings:
                 job.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokens())
             try:
-                job.prompt = prompts.encode(self._tokenizer, request.prompt)
-            except (UnicodeError, TemplateError) as error:
-                job.fail(f"the prompt cannot be tokenised: {error}")
+                whole = prompts.encode(self._tokenizer, request.prompt, own)
+                job.prompt = _fitted(job, whole, _readers(job))
+                job.truncated_tokens = len(whole) - len(job.prompt)
+            except prompts.BadPrompt as error:
+                job.fail(str(error))
             if own.decoder_start_token_id is not None and job.prompt:
                 job.source, job.prompt = job.prompt, [own.decoder_start_token_id]
             with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
@@ -77,6 +78,25 @@ class Intake:
 def _packed(ids: list[int]) -> np.ndarray:
     """Three times as fast as numpy's own conversion."""
     return np.frombuffer(struct.Struct(f"{len(ids)}i").pack(*ids), np.int32)
+
+
+def _readers(job: Job) -> list[Runner]:
+    """The models that get the request's own prompt."""
+    given = job.strategy.companions()
+    apart = [name for name, one in given.items() if isinstance(one, Companion) and one.prompt is not None]
+    return [job.runner, *(runner for name, runner in job.companions.items() if name not in apart)]
+
+
+def _fitted(job: Job, ids: list[int], readers: list[Runner]) -> list[int]:
+    """A prompt cut to what all its readers hold, if the request asks for that."""
+    side, new = job.options.truncate_prompt, job.options.max_new_tokens
+    if side is None or not ids:
+        return ids
+    most = min(runner.model.context.tokens for runner in readers)
+    try:
+        return prompts.truncated(job.tokenizer, ids, side, most if job.runner.model.has_encoder else most - new)
+    except prompts.BadPrompt as error:
+        raise prompts.BadPrompt(f"max_new_tokens={new} leaves no room in the context of {most}: {error}") from error
 
 
 def _fault(job: Job) -> str | None:
@@ -110,7 +130,7 @@ def _prepare(job: Job) -> str | None:
             if isinstance(given, Companion) and given.prompt is not None:
                 prompt = given.prompt(job.request, list(job.prompt_ids))
                 try:
-                    ids = prompts.encode(job.tokenizer, prompt)
+                    ids = _fitted(job, prompts.encode(job.tokenizer, prompt, job.options), [job.companions[name]])
                 except TypeError as error:  # it may come from a record
                     raise ValueError(f"the {name} prompt is no prompt: {error}") from error
                 if not ids:
@@ -120,7 +140,7 @@ def _prepare(job: Job) -> str | None:
                 job.companion_ids[name] = ids
                 if reason := _too_long(job, f"{name} ", job.companions[name]):
                     return reason
-    except (ValueError, TemplateError) as error:
+    except ValueError as error:
         return f"{type(job.strategy).__name__}: {error}"
     return None
 

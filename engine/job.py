@@ -35,6 +35,7 @@ class Job:
     source: list[int] = field(default_factory=list)  # what an encoder reads
     ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `source` and then `prompt`
     companion_ids: dict[str, list[int]] = field(default_factory=dict)  # of those with a prompt of their own
+    truncated_tokens: int = 0
     error: str | None = None
     stop_strings: Callable | None = None  # their matcher
     memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks.py keeps between steps

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -12,6 +12,14 @@ from decodelab.engine import checks
 
 MAX_WORDS = 100_000  # in one list
 MAX_WORD_TOKENS = 1_000_000  # in one list, all words together
+
+# The options that say how a prompt becomes tokens, whatever comes after it.
+ENCODING_OPTIONS = ("chat_template_kwargs", "continue_final_message", "add_special_tokens")
+# Arguments of `apply_chat_template` that never reach the template.
+_NOT_FOR_TEMPLATES = (
+    *("conversation", "messages", "continue_final_message", "tokenize", "tokenizer_kwargs"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+)
 
 Word = tuple[int, ...]
 Check = Callable[[str, Any], object]
@@ -70,6 +78,16 @@ def _functions(name: str, value: Any) -> tuple[Callable, ...]:
     return (_function(f"each entry of {name}", value),)
 
 
+def _template_arguments(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(f"{name} must map the names of a chat template's arguments to values, not {value!r:.60}")
+    for key in _NOT_FOR_TEMPLATES:
+        if key in value:
+            hint = "give it as an option of its own" if key in _CHECKS else "it is no argument of a template"
+            raise ValueError(f"{name} cannot hold {key}: {hint}")
+    return dict(value)
+
+
 _count = partial(checks.integer, least=0)
 _CHECKS: dict[str, Check] = {
     "max_new_tokens": partial(checks.integer, least=1),
@@ -100,6 +118,11 @@ _CHECKS: dict[str, Check] = {
     "output_logits": checks.boolean,
     "trace": checks.boolean,
     "keep_cache": checks.boolean,
+    "chat_template_kwargs": _template_arguments,
+    "continue_final_message": checks.boolean,
+    "add_special_tokens": checks.boolean,
+    "skip_special_tokens": checks.boolean,
+    "truncate_prompt": partial(checks.choice, allowed=("left", "right")),
 }
 OPTION_NAMES = tuple(_CHECKS)
 
@@ -134,6 +157,11 @@ class Options:
     output_logits: bool = False
     trace: bool = False
     keep_cache: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    truncate_prompt: str | None = None
 
     def __post_init__(self) -> None:
         if self.min_new_tokens > self.max_new_tokens:
@@ -157,9 +185,17 @@ class Options:
         return any((self.logits_processor, self.prefix_allowed_tokens_fn, self.stop_strings, self.stopping_criteria))
 
 
-def checked_options(options: Mapping[str, object]) -> dict[str, Any]:
+def checked_options(options: Mapping[str, object], allowed: Collection[str] = OPTION_NAMES) -> dict[str, Any]:
     """None stands for the default, which turns off what the model or the call had set."""
-    checks.known("option", options, OPTION_NAMES)
+    checks.known("option", options, allowed)
     return {
         name: getattr(Options, name) if value is None else _CHECKS[name](name, value) for name, value in options.items()
     }
+
+
+def merged(call: Mapping[str, Any], request: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's checked options win over those of its call; among a template's arguments, one by one."""
+    options, name = {**call, **request}, "chat_template_kwargs"
+    if call.get(name) and request.get(name):
+        options[name] = call[name] | request[name]
+    return options

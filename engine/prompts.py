@@ -1,8 +1,18 @@
 """From what a caller gives as a prompt to token ids."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
+
+from decodelab.engine import chat
+from decodelab.engine.options import Options
+
+_DEFAULTS = Options()
+
+
+class BadPrompt(ValueError):
+    """A fault in one prompt, which fails only its request."""
 
 
 def listed(name: str, values: Any, single: type | tuple[type, ...] = str) -> list[Any]:
@@ -14,26 +24,77 @@ def listed(name: str, values: Any, single: type | tuple[type, ...] = str) -> lis
     return list(values)
 
 
-def encode(tokenizer: Any, prompt: Any, whole: bool = True) -> list[int]:
-    """A `whole` prompt may be chat messages, and gets the tokenizer's special tokens; a continuation does not."""
+def as_ids(given: Any) -> list[int] | None:
+    """None unless it is a list, array or tensor of integers."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, Sequence) or isinstance(given, str | bytes):
+        return None
+    kinds = set(map(type, given))
+    if not all(issubclass(kind, Integral) and kind is not bool for kind in kinds):
+        return None
+    return list(given if kinds == {int} else map(int, given))
+
+
+def encode(tokenizer: Any, prompt: Any, options: Options = _DEFAULTS) -> list[int]:
+    """Text, token ids or chat messages. Token ids stay as they are."""
+    if (ids := as_ids(prompt)) is not None:
+        return ids
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes)
-    kinds = set(map(type, prompt)) if is_list else {str}
-    if all(issubclass(kind, Integral) and kind is not bool for kind in kinds):
-        return list(prompt if kinds == {int} else map(int, prompt))
-    chat = whole and is_list and all(isinstance(m, Mapping) and "role" in m and "content" in m for m in prompt)
-    if not chat and not isinstance(prompt, str):
-        if not whole:
-            raise TypeError(f"a continuation must be a string or a list of token ids, not {prompt!r:.80}")
+    if not isinstance(prompt, str) and not chat.is_chat(prompt):
         raise TypeError(
             "each prompt must be a string, a list of token ids or a list of chat messages with a role and "
             f"content, not {prompt!r:.80}"
         )
     if tokenizer is None:
         raise ValueError("text needs a tokenizer: Engine(model, tokenizer)")
-    if chat:
-        if not tokenizer.chat_template:
-            raise ValueError("a chat prompt needs a chat template, and this tokenizer has none")
-        prompt = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, tokenize=False)
-    prompt.encode()  # a lone surrogate fails here, with a clear message
-    return tokenizer(prompt, add_special_tokens=whole and not chat, verbose=False)["input_ids"] if prompt else []
+    special = options.add_special_tokens
+    if not isinstance(prompt, str):
+        prompt, special = _chat_text(tokenizer, prompt, options), bool(special)  # a template writes its own
+    try:
+        prompt.encode()
+    except UnicodeError as error:  # a lone surrogate
+        raise BadPrompt(f"the prompt cannot be tokenised: {error}") from error
+    if not prompt:
+        return []
+    if special is not None:
+        return tokenizer(prompt, add_special_tokens=special, verbose=False)["input_ids"]
+    start, text, end = _framed(tokenizer, prompt)
+    if text[:1] == [tokenizer.bos_token_id] or text[: len(start)] == start:
+        start = [token for token in start if token not in text[: len(start)]]
+    return start + text + end
+
+
+def _chat_text(tokenizer: Any, messages: Any, options: Options) -> str:
+    arguments = options.chat_template_kwargs or {}
+    if not tokenizer.chat_template and not arguments.get("chat_template"):
+        raise ValueError("a chat prompt needs a chat template, and this tokenizer has none")
+    try:
+        return chat.rendered(tokenizer, messages, options.continue_final_message, arguments)
+    except Exception as error:  # a template is a program, and can raise anything
+        cause = error if type(error) is ValueError else f"its template raised {type(error).__name__}: {error}"
+        raise BadPrompt(f"the chat prompt cannot be tokenised: {cause}") from error
+
+
+def _framed(tokenizer: Any, text: str) -> tuple[list[int], list[int], list[int]]:
+    """The special tokens that the tokenizer puts before `text`, the text's own tokens, and those put after it."""
+    encoded = tokenizer(text, return_special_tokens_mask=True, verbose=False)
+    ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+    start = len(list(itertools.takewhile(bool, added)))
+    end = len(ids) - len(list(itertools.takewhile(bool, reversed(added[start:]))))
+    return ids[:start], ids[start:end], ids[end:]
+
+
+def truncated(tokenizer: Any, ids: list[int], side: str, room: int) -> list[int]:
+    """At most `room` of `ids`. A BOS stays, and so does whatever else the tokenizer puts around a text."""
+    if len(ids) <= room:
+        return ids
+    first = last = 0
+    if tokenizer is not None:
+        start, _, end = _framed(tokenizer, "a")
+        first = max(len(start) * (ids[: len(start)] == start), int(ids[0] == tokenizer.bos_token_id))
+        last = len(end) * (ids[len(ids) - len(end) :] == end)
+    if (kept := room - first - last) < 1:
+        raise BadPrompt("truncate_prompt would leave nothing of the prompt")
+    if side == "left":
+        return ids[:first] + ids[len(ids) - last - kept :]
+    return ids[: first + kept] + ids[len(ids) - last :]

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from decodelab.engine import checks
-from decodelab.engine.callbacks import Processor
+from decodelab.engine.callbacks import BUILT_IN, Processor
 from decodelab.engine.families import vocab_size
 from decodelab.engine.options import MAX_WORD_TOKENS, Options, Word, checked_options
 
@@ -22,11 +23,22 @@ _ID_OPTIONS = (
 )
 
 
-def model_eos(model: Any) -> list[int]:
-    """The ids of both its configs. One that the model cannot emit ends nothing."""
-    stated = [getattr(config, "eos_token_id", None) for config in (model.config, model.generation_config)]
-    ids = [token for value in stated for token in checks.token_ids("eos_token_id", value, -(2**31))]
-    return [token for token in dict.fromkeys(ids) if 0 <= token < vocab_size(model.config)]
+def _shipped(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """All that the engine takes from a model's own settings. An id that the model cannot emit ends or bans nothing."""
+    config, vocab = model.generation_config, vocab_size(model.config)
+
+    def emitted(name: str, *sources: Any) -> list[int]:
+        stated = [checks.token_ids(name, getattr(source, name, None), -(2**31)) for source in sources]
+        return [token for token in itertools.chain(*stated) if 0 <= token < vocab]
+
+    return {
+        "eos_token_id": emitted("eos_token_id", model.config, config, tokenizer),
+        "forced_bos_token_id": config.forced_bos_token_id,
+        "forced_eos_token_id": config.forced_eos_token_id,
+        "bad_words_ids": [word for word in config.bad_words_ids or () if word and 0 <= min(word) <= max(word) < vocab],
+        "suppress_tokens": emitted("suppress_tokens", config),
+        "begin_suppress_tokens": emitted("begin_suppress_tokens", config),
+    }
 
 
 def _start_token(model: Any) -> int:
@@ -43,11 +55,7 @@ class Resolver:
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self._vocab, self._tokenizer = model, vocab_size(model.config), tokenizer
-        # All that the engine takes from a model's own settings.
-        self._own = {
-            name: getattr(model.generation_config, name) for name in ("forced_bos_token_id", "forced_eos_token_id")
-        }
-        self._own["eos_token_id"] = model_eos(model)
+        self._own = _shipped(model, tokenizer)
         # Many requests share one long list.
         self._bans = functools.cache(functools.partial(_bans, tokenizer, self._vocab))
 
@@ -57,7 +65,11 @@ class Resolver:
                 raise ValueError("decoder_start_token_id is for encoder-decoders, and this model has no encoder")
         elif given.get("decoder_start_token_id") is None:
             given = {**given, "decoder_start_token_id": _start_token(self._model)}
-        options = Options(**checked_options({k: v for k, v in self._own.items() if k not in given}), **given)
+        replaced = {
+            *given,
+            *(BUILT_IN.get(type(inspect.unwrap(p)).__name__) for p in given.get("logits_processor", ())),
+        }
+        options = Options(**checked_options({k: v for k, v in self._own.items() if k not in replaced}), **given)
         for name in _ID_OPTIONS:
             value = getattr(options, name)
             _check_ids(name, [value] if isinstance(value, int) else value or (), self._vocab)

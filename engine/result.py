@@ -58,6 +58,8 @@ class RequestStats:
     """Passes of the model that it took part in, the prefill aside."""
     rows: int = 0
     """Its rows in all of those."""
+    truncated_tokens: int = 0
+    """What `truncate_prompt` dropped; `prompt_tokens` counts what was left."""
 
 
 @dataclass(frozen=True, kw_only=True)

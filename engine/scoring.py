@@ -1,19 +1,25 @@
 """`Engine.score`: given continuations as branches of their prompt's tree, so that the prompt is computed once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from decodelab.engine.request import Request
+from decodelab.engine import checks
+from decodelab.engine.model import Model
+from decodelab.engine.options import ENCODING_OPTIONS, Options, checked_options
+from decodelab.engine.prompts import BadPrompt, as_ids, encode, listed
+from decodelab.engine.request import Prompt, Request
 from decodelab.engine.result import Result
 from decodelab.engine.rows import Rows
 from decodelab.engine.strategy import KEEP, Bounds, Branches, Strategy
 
+_OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
 _CHAIN = 32  # tokens of one continuation in a pass
 _ROWS = 128  # of one prompt in a pass, unless it has more continuations than that
 
@@ -52,7 +58,37 @@ class _Follow(Strategy):
         return Branches(parents, chosen, -order.float(), finished, request_state={"tips": torch.tensor(tips)})
 
 
-def several(continuations: Any) -> list[Any]:
+def score(
+    model: Model,
+    tokenizer: Any,
+    prompts: Iterable[Prompt] | str,
+    continuations: Iterable[Any] | str,
+    options: Mapping[str, object],
+    generate: Callable[..., list[Result]],
+) -> list[Result]:
+    """Each output's score is its log-probability."""
+    options = checked_options(options, _OPTIONS)
+    prompts, continuations = listed("prompts", prompts), listed("continuations", continuations)
+    if len(prompts) != len(continuations):
+        raise ValueError(
+            f"continuations needs an entry for each of the {len(prompts)} prompts, and has {len(continuations)}"
+        )
+    ids: list[list[int]] = []
+    following: list[list[list[int]]] = []
+    faults: dict[int, str] = {}
+    for place, (prompt, own) in enumerate(zip(prompts, continuations, strict=True)):
+        try:
+            start = encode(tokenizer, prompt, Options(**options))
+            tokens = [_continuation(model, tokenizer, start, one) for one in _several(own)]
+        except BadPrompt as error:
+            start, tokens, faults[place] = [], [[]], str(error)  # a request without a prompt fails
+        ids.append(start)
+        following.append(tokens)
+    results = _scored(model, ids, following, partial(generate, **options))
+    return [replace(result, error=faults.get(place, result.error)) for place, result in enumerate(results)]
+
+
+def _several(continuations: Any) -> list[Any]:
     """One prompt's continuations as a list. A string or a list of ids is one."""
     continuations = continuations.tolist() if hasattr(continuations, "tolist") else continuations
     if not isinstance(continuations, Sequence):
@@ -61,19 +97,26 @@ def several(continuations: Any) -> list[Any]:
     return [continuations] if one else list(continuations)
 
 
-def score(
+def _continuation(model: Model, tokenizer: Any, prompt: list[int], given: Any) -> list[int]:
+    if (ids := as_ids(given)) is None:
+        if not isinstance(given, str):
+            raise TypeError(f"a continuation must be a string or a list of token ids, not {given!r:.80}")
+        ids = encode(tokenizer, given, Options(add_special_tokens=False))
+    for token in (min(ids, default=0), max(ids, default=0)):
+        checks.integer("each id in continuations", token, 0, model.vocab - 1)
+    return ids
+
+
+def _scored(
+    model: Model,
     prompts: Sequence[list[int]],
     continuations: Sequence[Sequence[list[int]]],
-    fit: Callable[[int, int], bool],
     generate: Callable[[list[Request]], list[Result]],
 ) -> list[Result]:
-    """Equal prompts go as one request. Each output's score is its log-probability.
-
-    `fit` says whether a prompt and a continuation of such lengths are within the context.
-    """
+    """Equal prompts go as one request. One that does not fit goes alone, or it would fail or cut its equals too."""
     places: dict[tuple[int | None, tuple[int, ...]], list[int]] = defaultdict(list)
     for place, prompt in enumerate(prompts):
-        fits = fit(len(prompt), max(map(len, continuations[place])))  # or it would fail its equals too
+        fits = (1 if model.has_encoder else len(prompt)) + max(map(len, continuations[place])) <= model.context.tokens
         places[None if fits else place, tuple(prompt)].append(place)
     given: dict[str | None, list[list[int]]] = {}
     strategies: dict[int, _Follow] = {}

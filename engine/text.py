@@ -58,7 +58,7 @@ class Reader:
         return text[: max(0, len(text) - (len(whole) - start - spelt))]
 
     def _decode(self, ids: list[int], special: bool = False) -> str:
-        return decoded(self._tokenizer, ids, special)
+        return decoded(self._tokenizer, ids, special or not self._options.skip_special_tokens)
 
 
 def decoded(tokenizer: Any, ids: list[int], special: bool = False) -> str:

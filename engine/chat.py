@@ -1,0 +1,129 @@
+"""Chat messages: their check, and the shape in which a tokenizer's template gets them."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+Message = dict[str, Any]
+Render = Callable[[list[Message]], str]
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_FIELDS = ("image", "images", "audio", "video", "videos")
+_PRINTED = re.compile(r"""text['"]: ?['"]TEXT\d+MARK""")  # a marked part, printed whole as Python or JSON
+
+
+def is_chat(prompt: object) -> bool:
+    """Whether it is meant as messages; `checked_messages` says whether they are sound."""
+    if not isinstance(prompt, Sequence) or not prompt:
+        return False
+    return all(isinstance(message, Mapping) and "role" in message for message in prompt)
+
+
+def checked_messages(messages: object) -> list[Message]:
+    """Plain copies without the fields that are None, or a ValueError. Content is a string or a list of typed parts.
+
+    The assistant's may be missing, and a tool's may be any data. Parts that are not text pass here, and fail only the
+    request that holds them.
+    """
+    if not isinstance(messages, Sequence) or not is_chat(messages):
+        raise ValueError(f"chat messages must be a list of mappings that each have a role, not {messages!r:.80}")
+    checked = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    for number, message in enumerate(checked, 1):
+        role, content = message.get("role"), message.get("content")
+        if not isinstance(role, str):
+            raise ValueError(f"the role of message {number} must be a string, not {role!r:.60}")
+        if content is None:
+            if role != "assistant":
+                raise ValueError(f"message {number} has no content; only the assistant's may lack it")
+        elif isinstance(content, list | tuple) and all(parts := [_part(one) for one in content]):
+            message["content"] = parts
+        elif not isinstance(content, str) and role != "tool":
+            raise ValueError(
+                f"the content of message {number} must be a string or a list of parts, such as "
+                f'{{"type": "text", "text": "Hi"}}, not {content!r:.60}'
+            )
+    return checked
+
+
+def _part(part: object) -> dict[str, Any] | None:
+    """None if it is no part."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not isinstance(part, Mapping):
+        return None
+    fields = {key: value for key, value in part.items() if value is not None}  # a table's empty columns
+    kind = fields.get("type") or next((key for key in (*_MEDIA_FIELDS, "image_url", "text") if key in fields), None)
+    if kind in _TEXT_PARTS:
+        return fields | {"type": "text"} if isinstance(fields.get("text"), str) else None
+    return fields | {"type": kind} if isinstance(kind, str) else None
+
+
+def _parts(message: Message) -> list[dict[str, Any]] | None:
+    content = message.get("content")
+    return content if isinstance(content, list) and all(isinstance(p, dict) and _part(p) for p in content) else None
+
+
+def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: Mapping[str, Any]) -> str:
+    """The prompt's text. It raises a ValueError, or whatever the template does."""
+    messages = checked_messages(given)
+    for number, message in enumerate(messages, 1):
+        kinds = [part["type"] for part in _parts(message) or ()] + [key for key in _MEDIA_FIELDS if key in message]
+        if others := [kind for kind in kinds if kind != "text"]:
+            raise ValueError(f"message {number} holds a part of the type {others[0]!r}, and the model gets only text")
+
+    last = messages[-1]
+    calls_tool = bool(last.get("tool_calls") or last.get("function_call"))
+    if continues is None:
+        continues = last["role"] == "assistant" and not calls_tool  # a call is complete, and stands after the content
+    elif continues and calls_tool:
+        raise ValueError("continue_final_message cannot continue a tool call")
+    if continues and not last.get("content"):
+        last["content"] = ""
+
+    def render(shaped: list[Message]) -> str:
+        settings = {"add_generation_prompt": not continues, **arguments}
+        return tokenizer.apply_chat_template(shaped, tokenize=False, continue_final_message=continues, **settings)
+
+    return render(list(map(_shape_for(render, messages), messages)))
+
+
+def _as_string(message: Message) -> Message:
+    if (parts := _parts(message)) is not None:
+        return message | {"content": "".join(part["text"] for part in parts)}
+    return {"content": ""} | message
+
+
+def _as_parts(message: Message) -> Message:
+    content = message.get("content", "")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _shape_for(render: Render, messages: list[Message]) -> Callable[[Message], Message]:
+    """Content stays as it was given, unless the template shows more of it as strings, or as parts.
+
+    A template that gets the wrong shape may raise, but it may also print a list or leave the text out. So it is tried
+    on these messages with marks in place of their texts.
+    """
+    marks: list[str] = []
+
+    def mark() -> str:
+        marks.append(f"TEXT{len(marks)}MARK")
+        return marks[-1]
+
+    def marked(message: Message) -> Message:
+        if (parts := _parts(message)) is not None:
+            return message | {"content": [{"type": "text", "text": mark()} for _ in parts]}
+        return message | {"content": mark()} if isinstance(message.get("content"), str) else message
+
+    trial, best, most = [marked(message) for message in messages], None, -1
+    shapes: list[Callable[[Message], Message]] = [dict, _as_string, _as_parts]
+    for shape in shapes:
+        try:
+            text = render(list(map(shape, trial)))
+        except Exception:  # a template is a program, and can raise anything
+            continue
+        if not _PRINTED.search(text) and (shown := sum(one in text for one in marks)) > most:
+            best, most = shape, shown
+        if most == len(marks):
+            break
+    return best or _as_string
