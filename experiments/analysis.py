@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,12 +26,22 @@ Folder = str | os.PathLike[str]
 
 def load_runs(*folders: Folder) -> pd.DataFrame:
     """A row for each run in these runs' or sweeps' folders: its folder, settings, seed and scores."""
-    return pd.DataFrame(Comparison(find_scored(folders)).run_rows())
+    return pd.DataFrame(_compare(find_scored(folders)).run_rows())
 
 
 def load_table(*folders: Folder) -> pd.DataFrame:
     """A multirun's table: a row for each setting, with means over its seeds."""
-    return pd.DataFrame(Comparison(find_scored(folders)).rows())
+    comparison = _compare(find_scored(folders))
+    table = pd.DataFrame(comparison.rows())
+    table.attrs["units"] = comparison.units  # for `plot`; pandas hands them on to a selection of rows
+    return table
+
+
+def _compare(runs: list[Scored]) -> Comparison:
+    comparison = Comparison(runs)
+    if comparison.rescoring:
+        warnings.warn(comparison.rescoring, stacklevel=3)
+    return comparison
 
 
 def load_outputs(folder: Folder) -> pd.DataFrame:
@@ -73,7 +84,7 @@ def paired_test(baseline: Folder | Iterable[Folder], other: Folder | Iterable[Fo
         groups += settings
     if not groups[0].pairs_with(groups[1]):
         raise ValueError("the runs have different prompts or references, so they cannot be paired")
-    differences = Comparison(sides[0]).differences(*groups)
+    differences = _compare(sides[0] + sides[1]).differences(*groups)
     return pd.DataFrame(differences, columns=["metric", "difference", "low", "high", "p"]).set_index("metric")
 
 
@@ -91,5 +102,5 @@ def plot(table: pd.DataFrame, x: str, y: str, ax: "Axes | None" = None) -> "Axes
     for name in (name for name in (x, y) if any(isinstance(row[name], str) for row in rows)):
         raise TypeError(f"the column {name} holds text; it names the curves, and cannot be an axis")
     ax = ax or pyplot.subplots(layout="constrained")[1]
-    plots.legend(ax, plots.draw(ax, rows, columns[: columns.index("seeds")], x, y))
+    plots.legend(ax, plots.draw(ax, rows, columns[: columns.index("seeds")], x, y, table.attrs.get("units", {})))
     return ax

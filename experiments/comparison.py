@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from decodelab.experiments import tables, traces
+from decodelab.experiments import tables, traces, units
+from decodelab.experiments.errors import printable
 from decodelab.experiments.folder import holds_run, read_run, render, replace_file
-from decodelab.experiments.scores import SCORES, Scored, find_scored, spell
+from decodelab.experiments.scores import SCORES, Scored, find_scored
 from decodelab.experiments.tables import Comparison, Group
 
 _TABLE, _PAIRED, _PAGE = "table.csv", "paired.csv", "comparison.html"
@@ -60,15 +61,18 @@ def write(folder: Path, runs: Sequence[Scored]) -> list[Path]:
         pictures={name: base64.b64encode(picture).decode() for name, picture in pictures.items()},
         searches=list(itertools.islice(_searches(comparison, names), _DRAWN_PAIRS)),
         notes=(notes := _notes(comparison)),
-        spell=spell,
+        parts=units.parts,
         spell_p=_spell_p,
     )
     replace_file(folder / _PAGE, page)
 
+    def spell(metric: str, value: float, low: float, high: float, change: bool = False) -> str:
+        return units.spell(value, low, high, comparison.units.get(metric, ""), change)
+
     _print_columns(
         [["", "seeds", *headline]]
         + [
-            [name, str(row["seeds"]), *(spell(row[m], row[f"{m}_low"], row[f"{m}_high"]) for m in headline)]
+            [name, str(row["seeds"]), *(spell(m, row[m], row[f"{m}_low"], row[f"{m}_high"]) for m in headline)]
             for name, row in zip(names.values(), rows, strict=True)
         ]
     )
@@ -76,12 +80,18 @@ def write(folder: Path, runs: Sequence[Scored]) -> list[Path]:
         _print_columns(
             [["", "difference", "", f"({b}, less {a})"]]
             + [
-                [d["metric"], spell(d["difference"], d["low"], d["high"]), _spell_p(d["p"]), ""]
+                [
+                    d["metric"],
+                    spell(d["metric"], d["difference"], d["low"], d["high"], change=True),
+                    _spell_p(d["p"]),
+                    "",
+                ]
                 for d in differences
                 if d["metric"] in headline
             ]
         )
-    print("", *notes, f"the whole table, plots and paired tests: {folder / _PAGE}", sep="\n")
+    asked = [comparison.rescoring] if comparison.rescoring else []
+    print("", *map(printable, notes + asked), f"the whole table, plots and paired tests: {folder / _PAGE}", sep="\n")
     return [folder / name for name in (_TABLE, _PAIRED, *pictures, _PAGE)]
 
 
@@ -133,7 +143,9 @@ def _pictures(
     }
     for name, panels in figures.items():
         if panels:
-            plots.figure(rows, comparison.columns, panels).savefig(picture := io.BytesIO(), format="png")
+            plots.figure(rows, comparison.columns, panels, comparison.units).savefig(
+                picture := io.BytesIO(), format="png"
+            )
             yield name, picture.getvalue()
 
 

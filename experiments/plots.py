@@ -6,9 +6,11 @@ from typing import Any
 
 from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from decodelab.experiments import tables
+from decodelab.experiments.units import PREFIXED, SHARE
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -18,7 +20,7 @@ _LEGEND_LINES = 20
 _LABEL_LETTERS = 90
 
 
-def draw(axes: Axes, rows: Rows, settings: Sequence[str], x: str, y: str) -> dict[str, Any]:
+def draw(axes: Axes, rows: Rows, settings: Sequence[str], x: str, y: str, units: Mapping[str, str]) -> dict[str, Any]:
     """A curve for each series: the rows that differ only along one setting, which is `x` if that is one.
     Returns the curves by their labels.
     """
@@ -62,11 +64,19 @@ def draw(axes: Axes, rows: Rows, settings: Sequence[str], x: str, y: str) -> dic
         axes.set_xticks([], minor=True)
     if max((abs(row[y]) for row in rows if _known(row[y])), default=0) >= 1e4:
         axes.yaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    axes.set_xlabel(_drawable(x), parse_math=False)
-    axes.set_ylabel(_drawable(y), parse_math=False)
+    _name(axes.xaxis, x, units.get(x, ""))
+    _name(axes.yaxis, y, units.get(y, ""))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     return curves
+
+
+def _name(axis: Axis, name: str, unit: str) -> None:
+    if unit == SHARE:
+        axis.set_major_formatter(ticker.FuncFormatter(lambda share, _: f"{round(100 * share, 8):zg}%"))
+    elif unit in PREFIXED:
+        axis.set_major_formatter(ticker.EngFormatter(sep=""))
+    axis.set_label_text(_drawable(name if unit in ("", SHARE, name) else f"{name} ({unit})"), parse_math=False)
 
 
 def legend(place: Axes | Figure, curves: Mapping[str, Any], **style: Any) -> None:
@@ -81,14 +91,14 @@ def legend(place: Axes | Figure, curves: Mapping[str, Any], **style: Any) -> Non
         text.set(text=_drawable(name), parse_math=False)
 
 
-def figure(rows: Rows, settings: Sequence[str], panels: Sequence[tuple[str, str]]) -> Figure:
+def figure(rows: Rows, settings: Sequence[str], panels: Sequence[tuple[str, str]], units: Mapping[str, str]) -> Figure:
     """A panel for each (x, y), above one legend. It is made without pyplot, so no display is needed."""
     across = min(len(panels), 3 if len(panels) != 4 else 2)
     down = math.ceil(len(panels) / across)
     whole = Figure(layout="constrained", dpi=150)
     curves: dict[str, Any] = {}
     for index, (x, y) in enumerate(panels):
-        curves |= draw(whole.add_subplot(down, across, index + 1), rows, settings, x, y)
+        curves |= draw(whole.add_subplot(down, across, index + 1), rows, settings, x, y, units)
     width = max(3.8 * across, 7)
     columns = max(1, min(len(curves), int(width * 13 / (6 + max(map(len, curves), default=0)))))
     legend(whole, curves, loc="outside lower center", ncols=columns)

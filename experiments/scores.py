@@ -1,4 +1,4 @@
-"""Scoring one run, in one pass over its lines. docs/comparisons.md describes the two files."""
+"""Scoring one run, a line at a time. docs/comparisons.md describes the two files."""
 
 import functools
 import hashlib
@@ -6,7 +6,9 @@ import inspect
 import json
 import math
 import os
+import pickle
 import re
+import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,14 +19,18 @@ from typing import Any
 import numpy as np
 from hydra.utils import get_object
 
-from decodelab.experiments import bootstrap
+import decodelab
+from decodelab.engine import checks
+from decodelab.experiments import bootstrap, metrics, units
 from decodelab.experiments.bootstrap import Estimate
 from decodelab.experiments.errors import UsageError
 from decodelab.experiments.folder import replace_file
 from decodelab.experiments.metrics import Item, Metric, Seconds
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SCORES, PROMPT_SCORES = "scores.json", "scores.jsonl"
+_DESCRIPTION = ("unit", "meaning", "definition")
+_FIELDS = ("id", "prompt", "outputs", "references", "record")
 
 # A metric's name becomes a column, beside these and its own NAME_low, NAME_high and NAME_sd.
 _RESERVED = re.compile(
@@ -60,14 +66,10 @@ class Scorer:
         data = hashlib.sha256()  # two runs can be paired if this is equal
 
         def scored() -> Iterator[str]:
-            for line in lines:
+            for line in self._prepared(lines, folder):
                 failed.append(not line["outputs"])
                 data.update(json.dumps([line["prompt"], line["references"]]).encode())
-                item = Item(
-                    **{key: line[key] for key in ("id", "prompt", "outputs", "references", "record")},
-                    stats=line["stats"] or {},
-                    run=run,
-                )
+                item = Item(**line, run=run)
                 yield json.dumps({"id": item.id, **{tally.name: tally.add(item) for tally in self._tallies}}) + "\n"
 
         replace_file(folder / PROMPT_SCORES, scored())
@@ -77,14 +79,37 @@ class Scorer:
             "run": os.path.relpath((source or folder).resolve(), folder.resolve()),
             "config": {**run["config"], "metrics": self._section},
             **{key: run.get(key) for key in ("fingerprint", "versions", "commit", "hardware")},
+            "scored_by": decodelab.__version__,
             "data": data.hexdigest(),
             "prompts": len(failed),
             "failed": sum(failed),
             "scores": scores,
         }
         replace_file(folder / SCORES, [json.dumps(saved), "\n"])
-        brief = ("value", "low", "high", "prompts", "signature")
+        brief = ("value", "low", "high", "prompts", "signature", "unit", "meaning")
         return {name: {key: score[key] for key in brief} for name, score in scores.items()}
+
+    def _prepared(self, lines: Iterable[Mapping[str, Any]], folder: Path) -> Iterator[dict[str, Any]]:
+        """The lines, once the metrics have seen all references. They wait on disk, as a run may not fit in memory."""
+        with tempfile.TemporaryFile(dir=folder) as file:
+            count = 0
+            for line in lines:
+                pickle.dump({key: line[key] for key in _FIELDS} | {"stats": line["stats"] or {}}, file)
+                count += 1
+
+            def again() -> Iterator[dict[str, Any]]:
+                file.seek(0)
+                yield from (pickle.load(file) for _ in range(count))
+
+            self._prepare(lambda: (line["references"] for line in again()))
+            yield from again()
+
+    def _prepare(self, references: Callable[[], Iterable[Sequence[str]]]) -> None:
+        for tally in self._tallies:
+            try:
+                tally.metric.prepare(text for texts in references() for text in texts)
+            except ValueError as error:
+                raise UsageError(f"metrics.{tally.name}: {_keyed(error, tally.name)}") from error
 
     def _resample(self, prompts: int) -> Iterable[tuple["_Tally", list[float]]]:
         replicates: dict[_Tally, list[float]] = {tally: [] for tally in self._tallies}
@@ -139,7 +164,7 @@ class _Tally:
             "high": _or_none(high),
             "prompts": len(self._positions),
             "signature": self.metric.signature() if self._positions else None,
-            "kind": self.metric.kind,
+            **{key: getattr(self.metric, key) for key in ("kind", *_DESCRIPTION)},
             "replicates": [_or_none(replicate) for replicate in replicates],
         }
 
@@ -164,6 +189,8 @@ class _Mean(Metric):
 
     def __init__(self, function: Callable[[Item], float | None]) -> None:
         self._function = function
+        described = getattr(function, "func", function)  # a config's function comes as a partial
+        vars(self).update({key: getattr(described, key) for key in _DESCRIPTION if hasattr(described, key)})
 
     def statistics(self, item: Item) -> float | None:
         if (value := self._function(item)) is not None and np.ndim(value):
@@ -180,10 +207,19 @@ def _metric(name: str, spec: object) -> Metric:
         made = _build(spec)
     except Exception as error:  # whatever a user's module or constructor raises
         cause = error.__cause__ if isinstance(error, ImportError) and error.__cause__ else error
-        raise ValueError(f"metrics.{name} ({spec['_target_']}): {cause}") from error
+        raise ValueError(f"metrics.{name} ({spec['_target_']}): {_keyed(cause, name)}") from error
     if not isinstance(made, Metric) and not callable(made):
         raise TypeError(f"metrics.{name}._target_ must name a function or a Metric, not {spec['_target_']}")
-    return made if isinstance(made, Metric) else _Mean(made)
+    metric = made if isinstance(made, Metric) else _Mean(made)
+    checks.integer(f"the definition of metrics.{name}", metric.definition, 1)
+    if not isinstance(metric.unit, str) or not isinstance(metric.meaning, str):
+        raise TypeError(f"the unit and the meaning of metrics.{name} must be text")
+    return metric
+
+
+def _keyed(error: BaseException, name: str) -> str:
+    """A metric does not know its name in the config, and writes KEY for it."""
+    return str(error).replace("set KEY.", f"set metrics.{name}.")
 
 
 def _build(spec: Any) -> Any:
@@ -225,9 +261,11 @@ class Scored:
             version = saved["format_version"]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} was not written by decodelab") from error
-        if version != FORMAT_VERSION:
-            raise ValueError(f"{path} has format {version}, and this decodelab reads {FORMAT_VERSION}; upgrade it")
-        return cls(folder, saved)
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"{path} has format {version}, and this decodelab reads up to {FORMAT_VERSION}; upgrade it"
+            )
+        return cls(folder, _from_format_1(saved) if version == 1 else saved)
 
     def estimate(self, name: str) -> Estimate:
         score = self.saved["scores"].get(name)
@@ -236,6 +274,22 @@ class Scored:
         if not score["replicates"]:
             return Estimate(score["value"])
         return Estimate(score["value"], np.array(score["replicates"], dtype=float))
+
+
+def _from_format_1(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 wrote it, with every metric's first definition."""
+    scores = {name: {**score, "definition": 1} for name, score in with_units(saved).items()}
+    return {**saved, "scored_by": "0.1.0", "scores": scores}
+
+
+def with_units(saved: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The scores of a scores.json or a metrics.json. Release 0.1.0 stored no units, so its classes are asked."""
+    scores = {}
+    for name, score in saved.get("scores", {}).items():
+        target = "" if "unit" in score else saved["config"]["metrics"][name]["_target_"]
+        shipped = getattr(metrics, target.removeprefix(f"{metrics.__name__}."), Metric)
+        scores[name] = {"unit": shipped.unit, "meaning": shipped.meaning, **score}
+    return scores
 
 
 def find_scored(paths: Iterable[str | os.PathLike[str]]) -> list[Scored]:
@@ -261,21 +315,12 @@ def _scored_folders(path: Path) -> Iterator[Path]:
         yield from _scored_folders(inner)
 
 
-def spell(value: float | None, low: float | None = None, high: float | None = None) -> str:
-    """Four digits, and the interval if there is one."""
-    if value is None or math.isnan(value):
-        return "-"
-    spread = low is not None and high is not None and low < high
-    return f"{value:.4g}" + (f" [{low:.4g}, {high:.4g}]" if spread else "")
-
-
 def facts(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     """A line for each score that `Scorer.save` returned."""
     most = max((score["prompts"] for score in scores.values()), default=0)
     return {
-        name: spell(score["value"], score["low"], score["high"])
-        + (f" on {score['prompts']} prompts" if score["prompts"] < most else "")
-        + (f" ({score['signature']})" if score["signature"] else "")
+        name: units.spell(score["value"], score["low"], score["high"], score["unit"])
+        + (f" on {score['prompts']:,} of {most:,} prompts" if score["prompts"] < most else "")
         if score["prompts"]
         else "applies to no prompt"
         for name, score in scores.items()

@@ -2,23 +2,56 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from decodelab.experiments import scores
 from decodelab.experiments.errors import printable
+from decodelab.experiments.folder import REPORT
 
 _EXAMPLES = 3
 _PROBLEMS = 5
+_FLOAT32_ON_A_GPU = (
+    "float32 is exact, but on a GPU several times slower than model.dtype=bfloat16 (or auto), "
+    "in which the README's figures were measured"
+)
 
 
-def facts(metrics: Mapping[str, Any]) -> dict[str, str]:
+class Score(NamedTuple):
+    name: str
+    figure: str
+    remark: str
+
+
+class Facts(NamedTuple):
+    run: dict[str, str]
+    scores: list[Score]
+    caption: str
+    """How to read the scores."""
+
+
+def facts(metrics: Mapping[str, Any]) -> Facts:
+    saved = scores.with_units(metrics)
+    figures = scores.facts(saved)
+    rows = [
+        Score(name, figures[name], "; ".join(filter(None, [score["meaning"], score["signature"]])))
+        for name, score in saved.items()
+    ]
+    has_intervals = any(score["low"] is not None for score in saved.values())
+    return Facts(
+        _run(metrics), rows, "over all prompts" + (", with 95% intervals in brackets" if has_intervals else "")
+    )
+
+
+def _run(metrics: Mapping[str, Any]) -> dict[str, str]:
     model, parity, speed = metrics["config"]["model"], metrics["parity"], metrics["speed"]
     template = ", with its chat template" if metrics["chat_template"] else ""
+    dtype, device = model["dtype"], metrics["hardware"]["device"]
     lines = {
-        "model": f"{model['name']}{template}, {model['dtype']} on {metrics['hardware']['device']}",
+        "model": f"{model['name']}{template}, {dtype} on {device}",
+        **({"precision": _FLOAT32_ON_A_GPU} if dtype == "float32" and not device.endswith("CPU") else {}),
         "strategy": metrics["strategy"],
-        "decoded": f"{metrics['prompts'] - metrics['errors']} of {metrics['prompts']} prompts, "
-        f"{metrics['generated_tokens']} tokens, in {metrics['seconds']:.1f} s",
+        "decoded": f"{metrics['prompts'] - metrics['errors']:,} of {metrics['prompts']:,} prompts, "
+        f"{metrics['generated_tokens']:,} tokens, in {metrics['seconds']:.1f} s",
         "parity": "not checked",
     }
     if parity:
@@ -42,8 +75,7 @@ def facts(metrics: Mapping[str, Any]) -> dict[str, str]:
         lines["not applied"] = "the model's " + ", ".join(f"{name}={value}" for name, value in skipped.items())
     if shard := metrics["shard"]:
         lines["shard"] = f"{shard['index']} of {shard['count']}, to be scored once merged"
-    scored = scores.facts(metrics.get("scores", {}))
-    return lines | {f"{name} score" if name in lines else name: text for name, text in scored.items()}
+    return lines
 
 
 def show(metrics: Mapping[str, Any], lines: Sequence[Mapping[str, Any]], folder: Path) -> None:
@@ -55,8 +87,15 @@ def show(metrics: Mapping[str, Any], lines: Sequence[Mapping[str, Any]], folder:
         print(printable(f"prompt {line['id']} failed: {line['error']}"))
     for difference in [d for d in (metrics["parity"] or {}).get("differences", []) if d["reason"]][:_PROBLEMS]:
         print(f"prompt {difference['id']}, {difference['verdict'].replace('_', ' ')}: {difference['reason']}")
-    for name, text in {**facts(metrics), "results": str(folder)}.items():
-        print(printable(f"{name:<11} {text}"))
+    run, scored, caption = facts(metrics)
+    width = max(map(len, [*run, *(score.name for score in scored)])) + 1
+    figure_width = max((len(score.figure) for score in scored), default=0) + 1
+    rows = list(run.items())
+    if scored:
+        rows += [("", ""), ("scores", caption)]
+        rows += [(name, f"{figure:<{figure_width}} {remark}") for name, figure, remark in scored]
+    for name, text in [*rows, ("", ""), ("results", f"{folder} (open {REPORT})")]:
+        print(printable(f"{name:<{width}} {text}".rstrip()))
 
 
 def _short(text: object) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from decodelab.experiments import rescoring
 from decodelab.experiments.bootstrap import Estimate
 from decodelab.experiments.scores import Scored
 
@@ -38,7 +39,12 @@ class Comparison:
     def __init__(self, runs: Sequence[Scored]) -> None:
         self.runs, self._settings = runs, _settings(runs)
         self.columns = list(self._settings[0])
-        self.kinds = {name: score["kind"] for run in runs for name, score in run.saved["scores"].items()}
+        left_out = rescoring.incomparable(runs)
+        self.rescoring = rescoring.request(runs, left_out) if left_out else None
+        scores = {name: score for run in runs for name, score in run.saved["scores"].items() if name not in left_out}
+        self.kinds = {name: score["kind"] for name, score in scores.items()}
+        self.units = {name: s["unit"] for run in runs for name, s in run.saved["scores"].items() if s["unit"]}
+        self.meanings = {name: score["meaning"] for name, score in scores.items()}
         # What the user chose comes before the counts that every run has.
         self.kinds = dict(sorted(self.kinds.items(), key=lambda pair: ("quality", "other", "cost").index(pair[1])))
         groups: dict[str, Group] = {}

@@ -140,7 +140,8 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
     }
     numbers = {key: value for key, value in _flat(rest, "/").items() if isinstance(value, int | float)}
     for name, score in (metrics.get("scores") or {}).items():
-        numbers |= {name if k == "value" else f"{name}_{k}": v for k, v in score.items() if v is not None}
+        logged = {key: value for key, value in score.items() if value is not None and key not in ("unit", "meaning")}
+        numbers |= {name if key == "value" else f"{name}_{key}": value for key, value in logged.items()}
     return numbers
 
 

@@ -1,8 +1,9 @@
 """The metrics that a config names by `_target_`. The names in `__all__` are public; see docs/comparisons.md."""
 
-from decodelab.experiments.metrics.answers import Majority, Match, PassAtK, last_number, normalised, pattern
+from decodelab.experiments.metrics.answers import Majority, Match, PassAtK
 from decodelab.experiments.metrics.cost import Acceptance, Flops, RowsComputed, Seconds, TokensForwarded, TokensPerPass
 from decodelab.experiments.metrics.diversity import Distinct, Repetition, SelfBleu
+from decodelab.experiments.metrics.extractors import last_number, normalised, pattern
 from decodelab.experiments.metrics.metric import Item, Metric
 from decodelab.experiments.metrics.outputs import CutOff, Empty, Length, LogProb
 from decodelab.experiments.metrics.overlap import Bleu, ChrF, Rouge

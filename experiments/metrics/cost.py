@@ -57,6 +57,8 @@ def _forwarded(item: Item, size: Mapping[str, Any]) -> int:
 
 class RowsComputed(Metric):
     kind = "cost"
+    unit = "rows"
+    meaning = "next-token distributions computed for a prompt"
 
     def statistics(self, item: Item) -> float | None:
         return item.stats.get("rows")
@@ -64,6 +66,8 @@ class RowsComputed(Metric):
 
 class TokensForwarded(Metric):
     kind = "cost"
+    unit = "tokens"
+    meaning = "those rows and the prompt's own tokens"
 
     def statistics(self, item: Item) -> float | None:
         return _forwarded(item, item.run["model_size"]) + item.stats["rows"] if "rows" in item.stats else None
@@ -73,6 +77,8 @@ class Flops(Metric):
     """Two for each weight that multiplies a token (Kaplan et al. 2020), so without attention over the context."""
 
     kind = "cost"
+    unit = "FLOP"
+    meaning = "arithmetic for a prompt, without attention"
 
     def statistics(self, item: Item) -> float | None:
         if "rows" not in item.stats:
@@ -85,6 +91,8 @@ class Seconds(Metric):
     """Of decoding the whole run. Prompts share their forward passes, so it has no interval over prompts."""
 
     kind = "cost"
+    unit = "s"
+    meaning = "to decode all prompts"
 
     def statistics(self, item: Item) -> float | None:
         return item.run["seconds"]
@@ -94,6 +102,8 @@ class Acceptance(Ratio):
     """The share of a draft's tokens that were accepted."""
 
     kind = "other"
+    unit = "%"
+    meaning = "drafted tokens that were accepted"
 
     def statistics(self, item: Item) -> tuple[float, float] | None:
         accepted, proposed = (_extra(item, name) for name in ("accepted", "proposed"))
@@ -102,6 +112,9 @@ class Acceptance(Ratio):
 
 class TokensPerPass(Ratio):
     """Tokens for each pass of the model under speculation. Plain decoding makes one."""
+
+    unit = "tokens"
+    meaning = "for each pass of the model"
 
     def statistics(self, item: Item) -> tuple[float, float] | None:
         passes = _extra(item, "passes")

@@ -1,4 +1,6 @@
-"""How much a prompt's outputs repeat each other, or an output itself. Words are split at white space."""
+"""How much a prompt's outputs repeat each other, or an output itself. Words are what spaces part, or the
+characters of a script without spaces.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,10 +8,12 @@ from statistics import fmean
 
 from decodelab.engine import checks
 from decodelab.experiments.metrics.metric import Item, Metric
+from decodelab.experiments.metrics.words import spaced
 
 
 def _distinct_share(texts: Iterable[str], n: int) -> float | None:
-    ngrams = [tuple(words[at : at + n]) for words in map(str.split, texts) for at in range(len(words) - n + 1)]
+    split = (spaced(text).split() for text in texts)
+    ngrams = [tuple(words[at : at + n]) for words in split for at in range(len(words) - n + 1)]
     return len(set(ngrams)) / len(ngrams) if ngrams else None
 
 
@@ -18,6 +22,10 @@ class Distinct(Metric):
     """The share of distinct n-grams among all of a prompt's outputs (Li et al. 2016)."""
 
     n: int = 2
+
+    unit = "%"
+    meaning = "distinct n-grams among a prompt's outputs"
+    definition = 2
 
     def __post_init__(self) -> None:
         checks.integer("n", self.n, 1)
@@ -33,6 +41,9 @@ class Repetition(Metric):
     n: int = 4
 
     kind = "other"
+    unit = "%"
+    meaning = "an output's n-grams that repeat an earlier one"
+    definition = 2
 
     def __post_init__(self) -> None:
         checks.integer("n", self.n, 1)
@@ -46,6 +57,9 @@ class SelfBleu(Metric):
     cost, which is quadratic, grow with their number, so only the first `samples` count.
     """
 
+    meaning = "how alike a prompt's outputs are, from 0 to 100"
+    definition = 2
+
     def __init__(self, samples: int = 8) -> None:
         from sacrebleu.metrics import BLEU
 
@@ -53,7 +67,7 @@ class SelfBleu(Metric):
         self._bleu = BLEU(effective_order=True)
 
     def statistics(self, item: Item) -> float | None:
-        texts = item.texts[: self._samples]
+        texts = [spaced(text) for text in item.texts[: self._samples]]
         if len(texts) < 2:
             return None
         return fmean(

@@ -1,7 +1,7 @@
 """What a metric is, and what it sees."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -38,6 +38,15 @@ class Metric(ABC):
     """Such a metric also sees the prompts that failed, so that no strategy gains by failing on the hard ones."""
     kind: ClassVar[Literal["quality", "cost", "other"]] = "quality"
     """Where the plots put it."""
+    unit: ClassVar[str] = ""
+    """Shown after the score. `%` is for a share from 0 to 1, and `FLOP` and `B` get prefixes such as G."""
+    meaning: ClassVar[str] = ""
+    """A few words beside the score in a run's summary."""
+    definition: int = 1
+    """Raised whenever the same outputs and arguments may get another score. Only equal ones are compared."""
+
+    def prepare(self, references: Iterable[str]) -> None:  # noqa: B027
+        """Sees all of a run's references, before decoding and again before scoring. A ValueError refuses the run."""
 
     @abstractmethod
     def statistics(self, item: Item) -> float | Sequence[float] | None:

@@ -10,6 +10,8 @@ class Length(Metric):
     """In tokens, with the EOS."""
 
     kind = "other"
+    unit = "tokens"
+    meaning = "of an output"
 
     def statistics(self, item: Item) -> float:
         return len(item.outputs[0]["token_ids"])
@@ -17,6 +19,8 @@ class Length(Metric):
 
 class Empty(Metric):
     kind = "other"
+    unit = "%"
+    meaning = "outputs that are blank"
 
     def statistics(self, item: Item) -> float:
         return not item.text.strip()
@@ -24,6 +28,8 @@ class Empty(Metric):
 
 class CutOff(Metric):
     kind = "other"
+    unit = "%"
+    meaning = "outputs that ran into the length limit"
 
     def statistics(self, item: Item) -> float:
         return item.outputs[0]["finish_reason"] == "length"
@@ -36,6 +42,8 @@ class LogProb(Ratio):
     per_token: bool = False
 
     kind = "other"
+    unit = "nats"
+    meaning = "the model's log-probability of its output"
 
     def __post_init__(self) -> None:
         checks.boolean("per_token", self.per_token)

@@ -1,11 +1,15 @@
 """Overlap with references, by the field's own libraries, from 0 to 100. They are imported when a config names them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
 from decodelab.engine import checks
+from decodelab.experiments.metrics import words
 from decodelab.experiments.metrics.metric import Item, Metric
+
+_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}  # sacrebleu's own choice for each language
+_LANGUAGES = {"zh": "Chinese", "ja": "Japanese", "ko": "Korean", "unspaced": "a script without spaces, such as Thai"}
 
 
 class _Sacre(Metric):
@@ -35,14 +39,48 @@ class _Sacre(Metric):
 
 
 class Bleu(_Sacre):
-    """Corpus BLEU (Papineni et al. 2002). The arguments are those of `sacrebleu.BLEU`."""
+    """Corpus BLEU (Papineni et al. 2002). The arguments are those of `sacrebleu.BLEU`.
 
-    def __init__(self, **arguments: Any) -> None:
+    Without `tokenize`, the tokenizer is sacrebleu's for `trg_lang` or for the references' language. Outputs have no say
+    in it, so all runs on one corpus get the same.
+    """
+
+    definition = 2
+
+    def __init__(self, tokenize: str | None = None, trg_lang: str | None = None, **arguments: Any) -> None:
         from sacrebleu.metrics import BLEU
 
-        checks.known("tokenize", [arguments.get("tokenize") or BLEU.TOKENIZER_DEFAULT], BLEU.TOKENIZERS)
+        if not isinstance(trg_lang, str | None):
+            raise TypeError(f"trg_lang must be a language's code, such as zh, not {trg_lang!r}")
         checks.known("smooth_method", [arguments.get("smooth_method", "exp")], BLEU.SMOOTH_DEFAULTS)
-        super().__init__(BLEU, arguments)
+        self._arguments = arguments
+        self._chosen = tokenize or _TOKENIZERS.get((trg_lang or "").lower().replace("_", "-").partition("-")[0])
+        self._use(self._chosen or BLEU.TOKENIZER_DEFAULT)
+
+    def prepare(self, references: Iterable[str]) -> None:
+        if self._chosen or not (found := sorted(words.languages(references))):
+            return
+        if len(found) > 1 or found[0] not in _TOKENIZERS:
+            raise ValueError(
+                f"BLEU has no standard tokenizer for references in {' and '.join(_LANGUAGES[one] for one in found)}; "
+                "set KEY.tokenize=char, or flores200, which sacrebleu downloads"
+            )
+        self._use(_TOKENIZERS[found[0]])
+
+    def _use(self, tokenize: str) -> None:
+        from sacrebleu.metrics import BLEU
+
+        checks.known("tokenize", [tokenize], BLEU.TOKENIZERS)
+        try:
+            super().__init__(BLEU, {**self._arguments, "tokenize": tokenize})
+        except RuntimeError as error:
+            if not tokenize.endswith("-mecab"):
+                raise
+            language = tokenize.removesuffix("-mecab")
+            raise ValueError(
+                f"BLEU for {_LANGUAGES[language]} needs MeCab: run pip install 'sacrebleu[{language}]', "
+                "or set KEY.tokenize=char, whose scores are not comparable with MeCab's"
+            ) from error
 
 
 class ChrF(_Sacre):
@@ -55,23 +93,26 @@ class ChrF(_Sacre):
 
 
 class Rouge(Metric):
-    """The mean F-measure against each prompt's best reference (Lin 2004)."""
+    """The mean F-measure against each prompt's best reference (Lin 2004), over the words of any script."""
 
     needs_references = True
+    definition = 2
 
     def __init__(self, variant: str = "rougeL", stem: bool = True) -> None:
-        from rouge_score import rouge_scorer, tokenizers
+        from rouge_score import rouge_scorer
 
         checks.known("variant", [variant], ["rouge1", "rouge2", "rouge3", "rouge4", "rougeL", "rougeLsum"])
         self._variant, self._stem = variant, checks.boolean("stem", stem)
-        # Left to make its own tokenizer, the scorer logs through absl, which then takes over the root logger.
-        self._scorer = rouge_scorer.RougeScorer([variant], tokenizer=tokenizers.DefaultTokenizer(stem))
+        self._scorer = rouge_scorer.RougeScorer([variant], tokenizer=words.Stemmed(stem))
 
     def statistics(self, item: Item) -> float | None:
-        """rouge-score sees only a to z and digits, and would give a perfect Chinese output 0."""
-        if not any(letter.isascii() and letter.isalnum() for text in item.references for letter in text):
+        if not any(map(words.words, item.references)):
             return None
-        return 100 * self._scorer.score_multi(item.references, item.text)[self._variant].fmeasure
+        text, *references = item.text, *item.references
+        if self._variant == "rougeLsum":  # rouge-score takes each line for a sentence
+            text, *references = ("\n".join(words.sentences(one)) for one in (text, *references))
+        return 100 * self._scorer.score_multi(references, text)[self._variant].fmeasure
 
     def signature(self) -> str:
-        return f"{self._variant}|stem:{'yes' if self._stem else 'no'}|rouge-score:{metadata.version('rouge-score')}"
+        stem, split = "yes" if self._stem else "no", "|split:punkt-untrained" if self._variant == "rougeLsum" else ""
+        return f"{self._variant}|stem:{stem}|tok:unicode{split}|rouge-score:{metadata.version('rouge-score')}"

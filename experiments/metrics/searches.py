@@ -1,6 +1,5 @@
 """How well a search did: against an exact one, against its constraints, and over all its outputs."""
 
-import re
 from statistics import fmean
 from typing import Any
 
@@ -8,6 +7,7 @@ from decodelab.decoding.phrases import check_field, phrases_in
 from decodelab.engine import checks
 from decodelab.experiments.folder import read_run
 from decodelab.experiments.metrics.metric import Item, Metric
+from decodelab.experiments.metrics.words import Stemmed
 from decodelab.experiments.reference import tolerance
 
 _RESCALING = ("sequence_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "logits_processor")
@@ -19,6 +19,9 @@ class SearchErrors(Metric):
 
     It is beaten if that run found a likelier one, proved best if it reaches that run's bound, and else undecided.
     """
+
+    unit = "%"
+    meaning = "prompts with this verdict from the exact search"
 
     def __init__(self, exact: str, verdict: str) -> None:
         self._verdict = checks.choice("verdict", verdict, ("proved_best", "beaten", "undecided"))
@@ -66,11 +69,13 @@ class Coverage(Metric):
     It compares whole words without case, and English ones by their Porter stems: "dancing" covers "dance".
     """
 
-    def __init__(self, field: str, pattern: str | None = None) -> None:
-        from rouge_score import tokenizers
+    unit = "%"
+    meaning = "required phrases that are in the output"
+    definition = 2
 
+    def __init__(self, field: str, pattern: str | None = None) -> None:
         check_field(field, pattern)
-        self._field, self._pattern, self._stemmer = field, pattern, tokenizers.DefaultTokenizer(use_stemmer=True)
+        self._field, self._pattern, self._stemmer = field, pattern, Stemmed(punctuation=True)
 
     def statistics(self, item: Item) -> float | None:
         phrases, text = phrases_in(item.record, self._field, self._pattern), self._stems(item.text)
@@ -79,15 +84,14 @@ class Coverage(Metric):
     def _stems(self, text: object) -> str:
         if not isinstance(text, str):
             raise TypeError(f"coverage needs phrases that are text, not {text!r}")
-        words = re.findall(r"\w+|\S", text.casefold())
-        stems = [self._stemmer.tokenize(word)[0] if word.isascii() and word.isalpha() else word for word in words]
-        return f" {' '.join(stems)} "
+        return f" {' '.join(self._stemmer.tokenize(text))} "
 
 
 class NBestChrF(Metric):
     """The `mean` or the `best` (the oracle score) of the sentence chrF of each of a prompt's outputs."""
 
     needs_references = True
+    meaning = "sentence chrF over a prompt's outputs, from 0 to 100"
 
     def __init__(self, of: str = "mean") -> None:
         from sacrebleu.metrics import CHRF

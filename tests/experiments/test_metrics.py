@@ -69,13 +69,13 @@ def test_a_failed_prompt_counts_as_an_empty_output_against_references_and_is_oth
     assert score(target("Length"), (text,), ([],)) == 5
 
 
-def test_rouge_takes_the_best_reference_and_leaves_out_a_script_that_it_cannot_read(score):
+def test_rouge_takes_the_best_reference_and_leaves_out_one_without_words(score):
     case = ("the cats sat down", ["nothing", "the cat lay down"])
     assert score(target("Rouge", variant="rouge1"), case) == pytest.approx(75)
     assert score(target("Rouge", variant="rouge1", stem=False), case) == pytest.approx(50)
     assert score(target("Rouge", variant="rouge2"), case) == pytest.approx(100 / 3)
     assert score(target("Rouge", variant="rougeL"), ("down sat cats", "cats sat down")) == pytest.approx(100 / 3)
-    assert score(target("Rouge"), ("你好", "你好")) is None
+    assert score(target("Rouge"), ("?", "?")) is None
 
 
 @pytest.mark.parametrize(
@@ -90,14 +90,15 @@ def test_rouge_takes_the_best_reference_and_leaves_out_a_script_that_it_cannot_r
         ("It is -3", -3),
         ("It is \u22123.5", Fraction(-7, 2)),
         ("a loss of -$40", -40),
-        ("pages 10-12", 12),
-        ("(5)-2", 2),
-        ("1,2,3", 3),
-        ("12,3456", 3456),
+        ("pages 10-12", "10-12"),
+        ("COVID-19", 19),
+        ("(5)-2", "(5)-2"),
+        ("1,2,3", "1,2,3"),
+        ("12,3456", "12,3456"),
         ("about .5", Fraction(1, 2)),
         ("It ends.5", 5),
         ("3/4 of it", Fraction(3, 4)),
-        ("1/0", 0),
+        ("1/0", r"\frac{1}{0}"),
         ("**50%**", 50),
         ("12345678901234567891", 12345678901234567891),
         ("no idea", None),

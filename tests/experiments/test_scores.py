@@ -11,10 +11,10 @@ from decodelab.experiments.analysis import paired_test
 from decodelab.experiments.bootstrap import Estimate
 from decodelab.experiments.errors import UsageError
 from decodelab.experiments.metrics import Metric
-from decodelab.experiments.scores import Scorer, facts
+from decodelab.experiments.scores import Scored, Scorer, facts
 from tests.scored_runs import VALUE, line, save, target, valued
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "scores_format_1"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def own(name, **arguments):
@@ -133,9 +133,12 @@ def test_intervals_cover_and_p_rejects_as_often_as_they_promise():
     assert 0.03 < np.mean([one.p_value < 0.05 for one in estimates]) < 0.07
 
 
-def test_scores_of_format_1_still_pair_with_new_ones(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_scores_of_every_format_still_pair_with_new_ones(tmp_path, version):
     save(tmp_path, valued(n * n % 17 for n in range(30)))
-    assert paired_test(SAMPLE, tmp_path).loc["mine"].tolist() == pytest.approx([0, 0, 0, 1])
+    sample = SAMPLES / f"scores_format_{version}"
+    assert Scored.read(sample).saved["format_version"] == version
+    assert paired_test(sample, tmp_path).loc["mine"].tolist() == pytest.approx([0, 0, 0, 1])
 
 
 def test_scoring_keeps_no_text(tmp_path):
