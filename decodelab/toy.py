@@ -34,7 +34,9 @@ def toy_model(table: Mapping[str, Mapping[str, float]]) -> tuple[Any, Any]:
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     logprobs = torch.tensor([[row.get(word, 0.0) for word in ids] for row in rows.values()], device="cpu").log()
     model = _wired([tuple(ids[word] for word in context) for context in rows], logprobs)
-    return model, PreTrainedTokenizerFast(tokenizer_object=core, eos_token=EOS, unk_token=UNKNOWN)
+    return model, PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=EOS, unk_token=UNKNOWN, outputs_stand_alone=True
+    )
 
 
 def _checked(table: object) -> dict[Context, dict[str, float]]:

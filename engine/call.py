@@ -4,7 +4,6 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,19 +11,20 @@ from decodelab.engine.job import Job
 from decodelab.engine.result import Event, Output, RequestStats, Result
 from decodelab.engine.strategy import selects
 from decodelab.engine.table import Fate
-from decodelab.engine.text import Reader
+from decodelab.engine.text import Stream, finished, reader_of
 from decodelab.engine.tree import Tree
 
 
 class _Lanes:
     """Streams a job each of whose branches continues one output for good."""
 
-    def __init__(self, job: Job, reader: Reader, has_text: bool) -> None:
-        self._job, self._reader, self._has_text = job, reader, has_text
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._ids: dict[int, list[int]] = defaultdict(list)
-        self._sent: dict[int, int] = defaultdict(int)  # characters
         self._count = job.bounds.rows if job.bounds.chain == 1 else job.bounds.outputs
         self._running = set(range(self._count))
+        reader = reader_of(job)
+        self._texts = [Stream(reader) for _ in self._running] if reader else []
         self._guesses: dict[int, list[int]] = {}  # the links of the step before, by node
         self._nodes = 0
 
@@ -38,7 +38,7 @@ class _Lanes:
             if fate != Fate.LIVE:
                 self._running.remove(lane)
             if fate == Fate.DROPPED:
-                text, error = "" if self._has_text else None, "every continuation of this output was banned"
+                text, error = "" if self._texts else None, "every continuation of this output was banned"
                 events.append(Event(request_id=self._job.id, index=lane, text=text, token_ids=[], error=error))
                 continue
             new = [token] if token >= 0 else []
@@ -47,11 +47,10 @@ class _Lanes:
                 new.insert(0, token)
             self._ids[lane] += new
             if fate == Fate.FINISHED:
-                text, reason = self._reader.finish(self._ids[lane])
+                text, reason = finished(self._job, self._ids[lane])
+                piece = text and text[self._texts[lane].sent :]
             else:
-                text, reason = self._reader.settled(self._ids[lane]) if self._has_text else None, None
-            piece = text and text[self._sent[lane] :]
-            self._sent[lane] += len(piece or "")
+                piece, reason = self._texts[lane].piece(new) if self._texts else None, None
             events.append(Event(request_id=self._job.id, index=lane, text=piece, token_ids=new, finish_reason=reason))
         return events
 
@@ -60,7 +59,6 @@ class Call:
     def __init__(
         self,
         jobs: Sequence[Job],
-        tokenizer: Any,
         streams: bool,
         on_result: Callable[[Result], object] | None,
         start: float,
@@ -69,7 +67,7 @@ class Call:
         self.results: dict[str, Result] = {}
         self.events: deque[Event] = deque()
         self.aborted: deque[Job] = deque()  # any thread may add to it
-        self._tokenizer, self.streams, self._on_result = tokenizer, streams, on_result
+        self.streams, self._on_result = streams, on_result
         self.pauses = streams or on_result is not None  # for the caller's own code
         self._start = start
         self._first_token: dict[Job, float] = {}
@@ -80,12 +78,12 @@ class Call:
         if job not in self._first_token:
             self._first_token[job] = time.perf_counter() - self._start
             if self.streams and job.bounds.lanes and not selects(job.strategy):
-                self._lanes[job] = _Lanes(job, Reader(self._tokenizer, job), self._tokenizer is not None)
+                self._lanes[job] = _Lanes(job)
         if job in self._lanes and not job.error:
             self.events.extend(self._lanes[job].events(links))
 
     def finish(self, job: Job, tree: Tree | None) -> Result:
-        outputs = tree.outputs(job, Reader(self._tokenizer, job)) if tree and not job.error else []
+        outputs = tree.outputs(job) if tree and not job.error else []
         trace = tree.trace(job) if tree and job.options.trace else None
         if outputs and selects(job.strategy):
             outputs, places = _selected(job, outputs)
@@ -134,7 +132,7 @@ class Call:
             )
         if not self.events or self.events[-1].request_id != job.id:
             self.events.append(
-                Event(request_id=job.id, index=0, text=None if self._tokenizer is None else "", token_ids=[])
+                Event(request_id=job.id, index=0, text=None if job.tokenizer is None else "", token_ids=[])
             )
         self.events[-1] = replace(
             self.events[-1], finished=True, error=result.error or self.events[-1].error, result=result

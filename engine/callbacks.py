@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 
+from decodelab.engine.detokenizer import CHARACTER, Detokenizer
 from decodelab.engine.job import Job
 from decodelab.engine.table import Fate, RowTable, hf_order
 
@@ -70,11 +71,30 @@ class _State:
 
 @functools.lru_cache(16)
 def stop_criterion(tokenizer: Any, strings: tuple[str, ...], size: int) -> Callable:
-    """HF's own matcher, so that a search stops where HF's does. Making one reads the vocabulary's `size` tokens."""
+    """HF's own matcher, so that a search stops where HF's does. Making one reads the vocabulary's `size` tokens.
+
+    HF has none for a tokenizer that cannot spell its probe "abcdef", or whose tokens it cannot read one by one.
+    """
     try:
         return StopStringCriteria(tokenizer, list(strings))
     except ValueError as error:
-        raise ValueError(f"this tokenizer cannot match the stop_strings {list(strings)} ({error})") from error
+        detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
+
+        def spells(text: str) -> bool:
+            return text in detokenizer.decode(tokenizer.encode(text, add_special_tokens=False))
+
+        if spells("abcdef") and not any(map(spells, strings)):
+            raise ValueError(f"this tokenizer cannot match the stop_strings {list(strings)} ({error})") from error
+        return functools.partial(_completed, detokenizer, strings)
+
+
+def _completed(detokenizer: Detokenizer, strings: tuple[str, ...], ids: Tensor, scores: object, **_: object) -> Tensor:
+    """HF's rule, by decoding: whether one of `strings` ends inside each row's last token."""
+    longest, found = max(map(len, strings)), []
+    for row in ids[:, -CHARACTER * (longest + 3) :].tolist():
+        before, new = detokenizer.ending(row[:-1], longest), detokenizer.after(row[:-1]).rest(row[-1:])
+        found.append(any(stop in before[max(0, len(before) - len(stop) + 1) :] + new for stop in strings))
+    return torch.tensor(found, dtype=torch.bool, device=ids.device)
 
 
 def check(jobs: Sequence[Job]) -> None:

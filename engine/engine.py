@@ -363,7 +363,7 @@ class Engine:
         with self._exclusive(), self._calling_out():
             self._companions.begin()
             jobs = self._intake.jobs(self._model, self._current_runner(), prompts, strategy, seed, options)
-        self._calls.add(call := Call(jobs, self._tokenizer, streams, on_result, start))
+        self._calls.add(call := Call(jobs, streams, on_result, start))
         return call
 
     def _steps(self, call: Call) -> Generator[None, None, None]:

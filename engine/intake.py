@@ -13,6 +13,7 @@ import torch
 
 from decodelab.engine import callbacks, checks, prompts
 from decodelab.engine.companions import Companions
+from decodelab.engine.detokenizer import Detokenizer
 from decodelab.engine.job import Job
 from decodelab.engine.options import Options, checked_options, merged
 from decodelab.engine.request import Prompt, Request
@@ -37,6 +38,7 @@ class Intake:
         options, resolve = checked_options(options), Resolver(model, self._tokenizer)
         shared = functools.cache(lambda: resolve(options))
         tokens = functools.cache(lambda: len(self._tokenizer))
+        detokenizer = functools.cache(functools.partial(Detokenizer, self._tokenizer))
         requests = [
             p if isinstance(p, Request) else Request(p) for p in prompts.listed("prompts", given, (str, Request))
         ]
@@ -56,6 +58,8 @@ class Intake:
                 raise ValueError('keep_cache has nothing to keep under backend="reference"')
             others = self._companions.of(chosen, model, runner)
             job = Job(index, id, request, chosen, _bounds(chosen, own), own, own_seed, runner, others, self._tokenizer)
+            if self._tokenizer is not None:
+                job.detokenizer = detokenizer(own.skip_special_tokens)
             if own.stop_strings:
                 job.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokens())
             try:

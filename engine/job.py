@@ -9,6 +9,7 @@ import numpy as np
 from decodelab.engine.blocks import blocks_for
 from decodelab.engine.cache import Pool
 from decodelab.engine.claim import Claim, Lease
+from decodelab.engine.detokenizer import Detokenizer
 from decodelab.engine.options import Options
 from decodelab.engine.request import Request
 from decodelab.engine.runner import Runner
@@ -37,8 +38,9 @@ class Job:
     companion_ids: dict[str, list[int]] = field(default_factory=dict)  # of those with a prompt of their own
     truncated_tokens: int = 0
     error: str | None = None
+    detokenizer: Detokenizer | None = None
     stop_strings: Callable | None = None  # their matcher
-    memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks.py keeps between steps
+    memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks.py and text.py keep between steps
     prepared: Any = None  # the strategy's own memory
     owed: Mapping[int, list[int]] = field(default_factory=dict)  # given tokens, by the latest step's branch
 

@@ -45,15 +45,10 @@ def encode(tokenizer: Any, prompt: Any, options: Options = _DEFAULTS) -> list[in
             "each prompt must be a string, a list of token ids or a list of chat messages with a role and "
             f"content, not {prompt!r:.80}"
         )
-    if tokenizer is None:
-        raise ValueError("text needs a tokenizer: Engine(model, tokenizer)")
     special = options.add_special_tokens
-    if not isinstance(prompt, str):
+    if not isinstance(prompt, str) and tokenizer is not None:
         prompt, special = _chat_text(tokenizer, prompt, options), bool(special)  # a template writes its own
-    try:
-        prompt.encode()
-    except UnicodeError as error:  # a lone surrogate
-        raise BadPrompt(f"the prompt cannot be tokenised: {error}") from error
+    check_text(tokenizer, prompt, "the prompt")
     if not prompt:
         return []
     if special is not None:
@@ -62,6 +57,15 @@ def encode(tokenizer: Any, prompt: Any, options: Options = _DEFAULTS) -> list[in
     if text[:1] == [tokenizer.bos_token_id] or text[: len(start)] == start:
         start = [token for token in start if token not in text[: len(start)]]
     return start + text + end
+
+
+def check_text(tokenizer: Any, text: str, what: str) -> None:
+    if tokenizer is None:
+        raise ValueError("text needs a tokenizer: Engine(model, tokenizer)")
+    try:
+        text.encode()
+    except UnicodeError as error:  # a lone surrogate
+        raise BadPrompt(f"{what} cannot be tokenised: {error}") from error
 
 
 def _chat_text(tokenizer: Any, messages: Any, options: Options) -> str:

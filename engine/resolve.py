@@ -103,11 +103,13 @@ def _bans(
 def _spellings(tokenizer: Any, strings: tuple[str, ...]) -> list[Word]:
     """Each string's tokens, with and without a leading space.
 
-    Some tokenizers put a space before any text, so each form is also spelt after a line break.
+    Some tokenizers put a space before any text, so each form is also spelt after a line break, or after a digit
+    where a line break would be read as a space.
     """
     if sum(map(len, strings)) > 4 * MAX_WORD_TOKENS:
         raise ValueError(f"bad_words has more than {4 * MAX_WORD_TOKENS:,} characters, which is the limit")
     forms = [space + (string.lstrip(" ") or string) for string in strings for space in ("", " ")]
-    anchor, *encoded = tokenizer(["\n", *forms, *("\n" + form for form in forms)], add_special_tokens=False).input_ids
+    lead = "\n" if "\n" in tokenizer.decode(tokenizer.encode("\n", add_special_tokens=False)) else "0"
+    anchor, *encoded = tokenizer([lead, *forms, *(lead + form for form in forms)], add_special_tokens=False).input_ids
     later = [ids[len(anchor) :] for ids in encoded[len(forms) :] if ids[: len(anchor)] == anchor]
     return [tuple(ids) for ids in encoded[: len(forms)] + later if ids]

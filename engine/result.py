@@ -30,7 +30,7 @@ class Output:
     token_ids: list[int]
     """The generated tokens, with the EOS if one came."""
     text: str | None
-    """Without special tokens, and cut before a stop string. None if the engine has no tokenizer."""
+    """What it adds to the prompt's text, up to a stop string. None if the engine has no tokenizer."""
     score: float
     """What the strategy ranks by."""
     logprob: float

@@ -15,8 +15,9 @@ from decodelab.engine.lookahead import Lookahead
 from decodelab.engine.model import Model
 from decodelab.engine.processors import Rules
 from decodelab.engine.request import Request
+from decodelab.engine.spelling import continuation
 from decodelab.engine.table import Fate, RowTable, hf_order
-from decodelab.engine.text import decoded
+from decodelab.engine.text import Reader, reader_of
 from decodelab.kernels.cut import Warp
 from decodelab.kernels.draw import Stream, gumbel
 
@@ -121,10 +122,12 @@ class Rows:
         return self._job.prepared
 
     def text(self, row: int, token: int = -1) -> str:
-        """A row's generated text, without special tokens; with one more `token` unless that is KEEP. Only in `step`."""
-        if self._job.tokenizer is None:
-            raise ValueError(f"{type(self._job.strategy).__name__} reads text, which needs Engine(model, tokenizer)")
-        return decoded(self._job.tokenizer, self._paths[row] + [int(token)] * (int(token) >= 0))
+        """What a row adds to the prompt's text; with one more `token` unless that is KEEP. Only in `step`."""
+        return self._reader.growing(self._paths[row] + [int(token)] * (int(token) >= 0))
+
+    def spell(self, row: int, text: str) -> list[int]:
+        """The tokens that add just `text` to a row, as for `Branches.then`. Only in `step`."""
+        return continuation(self._reader.start.detokenizer, self._job.prompt + self._paths[row], text)
 
     @property
     def layers(self) -> int:
@@ -348,6 +351,12 @@ class Rows:
         if self._scored is None:
             raise RuntimeError("these rows have no logits: rows.extend was given no companion")
         return self._scored
+
+    @property
+    def _reader(self) -> Reader:
+        if (reader := reader_of(self._job)) is None:
+            raise ValueError(f"{type(self._job.strategy).__name__} reads text, which needs Engine(model, tokenizer)")
+        return reader
 
     @cached_property
     def _paths(self) -> list[list[int]]:

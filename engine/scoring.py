@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import checks
+from decodelab.engine.detokenizer import Detokenizer
 from decodelab.engine.model import Model
 from decodelab.engine.options import ENCODING_OPTIONS, Options, checked_options
-from decodelab.engine.prompts import BadPrompt, as_ids, encode, listed
+from decodelab.engine.prompts import BadPrompt, as_ids, check_text, encode, listed
 from decodelab.engine.request import Prompt, Request
 from decodelab.engine.result import Result
 from decodelab.engine.rows import Rows
+from decodelab.engine.spelling import continuation
 from decodelab.engine.strategy import KEEP, Bounds, Branches, Strategy
 
 _OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
@@ -76,10 +78,11 @@ def score(
     ids: list[list[int]] = []
     following: list[list[list[int]]] = []
     faults: dict[int, str] = {}
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
     for place, (prompt, own) in enumerate(zip(prompts, continuations, strict=True)):
         try:
             start = encode(tokenizer, prompt, Options(**options))
-            tokens = [_continuation(model, tokenizer, start, one) for one in _several(own)]
+            tokens = [_continuation(model, detokenizer, prompt, start, one) for one in _several(own)]
         except BadPrompt as error:
             start, tokens, faults[place] = [], [[]], str(error)  # a request without a prompt fails
         ids.append(start)
@@ -97,11 +100,20 @@ def _several(continuations: Any) -> list[Any]:
     return [continuations] if one else list(continuations)
 
 
-def _continuation(model: Model, tokenizer: Any, prompt: list[int], given: Any) -> list[int]:
+def _continuation(model: Model, detokenizer: Detokenizer, prompt: Prompt, start: list[int], given: Any) -> list[int]:
+    """The tokens of `given` after `start`, which are those of `prompt`."""
     if (ids := as_ids(given)) is None:
         if not isinstance(given, str):
             raise TypeError(f"a continuation must be a string or a list of token ids, not {given!r:.80}")
-        ids = encode(tokenizer, given, Options(add_special_tokens=False))
+        check_text(detokenizer.tokenizer, given, "a continuation")
+        if not given or not start or not 0 <= min(start) <= max(start) < model.input_vocab:  # such a prompt fails
+            return []
+        if model.has_encoder:
+            ids = detokenizer.tokenizer(text_target=given, add_special_tokens=False, verbose=False)["input_ids"]
+        else:
+            ends_in_space = isinstance(prompt, str) and prompt[-1].isspace()
+            dropped = ends_in_space and not detokenizer.ending(start, 1)[-1:].isspace()
+            ids = continuation(detokenizer, start, " " * dropped + given)
     for token in (min(ids, default=0), max(ids, default=0)):
         checks.integer("each id in continuations", token, 0, model.vocab - 1)
     return ids

@@ -1,66 +1,112 @@
 """An output's text, and why it ended."""
 
-import re
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
+from decodelab.engine.detokenizer import Cursor, Detokenizer
 from decodelab.engine.job import Job
 
 FinishReason = Literal["eos", "stop", "length"]
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_STRETCH = 16  # tokens
+
+
+@dataclass
+class _Stretch:
+    """Some tokens of a path, decoded once for all the paths that go through them."""
+
+    cursor: Cursor  # at its end
+    text: str
+    after: dict[tuple[int, ...], "_Stretch"] = field(default_factory=dict)
 
 
 class Reader:
-    """Reads the outputs of one job.
+    """Reads the outputs of a job that has a tokenizer.
 
     Stop strings are looked for where HF's matcher sees them: in the prompt's end and the output together, with special
     tokens spelt out.
     """
 
-    def __init__(self, tokenizer: Any, job: Job) -> None:
-        self._tokenizer, self._options, self._stops = tokenizer, job.options, job.options.stop_strings
-        if self._stops:
-            self._longest = max(map(len, self._stops))
-            self._context = job.prompt[-4 * self._longest :]  # a character takes at most four tokens
-            self._offset = len(self._decode(self._context, special=True))
-            special = [re.escape(str(token)) for token in tokenizer.added_tokens_decoder.values() if token.special]
-            self._special = re.compile("|".join(special) or "(?!)")
+    def __init__(self, job: Job, detokenizer: Detokenizer) -> None:
+        self._detokenizer, self.stops = detokenizer, job.options.stop_strings
+        self.start = detokenizer.after([] if job.source or detokenizer.outputs_stand_alone else job.prompt)
+        self._root = _Stretch(self.start, "")
+        if self.stops:
+            self.spelt_start = detokenizer.spelt.after(job.prompt)
+            self.prompt_end = detokenizer.spelt.ending(job.prompt, max(map(len, self.stops)))
 
-    def finish(self, ids: list[int]) -> tuple[str | None, FinishReason]:
-        """The text, cut before a stop string, and the finish reason."""
-        text, stopped = None if self._tokenizer is None else self._decode(ids), False
-        if self._stops and text is not None:
-            whole = self._decode(self._context + ids, special=True)
-            starts = [whole.find(stop, max(0, self._offset - len(stop) + 1)) for stop in self._stops]
-            if stopped := max(starts) >= 0:
-                text = self._before(text, whole, min(start for start in starts if start >= 0))
-        if ids and ids[-1] in self._options.eos:
-            return text, "eos"
-        stopped = stopped or len(ids) < self._options.max_new_tokens or ids[-1] in self._options.stop_token_ids
-        return text, "stop" if stopped else "length"
+    def growing(self, ids: Sequence[int]) -> str:
+        """The whole text of a path that will be asked for again, with more tokens."""
+        stretch, texts, whole = self._root, [], len(ids) - len(ids) % _STRETCH
+        for start in range(0, whole, _STRETCH):
+            if (tokens := tuple(ids[start : start + _STRETCH])) not in stretch.after:
+                stretch.after[tokens] = _Stretch(*stretch.cursor.advance(tokens))
+            stretch = stretch.after[tokens]
+            texts.append(stretch.text)
+        return "".join(texts) + stretch.cursor.rest(ids[whole:])
 
-    def settled(self, ids: list[int]) -> str:
-        """As much of an unfinished output's text as no later token can change or cut off."""
-        # A run of byte tokens is decoded as one, and a later byte can spoil it all.
-        while ids and _BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(ids[-1]) or ""):
-            ids = ids[:-1]
-        text = self._decode(ids).rstrip("\ufffd")  # perhaps the first bytes of a character
-        if self._stops:
-            whole = self._decode(self._context + ids, special=True).rstrip("\ufffd")
-            for start in range(max(0, len(whole) - self._longest), len(whole)):
-                if any(stop.startswith(whole[start:]) for stop in self._stops):
-                    return self._before(text, whole, start)
-        return text
+    def final(self, ids: list[int]) -> tuple[str, bool]:
+        """The text, cut before a stop string, and whether there was one."""
+        if not self.stops or (start := self.first_stop(self.prompt_end, self.spelt_start.rest(ids))) is None:
+            return self.start.rest(ids), False
+        # From the last skipped token on, the text ends as the spelt one does.
+        for place in reversed([place for place, token in enumerate(ids) if self._detokenizer.skips(token)]):
+            if len(self.spelt_start.rest(ids[: place + 1])) <= start:
+                break
+            ids = ids[:place]
+        text, excess = self.start.rest(ids), max(0, len(self.spelt_start.rest(ids)) - start)
+        return text[: max(0, len(text) - excess)], True
 
-    def _before(self, text: str, whole: str, start: int) -> str:
-        """`text` without what stands in `whole` from `start` on. They end alike, but for the special tokens."""
-        spelt = sum(max(0, found.end() - max(start, found.start())) for found in self._special.finditer(whole))
-        return text[: max(0, len(text) - (len(whole) - start - spelt))]
-
-    def _decode(self, ids: list[int], special: bool = False) -> str:
-        return decoded(self._tokenizer, ids, special or not self._options.skip_special_tokens)
+    def first_stop(self, before: str, new: str) -> int | None:
+        """Where the first stop string that ends in `new` begins; below 0 if that is in `before`."""
+        whole = before + new
+        starts = [whole.find(stop, max(0, len(before) - len(stop) + 1)) for stop in self.stops]
+        return min((start - len(before) for start in starts if start >= 0), default=None)
 
 
-def decoded(tokenizer: Any, ids: list[int], special: bool = False) -> str:
-    # Cleaning up spaces would rewrite text that has already been streamed.
-    return tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+class Stream:
+    """One output's text, in pieces that no later token can change or cut off."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._cursor = reader, reader.start
+        self.sent = 0  # characters
+        self._held, self._stopped = "", False
+        if reader.stops:
+            self._spelt, self._recent = reader.spelt_start, reader.prompt_end
+
+    def piece(self, ids: Sequence[int]) -> str:
+        """After the further tokens `ids`."""
+        if self._stopped:
+            return ""
+        self._cursor, new = self._cursor.advance(ids)
+        text = self._held + new
+        free = max(0, len(text) - self._doubtful(ids)) if self._reader.stops else len(text)
+        self._held, self.sent = text[free:], self.sent + free
+        return text[:free]
+
+    def _doubtful(self, ids: Sequence[int]) -> int:
+        """How many of the last characters a stop string may take. With skipped tokens among them, it takes fewer."""
+        stops, (self._spelt, new) = self._reader.stops, self._spelt.advance(ids)
+        found = self._reader.first_stop(self._recent, new)
+        self._recent = recent = (self._recent + new)[-max(map(len, stops)) :]
+        begun = (size for size in range(len(recent), 0, -1) if any(stop.startswith(recent[-size:]) for stop in stops))
+        self._stopped = found is not None
+        return max(next(begun, 0), 0 if found is None else len(new) - found)
+
+
+def reader_of(job: Job) -> Reader | None:
+    """None without a tokenizer."""
+    if job.detokenizer is not None and Reader not in job.memory:
+        job.memory[Reader] = Reader(job, job.detokenizer)
+    return job.memory.get(Reader)
+
+
+def finished(job: Job, ids: list[int]) -> tuple[str | None, FinishReason]:
+    """An output's text and its finish reason."""
+    options, reader = job.options, reader_of(job)
+    text, stopped = reader.final(ids) if reader else (None, False)
+    if ids and ids[-1] in options.eos:
+        return text, "eos"
+    stopped = stopped or len(ids) < options.max_new_tokens or ids[-1] in options.stop_token_ids
+    return text, "stop" if stopped else "length"

@@ -1,20 +1,19 @@
 """A trace's nodes read as tokens: what each says, what became of it, and where two searches part."""
 
-import functools
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from decodelab.engine.detokenizer import BROKEN, Cursor, added
 from decodelab.engine.strategy import KEEP
 
 if TYPE_CHECKING:
     from decodelab.engine.trace import Trace
 
 PROMPT = -1  # as a parent
-_CHARACTER = 4  # tokens, at most
 
 
 @dataclass(eq=False, slots=True)
@@ -109,20 +108,25 @@ def parting(first: Tokens, second: Tokens) -> Parting:
     )
 
 
-def texts(tokenizer: Any, prompt: Sequence[int], parents: Sequence[int], ids: Sequence[int]) -> list[str]:
-    """What each node adds to its path's text. A character of several tokens goes to the one that completes it."""
+def texts(start: Cursor, parents: Sequence[int], ids: Sequence[int]) -> list[str]:
+    """What each node adds to its path's text. A character of several tokens goes to the one that completes it.
 
-    @functools.cache
-    def decode(*ids: int) -> str:  # after the prompt's end, since a token alone can lose its leading space
-        whole = [*prompt[-_CHARACTER:], *ids]
-        return tokenizer.decode(whole, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    found, unfinished = [], {PROMPT: tuple[int, ...]()}
+    A token that the text skips is spelt out.
+    """
+    detokenizer, found = start.detokenizer, []
+    places = {PROMPT: (start, "")}  # each cursor, and what it holds back although nodes have shown it
     for node, (parent, id) in enumerate(zip(parents, ids, strict=True)):
-        piece = unfinished[parent] + (() if id == KEEP else (id,))
-        text = decode(*piece)[len(decode()) :]
-        waits = text.endswith("\ufffd") and len(piece) < 2 * _CHARACTER
-        unfinished[node] = piece if waits else ()
-        said = decode(*unfinished[parent])[len(decode()) :].rstrip("\ufffd")
-        found.append((text.rstrip("\ufffd") if waits else text)[len(said) :])
+        cursor, shown = places[parent]
+        if id == KEEP or not detokenizer.shows(id):
+            text = "" if id == KEEP else detokenizer.spelt.decode([id])
+        else:
+            cursor, settled = cursor.advance([id])
+            if settled or not detokenizer.is_open(id):
+                text, shown = added(shown, settled), ""
+            elif (held := cursor.rest()).endswith(BROKEN):
+                text = ""
+            else:
+                text, shown = added(shown, held), held
+        places[node] = cursor, shown
+        found.append(text)
     return found

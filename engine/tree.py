@@ -13,7 +13,7 @@ from decodelab.engine.job import Job
 from decodelab.engine.result import Output
 from decodelab.engine.strategy import KEEP
 from decodelab.engine.table import Fate
-from decodelab.engine.text import Reader
+from decodelab.engine.text import finished, reader_of
 from decodelab.engine.trace import Trace
 
 _FATE_NAMES = np.array(["kept", "parked", "finished"])
@@ -59,7 +59,7 @@ class Tree:
         ends = np.flatnonzero((nodes.step == len(self.steps) - 1) & (nodes.fate <= Fate.PARKED))
         return [nodes.token[_path(nodes, end)].tolist() for end in ends[np.argsort(nodes.fate[ends], kind="stable")]]
 
-    def outputs(self, job: Job, reader: Reader) -> list[Output]:
+    def outputs(self, job: Job) -> list[Output]:
         nodes = self._nodes
         fields = {name: np.concatenate([step.details[name] for step in self.steps]) for name in self.steps[0].details}
         for late, _, values in self._late:
@@ -69,7 +69,7 @@ class Tree:
         def output(index: int, end: int, column: int) -> Output:
             path = _path(nodes, end)
             ids, logprobs = nodes.token[path].tolist(), nodes.logprob[path].tolist()
-            text, reason = reader.finish(ids)
+            text, reason = finished(job, ids)
             return Output(
                 id=f"{index}_{job.id}",
                 index=index,
@@ -97,7 +97,7 @@ class Tree:
         step, parent, token = nodes.step[shown], renumbered[nodes.parent[shown]], nodes.token[shown]
         logprob = np.where(token == KEEP, 0, nodes.logprob[shown])
         logprob[(parent >= 0) & (step[parent] == len(self.steps) - 1)] = np.nan  # it would have come a step later
-        spelt = job.tokenizer is not None
+        reader = reader_of(job)
         return Trace(
             step=step,
             parent=parent,
@@ -107,7 +107,7 @@ class Tree:
             notes=notes,
             paths=[] if job.error else [renumbered[_path(nodes, end)] for _, end, _ in self._ends(job)],
             logprob=logprob,
-            text=trace_tokens.texts(job.tokenizer, job.prompt, parent.tolist(), token.tolist()) if spelt else None,
+            text=trace_tokens.texts(reader.start, parent.tolist(), token.tolist()) if reader else None,
             strategy=type(job.strategy).__name__,
         )
 
@@ -117,8 +117,8 @@ class Tree:
     def _ends(self, job: Job) -> list[tuple[int, int, int]]:
         """Each output's index, its last node, and which branch of its step that was."""
         nodes = self._nodes
-        finished = np.flatnonzero(nodes.fate == Fate.FINISHED)
-        best = finished[np.argsort(-nodes.score[finished], kind="stable")[: job.bounds.outputs]]
+        ended = np.flatnonzero(nodes.fate == Fate.FINISHED)
+        best = ended[np.argsort(-nodes.score[ended], kind="stable")[: job.bounds.outputs]]
         branch = best - nodes.step.searchsorted(nodes.step[best])
         indices = branch if job.bounds.lanes else np.arange(len(best))
         return sorted(zip(indices.tolist(), best.tolist(), branch.tolist(), strict=True))

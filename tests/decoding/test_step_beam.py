@@ -59,7 +59,7 @@ def test_the_scorer_gets_whole_lines_of_several_requests_with_their_records():
     calls, model = [], shared()
     requests = [Request([token], record={"token": token}) for token in (3, 4, 5)]
     strategy = StepBeam(lambda candidates: calls.append(candidates) or scorer(candidates), 2, 2, max_line_tokens=2)
-    Engine(model, letter_tokenizer()).generate(requests, strategy, max_new_tokens=4, seed=0)
+    Engine(model, letter_tokenizer()).generate(requests, strategy, max_new_tokens=4, seed=0, ignore_eos=True)
     assert [{one.record["token"] for one in call} for call in calls] == [{3, 4, 5}] * 2
     for call, length in zip(calls, (2, 4), strict=True):
         for one in call:

@@ -99,12 +99,12 @@ def sentencepiece(*pieces):
 @pytest.mark.parametrize(
     ("pieces", "stop", "text", "reason"),
     [
-        ("▁b <0xF0> <0x9F> <0x98> <0x80> ▁b", None, "b😀 b", "length"),
-        ("▁b <0x0A> <0xF0> <0x9F>", None, "b" + "\ufffd" * 3, "length"),
-        ("▁b <s> user ▁b", "<s>user", "b", "stop"),
-        ("▁b ST <s> OP ▁b", "STOP", "bSTOP b", "length"),
+        ("▁b <0xF0> <0x9F> <0x98> <0x80> ▁b", None, " b😀 b", "length"),
+        ("▁b <0x0A> <0xF0> <0x9F>", None, " b" + "\ufffd" * 3, "length"),
+        ("▁b <s> user ▁b", "<s>user", " b", "stop"),
+        ("▁b ST <s> OP ▁b", "STOP", " bSTOP b", "length"),
         ("▁STOP ▁b", " STOP", "", "stop"),
-        ("▁b ▁b", "ab", "b b", "length"),
+        ("▁b ▁b", "ab", " b b", "length"),
     ],
 )
 def test_text_agrees_with_the_stream_and_the_matcher_around_bytes_spaces_and_special_tokens(pieces, stop, text, reason):

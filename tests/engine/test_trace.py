@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from decodelab import KEEP, BeamHF, BeamLegacy, Engine, Greedy, Sampling, Speculative, Trace
 from decodelab.engine import trace_tokens
+from decodelab.engine.detokenizer import Detokenizer
 from tests.models import DEVICE, blurred, byte_tokenizer, scripted_model, shared, table_model
 from tests.strategies import BestFirst, VerifyTree
 
@@ -150,7 +151,7 @@ def test_a_paths_texts_join_to_its_output_with_whole_characters_and_leading_spac
     core = Tokenizer(WordLevel({"▁a": 0, "▁cat": 1, "s": 2}, "s"))
     core.decoder = decoders.Metaspace()
     words = PreTrainedTokenizerFast(tokenizer_object=core)
-    assert trace_tokens.texts(words, [0], [-1, 0, 1], [1, KEEP, 2]) == [" cat", "", "s"]
+    assert trace_tokens.texts(Detokenizer(words, True).after([0]), [-1, 0, 1], [1, KEEP, 2]) == [" cat", "", "s"]
 
 
 def test_without_tracing_nothing_of_it_runs_and_a_trace_is_plain_data(monkeypatch):
