@@ -163,7 +163,8 @@ class Speculative(Strategy):
 
         hit, sibling = ((children == choice[..., None]) & (choice != NO_TOKEN)[..., None]).max(2)
         # A right guess that nothing may follow ends the walk, so the next step meets its fault as plain decoding would.
-        node, score, accepted, stopped = self._walk(rows, row, live & found, choice, hit, sibling)
+        sound = found & ~rows.logprob(row, torch.zeros_like(row)).isnan()
+        node, score, accepted, stopped = self._walk(rows, row, live & sound, choice, hit, sibling)
         last, token, drafted = (values.gather(1, node) for values in (row, choice, hit))
         if trial is not None:
             token = token.where(drafted, trial.replacement(node))

@@ -7,14 +7,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from decodelab.engine.families import unsupported
 from decodelab.kernels.attention import Index
 from decodelab.kernels.backend import TORCH, Backend
 from decodelab.kernels.layout import Layout
 
-IMPLEMENTATION = "decodelab"
+IMPLEMENTATION = "decodelab"  # it has no mask function, so a model makes no masks
+PROBING = "decodelab_probe"
 SOURCE: Literal["source"] = "source"
 Window = int | Literal["source"] | None
 """Which pool: a sliding window's size, None for full attention, or SOURCE for an encoder's output."""
@@ -22,6 +23,7 @@ Window = int | Literal["source"] | None
 # What the engine serves in another way, or what cannot change the result.
 _KNOWN = {"dropout", "position_bias", "indices", "position_ids", "cache_position", "use_cache", "return_dict"}
 _KNOWN |= {"output_attentions", "output_hidden_states", "output_router_logits"}
+_KNOWN |= {"sliding_window"}  # only flash attention reads it; the mask decides
 
 
 class Shape(NamedTuple):
@@ -105,9 +107,10 @@ class Context:
         view, sparse = self._views[pool], {}
         entries = view.entries[layer]
         if kv is not None:
-            self._backend.store(q, *kv, rotary, entries, view.layout.slot)
+            self._backend.store(q, *kv, rotary, entries, view.layout.slot, view.layout.guesses)
         if index is not None:
-            sparse["index"] = index._replace(keys=view.index_keys[layer].index_copy_(0, view.layout.slot, index.keys))
+            keys = index.keys.nan_to_num(0, 0, 0) if view.layout.guesses else index.keys
+            sparse["index"] = index._replace(keys=view.index_keys[layer].index_copy_(0, view.layout.slot, keys))
         if self._only_writes and not self._places:
             raise Written
         return self._attend[pool](q, entries[0], entries[1], scale, softcap, sinks, **sparse)
@@ -121,20 +124,21 @@ def _paged_attention(
     attention_mask: Tensor | None,
     *,
     scaling: float,
-    paged: Context | Probe | Trial,
-    sliding_window: int | None = None,
+    paged: Context | Probe | Trial | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Inputs are [1, heads, tokens, dim], already rotated; the output is [1, tokens, heads, the values' dim]."""
+    if paged is None:
+        raise unsupported(f"{type(module).__name__} is called without the **kwargs that carry the paged attention")
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     cross = getattr(module, "is_decoder", False) and not module.is_causal
     index = module.indexer.take() if "indexer" in module._modules else None
     if isinstance(paged, Probe):
         if unknown := sorted(name for name, given in others.items() if given is not None and name not in _KNOWN):
             raise unsupported(f"{type(module).__name__} gives its attention the unknown argument {unknown[0]!r}")
-        paged.note(q, k, SOURCE if cross else sliding_window, index)
+        paged.note(q, k, SOURCE if cross else None if index else _window(module, attention_mask), index)
         return q.new_zeros(1, *q.shape[:2], v.shape[2]), None
     if (size := v.shape[2]) < k.shape[2]:
         v = pad(v, (0, k.shape[2] - size))
@@ -143,4 +147,23 @@ def _paged_attention(
     return attended[None, ..., :size], None
 
 
+def _probing_mask(
+    *, dtype: torch.dtype, device: torch.device, local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> Tensor:
+    """The mask of the probe's one token, marked with its window. `use_vmap` means that the model added a rule."""
+    mask: Any = torch.zeros((1, 1, 1, 1), dtype=dtype, device=device)
+    if not use_vmap:
+        mask.window = local_size
+    return mask
+
+
+def _window(module: Any, mask: Any) -> int | None:
+    """Some models have their window in the mask alone."""
+    if not hasattr(mask, "window") or mask.any():
+        raise unsupported(f"{type(module).__name__} gives its attention a mask that is not plainly causal or sliding")
+    return mask.window
+
+
 AttentionInterface.register(IMPLEMENTATION, _paged_attention)
+AttentionInterface.register(PROBING, _paged_attention)
+AttentionMaskInterface.register(PROBING, _probing_mask)

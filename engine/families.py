@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+from decodelab.engine import wrappers
+
 ENCODER_DECODERS = ("bart", "marian", "t5")
 DECODERS = (
     "deepseek_v32",
@@ -47,13 +49,14 @@ def check_paged(config: Any) -> None:
 
 def unwrapped(model: Any) -> Any:
     """The transformers model in `model`. PEFT puts LoRA's layers inside it, so its wrapper adds nothing."""
+    model = wrappers.inner(model)
     if not isinstance(model, PreTrainedModel) and hasattr(model, "peft_config"):
         for config in model.peft_config.values():
             if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
                 raise ValueError(
                     f"unsupported model: of PEFT's adapters only plain LoRA runs, not {type(config).__name__}"
                 )
-        model = model.get_base_model()
+        model = wrappers.inner(model.get_base_model())
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"unsupported model: expected a transformers model, not {model.__class__.__name__}")
     return model
@@ -63,8 +66,13 @@ def check_runnable(model: Any) -> None:
     if not model.can_generate():
         raise ValueError(f"unsupported model: {model.__class__.__name__} has no language-model head")
     devices = sorted({str(parameter.device) for parameter in model.parameters()})
-    if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"unsupported model: its weights must be on the CPU or one GPU, not {', '.join(devices)}")
+    offloaded = any(map(wrappers.is_offloaded, model.modules()))
+    if offloaded or len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"unsupported model: its weights must be on the CPU or one GPU, not "
+            f'{"offloaded" if offloaded else ", ".join(devices)}. Load it whole, with device_map="cuda" or '
+            'device_map="cpu", and in bfloat16 if it does not fit otherwise'
+        )
     if model.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"unsupported model: its dtype must be float32, bfloat16 or float16, not {model.dtype}")
 
@@ -91,7 +99,7 @@ def context(config: Any, paged: bool) -> Limit:
     if kind in ("longrope", "dynamic") and paged:
         note = f", past which its {kind} rotary embedding depends on the length. {_REMEDY}"
         return Limit(rope["original_max_position_embeddings"] if kind == "longrope" else stated, note)
-    if kind in ("yarn", "dynamic"):
+    if kind in ("yarn", "dynamic", "linear"):
         return Limit(max(stated, int((original or stated) * (rope["factor"] or 1))))
     return Limit(stated)
 

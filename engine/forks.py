@@ -110,6 +110,7 @@ def _fused(
         (seats.rows, seats.first_node, rows.max_new_tokens, seats.finished),
         list(zip(spaces, offers, strict=True)),
         rows._bounds.shrinks,
+        rows._bounds._guesses,
         rows._bounds.chain,
     )
     return order, _record(branches, *fields)
@@ -174,7 +175,7 @@ def _in_torch(
     live_rows, parked_rows, just_finished = (fate[..., None] == fates).sum(1).unbind(1)
     finished = seats.finished[seats.rows[:, 0]] = rows.finished + just_finished
     too_many = (live_rows + finished if bounds.shrinks else live_rows) > bounds.rows
-    unsound = (rows.live[:, : bounds.rows] & ~logits.normaliser.isfinite()).any(1)
+    unsound = _unsound(rows, branches)
     too_many |= parked_rows > bounds.parked
     return order, _record(
         branches,
@@ -183,6 +184,17 @@ def _in_torch(
         torch.stack([parent_node, token, fate], 2),
         torch.stack([branches.score, logits.logprob(parent, token)], 2),
     )
+
+
+def _unsound(rows: Rows, branches: Branches) -> Tensor:
+    """[requests]: whether a row that counts has no distribution. A guess counts only once a branch builds on it."""
+    scored = rows._bounds.rows
+    broken = rows.live[:, :scored] & ~rows._logits.normaliser.isfinite()
+    if not rows._bounds._guesses:
+        return broken.any(1)
+    place = branches.parent.clamp(0, scored - 1)
+    built_on = take(broken, place) & (place == branches.parent) & ~branches.score.isneginf()
+    return (broken & rows._settled[:, :scored]).any(1) | built_on.any(1)
 
 
 def _record(branches: Branches, counts: Tensor, faults: Tensor, links: Tensor, values: Tensor) -> Record:

@@ -35,6 +35,7 @@ class Forward:
             by_tile = {name: pad_lines(array, power_of_two(len(by_tile["tiles"]))) for name, array in by_tile.items()}
 
         hidden = workspace.hidden if any(job.bounds.reads_hidden for job in jobs) else None
+        guesses = any(job.bounds._guesses for job in jobs)
 
         def forward(plan: Tensors) -> Tensor:
             # Only the device knows which of these rows are still live.
@@ -42,9 +43,9 @@ class Forward:
             paths = table.tokens[rows], table.slots[rows], table.length[rows], table.fate[rows] == Fate.LIVE
             states = None if hidden is None else hidden[: len(rows)]
             out = workspace.logits[: len(rows)] if static else None
-            logits = runner.score(plan, Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out))
+            logits = runner.score(plan, Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses))
             return logits if out is None or out.data_ptr() == logits.data_ptr() else out.copy_(logits)
 
-        key = (tile_size, self._span, hidden is None) if static and model.stock else None
+        key = (tile_size, self._span, hidden is None, guesses) if static and model.stock else None
         logits = workspace.graphs.run(model.name, key, forward, by_row | by_tile)
         return Scored(workspace.logits if static else logits, hidden)

@@ -1,14 +1,12 @@
 """Replacements, in the engine's copy of a model, for the modules that surround the matmuls.
 
 A module is replaced if its forward method is, instruction for instruction, that of a Llama, Mistral or Qwen, and if the
-replacement reproduces a trial run of its class. The trial alone would miss a rule that acts only at large values or
-late positions, and the code alone a difference in what it calls, such as another rotary embedding.
+replacement reproduces a trial run of it. The trial alone would miss a rule that acts only at large values or late
+positions, and the code alone a difference in what it calls, such as another rotary embedding.
 """
 
-import functools
 import inspect
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -19,81 +17,77 @@ from transformers.pytorch_utils import Conv1D
 
 from decodelab.engine.attention import Context
 from decodelab.kernels.backend import Backend
+from decodelab.kernels.linear import Linear, Packed
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-_JOINED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 
 
 class Kit(NamedTuple):
     """What the replacements compute with."""
 
     backend: Backend
-    packed: dict[int, Tensor] | None  # see `linear`
+    packed: Packed | None
 
 
 def fuse(module: nn.Module, kit: Kit, trial: Callable[[], object]) -> None:
-    """Replace parts of `module`, which must all be stock classes and free of hooks. `trial` runs it on a few tokens.
+    """Replace parts of `module`, which must have no custom code. `trial` runs it on a few tokens.
 
     A projection with an adapter is left as it is, and so is the module around it.
     """
-    uses = Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
-    plain = {part for part in module.modules() if _replacement(part) and _is_plain(part, uses)}
-    calls: dict[type, tuple[nn.Module, Any, Any, Any]] = {}
+    known = _replacements()
+    by_class = {kind: known.get(_code(kind)) for kind in {type(part) for part in module.modules()}}
+    candidates = {part: ours for part in module.modules() if (ours := by_class[type(part)])}
+    calls: dict[nn.Module, tuple[tuple, dict, Any]] = {}
 
     def note(part: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
-        calls.setdefault(type(part), (part, args, kwargs, output))
+        calls[part] = args, kwargs, output
 
-    if plain:
+    if candidates:
         with ExitStack() as hooks:
-            for part in plain:
+            for part in candidates:
                 hooks.enter_context(part.register_forward_hook(note, with_kwargs=True))
             trial()
-    sound = {kind for kind, call in calls.items() if _reproduces(Kit(kit.backend, None), *call)}
-    _replace(module, kit, {part for part in plain if type(part) in sound})
+
+    chosen: dict[nn.Module, Any] = {}
+    for part, call in calls.items():  # a module's call ends after those of its children
+        plain = all(type(one) is nn.Linear or "SiLU" in type(one).__name__ or one in chosen for one in part.children())
+        if plain and _reproduces(candidates[part](part, Kit(kit.backend, None)), part, *call):
+            chosen[part] = candidates[part]
+    _replace(module, kit, chosen)
 
 
-def _replace(module: nn.Module, kit: Kit, chosen: set[nn.Module]) -> None:
+def _replace(module: nn.Module, kit: Kit, chosen: dict[nn.Module, Any]) -> None:
     for name, child in list(module.named_children()):
         if type(child) in (nn.Linear, Conv1D):
-            setattr(module, name, Projections(kit, child))
+            setattr(module, name, Projection(child, kit))
         elif child in chosen:
-            setattr(module, name, _replacement(child)(child, kit))
+            setattr(module, name, chosen[child](child, kit))
         elif not type(child).__module__.startswith("peft."):
             _replace(child, kit, chosen)
 
 
-def _replacement(module: Any) -> Any:
-    return _replacements().get(_code(module.__class__))
-
-
-@functools.cache
 def _code(kind: Any) -> tuple[object, ...]:
     code = inspect.unwrap(kind.forward).__code__
     return code.co_code, code.co_names, tuple(value for value in code.co_consts if value != kind.forward.__doc__)
 
 
-@functools.cache
 def _replacements() -> dict[tuple[object, ...], Any]:
-    roles = {"RMSNorm": Norm, "MLP": _GatedMLP, "Attention": _Attention, "DecoderLayer": _Layer}
-    files = {name: import_module("transformers.models.{0}.modeling_{0}".format(name.lower())) for name in _FAMILIES}
-    return {_code(getattr(file, name + role)): ours for name, file in files.items() for role, ours in roles.items()}
+    """Made anew each time, since any of these classes may have been given another forward method."""
+    roles, found = {"RMSNorm": Norm, "MLP": _GatedMLP, "Attention": _Attention, "DecoderLayer": _Layer}, {}
+    for family in _FAMILIES:
+        file = import_module("transformers.models.{0}.modeling_{0}".format(family.lower()))
+        for role, ours in roles.items():
+            kind = getattr(file, family + role)
+            code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+            if code and (code.co_filename, code.co_qualname) == (file.__file__, f"{family}{role}.forward"):
+                found[_code(kind)] = ours
+    return found
 
 
-def _is_plain(module: nn.Module, uses: Counter[int]) -> bool:
-    """Whether all in it is a linear layer, a SiLU, or has a replacement; and whether its projections can be joined."""
-    for part in module.modules():
-        if not (type(part) is nn.Linear or "SiLU" in type(part).__name__ or _replacement(part)):
-            return False
-        joined = [layer for name, layer in part.named_children() if name in _JOINED]
-        if len({getattr(layer, "bias", None) is None for layer in joined}) > 1:
-            return False
-    return all(uses[id(weight)] == 1 for weight in module.parameters())
-
-
-def _reproduces(kit: Kit, part: nn.Module, args: tuple, kwargs: dict, output: Any) -> bool:
+def _reproduces(replacement: nn.Module, part: nn.Module, args: tuple, kwargs: dict, output: Any) -> bool:
     own = [value.clone() if isinstance(value, Tensor) else value for value in args]
     with torch.inference_mode():
-        ours = _replacement(part)(part, kit)(*own, **kwargs)
+        ours = replacement(*own, **kwargs)
     ours, theirs = (value[0] if isinstance(value, tuple) else value for value in (ours, output))
     return agree(ours, theirs, next(part.parameters()).dtype)
 
@@ -103,49 +97,28 @@ def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
     return bool((ours.float() - theirs.float()).norm() <= max(1e-4, 8 * torch.finfo(dtype).eps) * theirs.float().norm())
 
 
-def _joined(parameters: Sequence[Tensor]) -> Tensor:
-    """The parameters end to end, as one tensor that they are views of.
-
-    Their owner sees the same values and trains them as before; they are held once, and an edit shows in both.
-    """
-    first = parameters[0]
-    if len(parameters) == 1:
-        return first.detach()
-    sizes = [len(parameter) for parameter in parameters]
-    storage, offset = first.untyped_storage().data_ptr(), first.storage_offset()
-    for parameter in parameters:
-        here = parameter.untyped_storage().data_ptr(), parameter.storage_offset()
-        if here != (storage, offset) or not parameter.is_contiguous():
-            break
-        offset += parameter.numel()
-    else:
-        return first.detach().as_strided((sum(sizes), *first.shape[1:]), first.stride())
-    with torch.inference_mode(first.is_inference()), torch.no_grad():
-        whole = torch.cat(list(parameters))
-        for parameter, view in zip(parameters, whole.split(sizes), strict=True):
-            parameter.data = view
-    if whole.is_cuda:
-        torch.cuda.empty_cache()  # or the allocator keeps the old copies, each too small for the next join
-    return whole
+def _linear(layer: Any) -> Linear:
+    """Views of the layer's own tensors. GPT-2's Conv1D stores its weight the other way round."""
+    weight = layer.weight.detach()
+    return Linear(
+        weight.T if isinstance(layer, Conv1D) else weight, None if layer.bias is None else layer.bias.detach()
+    )
 
 
-class Projections(nn.Module):
-    """One or more linear layers of one input, as one matmul."""
+class Projection(nn.Module):
+    """A linear layer."""
 
-    def __init__(self, kit: Kit, *layers: Any) -> None:
+    def __init__(self, layer: Any, kit: Kit) -> None:
         super().__init__()
-        self.sizes, self.kit = [len(layer.weight) for layer in layers], kit
+        self.kit, self._layer = kit, _linear(layer)
+        self.weight = self._layer.weight  # some models read its dtype
         self.out: Tensor | None = None  # where `forward` writes, if anywhere
-        self.weight = _joined([layer.weight for layer in layers])
-        if isinstance(layers[0], Conv1D):  # GPT-2's linear layer, stored the other way round
-            self.weight = self.weight.T
-        self.bias = None if layers[0].bias is None else _joined([layer.bias for layer in layers])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.project(x.flatten(0, -2), out=self.out).unflatten(0, x.shape[:-1])
 
-    def project(self, x: Tensor, gated: bool = False, out: Tensor | None = None, add: bool = False) -> Tensor:
-        return self.kit.backend.project(x, self.weight, self.bias, self.kit.packed, gated, out, add)
+    def project(self, x: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+        return self.kit.backend.project(x, self._layer, self.kit.packed, out, add)
 
 
 class Norm(nn.Module):
@@ -160,19 +133,20 @@ class Norm(nn.Module):
 class _GatedMLP(nn.Module):
     def __init__(self, mlp: Any, kit: Kit) -> None:
         super().__init__()
-        self._gate_up, self._down = Projections(kit, mlp.gate_proj, mlp.up_proj), Projections(kit, mlp.down_proj)
+        self._kit, self._gate, self._up = kit, _linear(mlp.gate_proj), _linear(mlp.up_proj)
+        self._down = Projection(mlp.down_proj, kit)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """With a `residual` [rows, hidden], the result is added to that, in place."""
-        gated = self._gate_up.project(x.flatten(0, -2), gated=True)
+        gated = self._kit.backend.project_gated(x.flatten(0, -2), self._gate, self._up, self._kit.packed)
         return self._down.project(gated, out=residual, add=residual is not None).view(x.shape)
 
 
 class _Attention(nn.Module):
     def __init__(self, attention: Any, kit: Kit) -> None:
         super().__init__()
-        self._qkv = Projections(kit, attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out = Projections(kit, attention.o_proj)
+        self._kit, self._out = kit, Projection(attention.o_proj, kit)
+        self._qkv = _linear(attention.q_proj), _linear(attention.k_proj), _linear(attention.v_proj)
         self._norms = [Norm(getattr(attention, name), kit) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
         self._dim, self._scale = attention.head_dim, attention.scaling
 
@@ -185,8 +159,8 @@ class _Attention(nn.Module):
         **_: Any,
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [1, tokens, hidden], and the rotary cosine and sine are [1, tokens, dim]."""
-        heads = self._qkv.project(hidden_states[0]).unflatten(1, (-1, self._dim))
-        q, k, v = heads.split([size // self._dim for size in self._qkv.sizes], 1)
+        projected = self._kit.backend.project_qkv(hidden_states[0], *self._qkv, self._kit.packed)
+        q, k, v = (heads.view(len(heads), -1, self._dim) for heads in projected)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
         cos, sin = position_embeddings

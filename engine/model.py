@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import families, signature
-from decodelab.engine.attention import IMPLEMENTATION, SOURCE, Context, Probe, Shape, Trial, View, Written
-from decodelab.engine.fusion import Kit, Projections, fuse
+from decodelab.engine.attention import IMPLEMENTATION, PROBING, SOURCE, Context, Probe, Shape, Trial, View, Written
+from decodelab.engine.fusion import Kit, Projection, fuse
 from decodelab.engine.hidden import decoder_layers, tapped
 from decodelab.engine.indexer import replace_indexers
+from decodelab.engine.patches import Code
 from decodelab.engine.seq2seq import Seq2Seq
-from decodelab.engine.twin import twin
+from decodelab.engine.twin import at_rest, in_place, twin
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
-from decodelab.kernels.linear import packs
+from decodelab.kernels.linear import Packed, packs
 
 _PACKED_BYTES = 2**32  # a larger model is not held twice, even on a CPU
 
@@ -41,6 +42,13 @@ class Model:
         self.backend: Backend = backend.TORCH
         self.shapes: list[Shape] = []  # of its pools
         self.stock = False  # whether its structure tells all that its behaviour depends on
+        with at_rest():
+            self._code = Code(model)
+        if self._code.cache_patches:
+            raise ValueError(
+                f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine never uses that cache. "
+                "Patch the layers that compute the keys and values instead"
+            )
         self._plain = twin(model)
         self._remembers = families.rope_settings(model.config.get_text_config()).get("rope_type") == "dynamic"
 
@@ -52,35 +60,43 @@ class Model:
         inputs = {name: ids[None] for name, ids in given.items()}
         mask = torch.ones_like(inputs["input_ids"])
         with tapped(module, hidden):
-            return module(**inputs, **last, attention_mask=mask, use_cache=False, return_dict=True).logits[0, -1]
+            forward = _caller(module, self._code)
+            return forward(**inputs, **last, attention_mask=mask, use_cache=False, return_dict=True).logits[0, -1]
 
     def empty_hidden(self, tokens: int) -> Tensor:
         shape = tokens, len(decoder_layers(self._plain)) + 1, self._plain.get_output_embeddings().weight.shape[1]
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self._plain.get_output_embeddings()(hidden.to(self.dtype))
+        return _caller(self._plain.get_output_embeddings(), self._code)(hidden.to(self.dtype))
 
     def follows(self, model: Any) -> bool:
         """Whether this is still a true view of `model`."""
         return False
 
 
+def _caller(module: Any, code: Code) -> Any:
+    """What runs the twin `module`."""
+    return functools.partial(in_place, module) if code.patches else module
+
+
 @functools.cache
-def _warn_of_custom_code(name: str) -> None:
+def _warn_of_custom_code(name: str, what: str) -> None:
     logging.getLogger("decodelab").warning(
-        "%s has hooks or custom modules, so it runs without fused layers, CUDA graphs or prefix reuse. They see all "
-        "requests' tokens packed in one row, and must treat every token alike.",
+        "%s has %s, so it runs without fused layers, CUDA graphs or prefix reuse. Such code sees all requests' tokens "
+        "packed in one row, and must treat every token alike.",
         name,
+        what,
     )
 
 
 class _RowModel:
     """A twin of a model that takes one packed row of tokens."""
 
-    def __init__(self, model: Any, hooks: bool, kit: Kit | None) -> None:
-        self._module = twin(model, IMPLEMENTATION, hooks)
-        encoder = twin(model.get_encoder(), None, hooks) if model.config.is_encoder_decoder else None
+    def __init__(self, model: Any, code: Code, kit: Kit | None, probing: bool = False) -> None:
+        self._module = twin(model, PROBING if probing else IMPLEMENTATION, hooks=not probing)
+        self._forward = _caller(self._module, code)
+        encoder = twin(model.get_encoder(), hooks=not probing) if model.config.is_encoder_decoder else None
         replace_indexers(self._module)
         if kit:
             tokens = torch.arange(4, device=model.device).clamp(max=families.vocab_size(model.config) - 1)
@@ -89,7 +105,7 @@ class _RowModel:
             if encoder is not None:
                 fuse(encoder, kit, lambda: None)
         self.head = self._module.get_output_embeddings()
-        self.seq2seq = None if encoder is None else Seq2Seq(self._module, encoder)
+        self.seq2seq = None if encoder is None else Seq2Seq(self._module, _caller(encoder, code))
 
     def __call__(
         self, tokens: Tensor, positions: Tensor, keep: Tensor | None, context: Context | Probe, hidden: Tensor | None
@@ -100,7 +116,7 @@ class _RowModel:
         else:
             given = self.seq2seq.arguments(tokens, positions)
         with tapped(self._module, hidden):
-            logits = self._module(**given, use_cache=False, return_dict=True, paged=context).logits[0]
+            logits = self._forward(**given, use_cache=False, return_dict=True, paged=context).logits[0]
         return logits if keep is None or self.seq2seq is None else logits[keep]
 
 
@@ -108,27 +124,29 @@ class PagedModel(Model):
     def __init__(self, model: Any) -> None:
         families.check_paged(model.config)
         super().__init__(model, paged=True)
+        if self._code.attention_patches:
+            raise families.unsupported(
+                f"{self._code.attention_patches[0]} is not transformers' own, and paged attention would take its place"
+            )
         self.shapes, self._places = self._probe(model)
         if not any(shape.index_dim for shape in self.shapes):
             self.backend = backend.choose(self.device)
-        self.stock = signature.structure(model) is not None
-        if not self.stock:
-            _warn_of_custom_code(self.name)
+        if custom := signature.custom_code(model, self._code):
+            _warn_of_custom_code(self.name, custom)
+        self.stock = not custom
         small = sum(weight.nbytes for weight in model.parameters()) <= min(
             _PACKED_BYTES, psutil.virtual_memory().total / 4
         )
-        self.packed_weights: dict[int, Tensor] | None = (
+        self.packed_weights: Packed | None = (
             {} if self.stock and small and any(map(packs, model.parameters())) else None
         )
-        self._row_model = _RowModel(
-            model, hooks=True, kit=Kit(self.backend, self.packed_weights) if self.stock else None
-        )
+        self._row_model = _RowModel(model, self._code, Kit(self.backend, self.packed_weights) if self.stock else None)
         self.seq2seq = self._row_model.seq2seq
-        self._structure = signature.structure(model)  # merged weights have moved
+        self._structure = signature.structure(model, self._code) if self.stock else None
         self.fingerprint = signature.Fingerprint(model, self.backend)
 
     def follows(self, model: Any) -> bool:
-        return self.stock and self._structure == signature.structure(model)
+        return self.stock and self._code.unchanged() and self._structure == signature.structure(model, self._code)
 
     def tile_size(self, rows: int, prefill: bool) -> int:
         return min(self.backend.tile_size(rows, s.heads // s.kv_heads, s.dim, self.dtype, prefill) for s in self.shapes)
@@ -148,7 +166,7 @@ class PagedModel(Model):
         """
         if self.seq2seq is not None and (bias := self.seq2seq.bias()) is not None:
             views = [views[0]._replace(layout=replace(views[0].layout, bias=bias)), *views[1:]]
-        if isinstance(head := self._row_model.head, Projections):
+        if isinstance(head := self._row_model.head, Projection):
             head.out = out
         context = Context(self.backend, views, self._places, self.stock and keep is not None and not len(keep))
         try:
@@ -159,13 +177,13 @@ class PagedModel(Model):
     def _probe(self, model: Any) -> tuple[list[Shape], list[tuple[int, int]]]:
         probe, token = Probe(), torch.zeros(1, dtype=torch.int64, device=self.device)
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
-            _RowModel(model, hooks=False, kit=None)(token, token, token[:0], probe, None)
+            _RowModel(model, self._code, None, probing=True)(token, token, token[:0], probe, None)
         config = model.config.get_text_config()
         layers = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
         layers, served = layers or config.num_hidden_layers, sum(call.window != SOURCE for call in probe.calls)
         if served != layers:
+            cause = signature.custom_code(model, self._code) or "an unusual structure"
             raise families.unsupported(
-                f"{served} of {self.name}'s {layers} layers used the paged attention; a patched or wrapped forward "
-                "method keeps it out"
+                f"{self.name} has {cause}, and its {layers} layers called the paged attention {served} times"
             )
         return probe.pools()

@@ -21,13 +21,14 @@ def replay(job: Job, table: RowTable, chunk_size: int) -> None:
         # A row's last token may have had no slot: if it is parked, or a companion has not seen it.
         extent = ((before[:, own.start] != 0) * np.arange(1, before.shape[2] + 1)).max(1)
         tokens[:, 0] = job.input_of(runner)[1][-1]
-        _refill(runner, claim, tokens.clip(max=runner.model.vocab - 1), extent, slots[:, own], chunk_size)
+        known = tokens.clip(max=runner.model.vocab - 1)
+        _refill(runner, claim, known, extent, slots[:, own], chunk_size, job.bounds._guesses)
     table.slots[index] = torch.from_numpy(slots).to(index.device)
     job.tail_slots = [int(np.count_nonzero(np.unique(slots[:, pool]))) for pool in range(len(job.tails))]
 
 
 def _refill(
-    runner: Runner, claim: Claim, tokens: np.ndarray, extent: np.ndarray, slots: np.ndarray, budget: int
+    runner: Runner, claim: Claim, tokens: np.ndarray, extent: np.ndarray, slots: np.ndarray, budget: int, guesses: bool
 ) -> None:
     """Compute the first `extent` [rows] of each path, each distinct node once, and note them in `slots`."""
     size, place = claim.cache.block_size, np.arange(slots.shape[2])
@@ -57,7 +58,7 @@ def _refill(
         plan = upload(arrays, runner.model.device)
         zeros = torch.zeros_like(plan["length"])
         batch = Batch(plan["tokens"], plan["slots"], plan["length"], zeros == 0, zeros, plan["tiles"], tile_size)
-        runner.score(plan, batch, keep=zeros[:0])
+        runner.score(plan, batch._replace(guesses=guesses), keep=zeros[:0])
         for pool, lease in enumerate(claim.tails):
             if lease.pool.window:
                 slots[:, pool] *= place >= np.minimum(extent, stop)[:, None] - lease.pool.window

@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     tile_size: int
     hidden: Tensor | None = None  # [rows, layers + 1, hidden]: where to leave the hidden states
     logits: Tensor | None = None  # [rows, vocab]: where the logits may be left
+    guesses: bool = False  # as in `Layout`
 
 
 class Runner:
@@ -115,10 +116,8 @@ class PagedRunner(Runner):
         live = batch.live
         length, shared = batch.length * live, plan["shared"][batch.request] * live
         tails, own = batch.slots * live[:, None, None], length + live
-        tables = [
-            {"slot": path.gather(1, length[:, None])[:, 0], "shared": shared, "tails": path, "tail_length": own}
-            for path in tails.unbind(1)
-        ]
+        common = {"shared": shared, "tail_length": own, "guesses": batch.guesses}
+        tables = [{"slot": path.gather(1, length[:, None])[:, 0], "tails": path, **common} for path in tails.unbind(1)]
         views = self.views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
         return self.model(
             batch.tokens.gather(1, length[:, None])[:, 0], shared + length, views, keep, batch.hidden, batch.logits

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from decodelab.engine import wrappers
+from decodelab.engine.patches import Code
 from decodelab.kernels.backend import Backend
 
 _STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.")
@@ -16,31 +18,56 @@ _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "sca
 _INCIDENTAL = {"transformers_version", "architectures", "dtype", "use_cache", "return_dict"}
 
 
-def structure(model: Any) -> list[object] | None:
-    """All that the copy and its graphs depend on: the config, the modules' settings, and their tensors' places.
-
-    None stands for a model with hooks or with classes of the user's own, whose behaviour may hang on any Python state.
-    """
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-        return None
+def structure(model: Any, code: Code) -> list[object]:
+    """All that the copy and its graphs depend on: the config, the modules' settings, and their tensors' places."""
     parts: list[object] = [repr([item for item in vars(model.config).items() if not item[0].startswith("_")])]
-    modules = [model]
-    for module in modules:  # quicker than model.modules(), which names each one
-        state = vars(module)
-        modules += [child for child in state["_modules"].values() if child is not None]
-        if "forward" in state or not module.__class__.__module__.startswith(_STOCK):
-            return None
-        for hook in (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values()):
-            if not str(getattr(hook, "__module__", "")).startswith(_STOCK):
-                return None
+    parts.append(_has_global_hooks())
+    for module, state in _modules(model):
         settings = [value for name, value in state.items() if type(value) in _PLAIN and name != "training"]
-        parts.append((id(module), module.__class__, settings, _adapter_state(module)))
-        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
-            if tensor is not None:
-                if type(tensor) not in (Tensor, nn.Parameter):
-                    return None
-                parts.append((tensor.data_ptr(), tensor.dtype, tensor.shape))
+        functions = [state[name] for name in code.attributes.intersection(state) if callable(state[name])]
+        parts.append((id(module), module.__class__, settings, functions, _has_hooks(state), _adapter_state(module)))
+        parts += [(type(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in _tensors(state)]
     return parts
+
+
+def custom_code(model: Any, code: Code) -> str | None:
+    """What there is in the model whose behaviour may hang on any Python state, and so is not told by its structure."""
+    if code.patches:
+        return f"a patch ({code.patches[0]})"
+    if _has_global_hooks():
+        return "a global forward hook"
+    for module, state in _modules(model):
+        name = module.__class__.__name__
+        if not module.__class__.__module__.startswith(_STOCK):
+            return f"a custom module ({name})"
+        if _has_hooks(state):
+            return f"a forward hook (on a {name})"
+        if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in _tensors(state)):
+            return f"a custom kind of tensor (in a {name})"
+    return None
+
+
+def _modules(model: Any) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+    """Each with its attributes. This is quicker than `model.modules()`, which names each one."""
+    modules = [model]
+    for module in modules:
+        state = wrappers.own_state(module)
+        modules += [wrappers.inner(child) for child in state["_modules"].values() if child is not None]
+        yield module, state
+
+
+def _tensors(state: dict[str, Any]) -> list[Tensor]:
+    return [tensor for tensor in (*state["_parameters"].values(), *state["_buffers"].values()) if tensor is not None]
+
+
+def _has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def _has_hooks(state: dict[str, Any]) -> bool:
+    """transformers' own only record outputs."""
+    hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
+    return bool(hooks) and not all(str(getattr(hook, "__module__", "")).startswith(_STOCK) for hook in hooks)
 
 
 def _adapter_state(module: nn.Module) -> str:

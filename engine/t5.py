@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from decodelab.engine.attention import Context
-from decodelab.engine.fusion import Norm, Projections, agree
+from decodelab.engine.fusion import Norm, Projection, agree
 
 
 def fuse_blocks(decoder: Any, source: Tensor) -> None:
@@ -33,9 +33,9 @@ class _Block(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
         own, cross, mlp = block.layer[0].SelfAttention, block.layer[1].EncDecAttention, block.layer[2].DenseReluDense
-        self._own: list[Projections] = [own.q, own.k, own.v, own.o]
-        self._cross: list[Projections] = [cross.q, cross.o]
-        self._mlp: list[Projections] = [mlp.wi, mlp.wo] if hasattr(mlp, "wi") else [mlp.wi_0, mlp.wi_1, mlp.wo]
+        self._own: list[Projection] = [own.q, own.k, own.v, own.o]
+        self._cross: list[Projection] = [cross.q, cross.o]
+        self._mlp: list[Projection] = [mlp.wi, mlp.wo] if hasattr(mlp, "wi") else [mlp.wi_0, mlp.wi_1, mlp.wo]
         self._activation = torch.relu_ if type(mlp.act) is nn.ReLU else mlp.act.forward
         self._norms = [Norm(part.layer_norm, own.q.kit).forward for part in block.layer]
         self._heads = own.n_heads, own.key_value_proj_dim

@@ -2,9 +2,16 @@
 
 import copy
 import functools
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+
+from decodelab.engine import wrappers
+
+_ORIGINAL = "_decodelab_original"
+_lending = threading.RLock()
 
 
 def twin(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
@@ -22,11 +29,13 @@ def twin(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
         return configs[id(config)]
 
     def copied(module: Any) -> Any:
+        module = wrappers.inner(module)
         result = object.__new__(module.__class__)
         state = vars(result)
-        state.update(vars(module), training=False, _buffers=dict(module._buffers), _parameters=dict(module._parameters))
+        state.update(wrappers.own_state(module), training=False)
+        state.update(_buffers=dict(module._buffers), _parameters=dict(module._parameters))
+        state.setdefault(_ORIGINAL, module)
         state["_modules"] = {name: None if child is None else copied(child) for name, child in module._modules.items()}
-        state.pop("_compiled_call_impl", None)  # bound to the original
         state.update({name: copy.copy(value) for name, value in state.items() if name.startswith("_forward_")})
         for name in ("_forward_hooks", "_forward_pre_hooks"):
             state[name] = OrderedDict((key, _as_on(module, hook)) for key, hook in state[name].items() if hooks)
@@ -34,7 +43,40 @@ def twin(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
             state["config"] = own(state["config"])
         return result
 
-    return copied(model)
+    with at_rest():
+        return copied(model)
+
+
+def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the twin `module` through the objects that it was copied from, which have its attributes meanwhile.
+
+    A patch may tell the layers apart by identity, or call a method that is bound to the caller's own module.
+    """
+    with _lending, ExitStack() as loans:
+        for part in module.modules():
+            if (original := _original(part)) is not part:
+                children = {name: _original(child) for name, child in part._modules.items()}
+                lent = vars(part) | {"_modules": children}
+                loans.callback(_end_loan, original, vars(original), part, lent)
+                original.__dict__ = lent
+        return _original(module)(*args, **kwargs)
+
+
+def at_rest() -> threading.RLock:
+    """While this is held, no other thread has lent attributes to any model."""
+    return _lending
+
+
+def _original(module: Any) -> Any:
+    return None if module is None else vars(module).get(_ORIGINAL, module)
+
+
+def _end_loan(original: Any, state: dict[str, Any], part: Any, lent: dict[str, Any]) -> None:
+    """What a patch has left on its module stays. A rotary embedding's length belongs with the twin's buffers."""
+    original.__dict__ = state
+    for name, value in lent.items():
+        if name not in ("_modules", "max_seq_len_cached") and vars(part).get(name, lent) is not value:
+            state[name] = vars(part)[name] = value
 
 
 def _as_on(module: Any, hook: Callable) -> Callable:

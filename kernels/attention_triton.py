@@ -1,7 +1,8 @@
 """Paged attention in Triton, for prefill and decoding alike.
 
 A program takes one tile and one KV head. All the tile's tokens and all the query heads of that KV head form the rows
-of one matrix, so a prompt's keys are read once for all of them.
+of one matrix, so a prompt's keys are read once for all of them. Where the card has no room for that matrix, several
+programs share its rows.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from decodelab.kernels.hopper_triton import early, roomy, wait
+from decodelab.kernels.card_triton import early, roomy, tile_values, wait
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.nodes_triton import MOST_TOKENS, list_nodes
 
@@ -111,8 +112,8 @@ def _attend(
     count = tl.load(tiles + tile * 3 + 1).to(tl.int32)
     prompt = blocks + tl.load(tiles + tile * 3 + 2) * blocks_stride
 
-    member = tl.arange(0, M) // GROUP
-    head = kv_head * GROUP + tl.arange(0, M) % GROUP
+    line = tl.program_id(2) * M + tl.arange(0, M)
+    member, head = line // GROUP, kv_head * GROUP + line % GROUP
     token, present = first + member, member < count
     dim = tl.arange(0, D)[None, :]
     wanted = present[:, None] & (dim < DIM)
@@ -197,20 +198,28 @@ def _merge(
 
 class Tuning(NamedTuple):
     splits: int  # of the context, across programs
+    rows: int  # of the matrix, in one program
     keys: int  # in a chunk
     warps: int
     stages: int
 
 
 def tuning(programs: int, m: int, d: int, like: Tensor, prefill: bool) -> Tuning:
-    """The fastest on an H100, for so many `programs` that each have `m` matrix rows of the size `d`."""
+    """For so many `programs` that each have `m` matrix rows of the size `d`: the fastest on an H100, cut to fit."""
     wanted = _PROGRAMS // 2 if m * d >= 64 * 128 else _PROGRAMS  # such a program fills a multiprocessor
-    splits, warps = 1 if prefill else max(1, min(_MAX_SPLITS, wanted // programs)), 8 if m >= 128 else 4
+    splits = 1 if prefill else max(1, min(_MAX_SPLITS, wanted // programs))
     if d > 128 or like.dtype == torch.float32:
-        return Tuning(splits, 32, warps, 2)
-    if prefill or not roomy(like.device):
-        return Tuning(splits, 64, warps, 3 if d <= 64 else 2)
-    return Tuning(splits, 128, warps, 5 if m == 64 else 3)  # narrow tiles wait on loads, not on matmuls
+        n, stages = 32, 2
+    elif prefill or not roomy(like.device):
+        n, stages = 64, 3 if d <= 64 else 2
+    else:
+        n, stages = 128, 5 if m == 64 else 3  # narrow tiles wait on loads, not on matmuls
+
+    # Shared memory holds the queries, a chunk's keys and values, and its weights. No matmul is smaller than 16.
+    room = tile_values(like.device, like.dtype)
+    while m * d + 2 * n * d + m * n > room and max(m, n) > 16:
+        m, n = (m, n // 2) if n > 16 and 2 * n >= m else (m // 2, n)
+    return Tuning(splits, m, n, 8 if m >= 128 else 4, stages)
 
 
 class Attention:
@@ -235,14 +244,14 @@ class Attention:
         tiles, kv_heads = len(layout.tiles), keys.shape[1]
         m = max(16, triton.next_power_of_2(layout.tile_size * heads // kv_heads))
         d = max(16, triton.next_power_of_2(dim))
-        splits, chunk, warps, stages = tuning(tiles * kv_heads, m, d, query, layout.prefill)
+        splits, matrix_rows, chunk, warps, stages = tuning(tiles * kv_heads, m, d, query, layout.prefill)
 
         out = parts = query.new_empty(query.shape)
         log_mass = None
         if splits > 1:
             parts = query.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
             log_mass = query.new_empty((tokens, heads, splits), dtype=torch.float32)
-        _attend[tiles * kv_heads, splits](
+        _attend[tiles * kv_heads, splits, m // matrix_rows](
             query,
             keys,
             values,
@@ -267,7 +276,7 @@ class Attention:
             WINDOW=layout.window,
             SOFTCAP=softcap,
             BIASES=0 if layout.bias is None else layout.bias.shape[1],
-            M=m,
+            M=matrix_rows,
             N=chunk,
             D=d,
             num_warps=warps,

@@ -14,6 +14,7 @@ from decodelab.kernels.cut import Cut, Warp
 from decodelab.kernels.draw import Stream
 from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
+from decodelab.kernels.linear import Linear, Packed
 from decodelab.kernels.slots import Allocation, Space
 
 
@@ -24,10 +25,12 @@ class Backend:
     static: bool  # no kernel asks the host anything, so a step can be padded, captured and run ahead of the host
     tile_size: Callable[[int, int, int, torch.dtype, bool], int]
     Attention: Callable[[Layout], Callable[..., Tensor]]
-    store: Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor, Tensor], None]
+    store: Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor, Tensor, bool], None]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    silu_gate: Callable[[Tensor], Tensor]
+    silu_gate: Callable[[Tensor, Tensor], Tensor]
     project: Callable[..., Tensor]
+    project_qkv: Callable[[Tensor, Linear, Linear, Linear, Packed | None], Sequence[Tensor]]
+    project_gated: Callable[[Tensor, Linear, Linear, Packed | None], Tensor]
     logsumexp: Callable[[Tensor, Tensor], Tensor]
     shifted: Callable[[Tensor, Tensor, Tensor], Tensor]
     top_candidates: Callable[[Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
@@ -50,7 +53,7 @@ _FILES = {
     "norm": ("rms_norm",),
     "gate": ("silu_gate",),
     "softmax": ("logsumexp", "shifted"),
-    "project": ("project",),
+    "project": ("project", "project_qkv", "project_gated"),
     "candidates": ("top_candidates",),
     "ends": ("ends",),
     "words": ("bias_words",),

@@ -61,6 +61,7 @@ def _judge(
     old_length: tl.tensor,
     old_fate: tl.tensor,
     old_node: tl.tensor,
+    old_source: tl.tensor,
     logits: tl.tensor,
     lines: tl.tensor,
     normalisers: tl.tensor,
@@ -87,6 +88,7 @@ def _judge(
     columns: tl.tensor,
     VOCAB: tl.constexpr,
     SHRINKS: tl.constexpr,
+    GUESSES: tl.constexpr,
     SLIDES: tl.constexpr,
     CHAIN: tl.constexpr,
     B: tl.constexpr,
@@ -156,8 +158,12 @@ def _judge(
     if SLIDES:
         tl.store(counts + request * columns + columns - 1, tl.min(tl.where(held, length, 2**31)))
 
-    was_live = tl.load(old_fate + rows + column, column < scored, _DROPPED) == _LIVE
-    unsound = was_live & ~(tl.abs(tl.load(normalisers + request * scored + column, was_live, 0.0)) < _INF)
+    settled = tl.load(old_fate + rows + column, column < scored, _DROPPED) == _LIVE
+    if GUESSES:
+        settled &= tl.load(old_source + rows + column, settled, -1) < 0
+    unsound = ~(tl.abs(tl.load(normalisers + request * scored + column, settled, 0.0)) < _INF)
+    if GUESSES:
+        unsound |= ~(tl.abs(tl.load(normalisers + row, wanted & ~hangs & (parent_fate == _LIVE), 0.0)) < _INF)
     crowded = ((live + finished if SHRINKS else live) > scored) | (parked > width - scored)
     fault = tl.arange(0, 16)
     found = (fault == 0) & _any(unsound) | (fault == 1) & _any(invalid) | (fault == 2) & _any(stray)
@@ -255,6 +261,7 @@ def fork(
     requests: tuple[Tensor, Tensor, Tensor, Tensor],
     pools: Sequence[tuple[Space, Tensor | None]],
     shrinks: bool,
+    guesses: bool,
     chain: int,
 ) -> Forked:
     """Write the rows that `branches` (parent, token, score, finished, parked) make of the table `old` into `new`.
@@ -264,7 +271,7 @@ def fork(
     pool comes with the slots that it offers the branches.
     """
     given = [tensor if tensor is None else tensor.contiguous() for tensor in branches]
-    (tokens, slots, length, fate, _, node, *_), index = old, requests[0]
+    (tokens, slots, length, fate, _, node, _, source), index = old, requests[0]
     (count, width, span), wanted = tokens.shape, given[0].shape[1]  # type: ignore[union-attr]
     slides = any(space.window for space, _ in pools)
     columns = 2 + len(pools) + slides
@@ -282,6 +289,7 @@ def fork(
         length,
         fate,
         node,
+        source,
         *(tensor.contiguous() for tensor in scored),
         *requests,
         *new[2:],
@@ -290,6 +298,7 @@ def fork(
         *(wanted, width, scored[1].shape[1], span, columns),
         VOCAB=scored[0].shape[1],
         SHRINKS=shrinks,
+        GUESSES=guesses,
         SLIDES=slides,
         CHAIN=chain,
         B=lanes,

@@ -4,7 +4,6 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 
-def silu_gate(both: Tensor) -> Tensor:
-    """silu(gate) * up, where `both` [..., 2 * size] holds the gate and then the up projection."""
-    gate, up = both.chunk(2, -1)
+def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) * up, for two tensors of one shape."""
     return silu(gate).mul_(up)

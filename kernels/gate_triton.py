@@ -4,26 +4,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from decodelab.kernels.hopper_triton import early, wait
+from decodelab.kernels.card_triton import early, wait
 
 _CHUNK = 1024
 
 
 @triton.jit
-def _silu_gate(both: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr, EARLY: tl.constexpr) -> None:
+def _silu_gate(
+    gates: tl.tensor, ups: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr, EARLY: tl.constexpr
+) -> None:
     wait(EARLY)
-    row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * N + tl.arange(0, N)
-    gate = tl.load(both + row * 2 * SIZE + column, column < SIZE, 0.0).to(tl.float32)
-    up = tl.load(both + (row * 2 + 1) * SIZE + column, column < SIZE, 0.0).to(tl.float32)
-    tl.store(out + row * SIZE + column, gate * tl.sigmoid(gate) * up, column < SIZE)
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + column
+    gate = tl.load(gates + offsets, column < SIZE, 0.0).to(tl.float32)
+    up = tl.load(ups + offsets, column < SIZE, 0.0).to(tl.float32)
+    tl.store(out + offsets, gate * tl.sigmoid(gate) * up, column < SIZE)
 
 
-def silu_gate(both: Tensor) -> Tensor:
+def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
     """See the torch version."""
-    size = both.shape[-1] // 2
-    out = both.new_empty((*both.shape[:-1], size))
+    size, out = gate.shape[-1], gate.new_empty(gate.shape)
     _silu_gate[out.numel() // size, triton.cdiv(size, _CHUNK)](
-        both.contiguous(), out, SIZE=size, N=_CHUNK, **early(both.device)
+        gate.contiguous(), up.contiguous(), out, SIZE=size, N=_CHUNK, **early(gate.device)
     )
     return out

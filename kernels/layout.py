@@ -27,3 +27,4 @@ class Layout:
     window: int | None = None  # a token sees itself and window - 1 before it; older slots and blocks may be SCRATCH
     bias: Tensor | None = None  # [heads, n]: added to a score, by the key's distance; the last serves all beyond
     prefill: bool = False
+    guesses: bool = False  # whether some tokens may yet be rejected, so that their NaN must harm no other

@@ -1,5 +1,6 @@
-"""A linear layer through the library that is quickest for a few rows. There is no Triton version: cuBLAS serves."""
+"""Linear layers through the library that is quickest for a few rows. There is no Triton version: cuBLAS serves."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,17 @@ _NARROW_ROWS = 24  # up to here the time goes into reading the weight
 _PACKED_ROWS = 256  # more hide the cost of packing anew
 _CHECKED_ROWS = 256  # of a weight, at a time
 _PACKED_SIZE = 2**16  # a smaller weight stays in the processor's cache
+
+Packed = dict[tuple[tuple[int, ...], str], Any]
+"""Copies of weights in the libraries' own layouts, in which five rows cost about as much as one.
+
+They are found by the weights' `id`, so their owner must keep those alive, and empty this when one changes.
+"""
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
 
 
 def _uses_onednn(like: Tensor) -> bool:
@@ -44,24 +56,32 @@ def _narrowed(weight: Tensor) -> _Narrow | None:
     return _Narrow(operators.linear_prepack_fp16(scaled, None), torch.cat(scales)[:, 0])
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, packed: dict[Any, Any] | None = None) -> Tensor:
-    """`packed` keeps copies of weights in the libraries' own layouts, in which five rows cost about as much as one.
+def linears(x: Tensor, layers: Sequence[Linear], packed: Packed | None = None) -> Sequence[Tensor]:
+    """Each layer's result for `x` [..., inputs]. Packed, they are one matmul."""
+    rows, weights = x.numel() // x.shape[-1], [layer.weight for layer in layers]
+    if not (_uses_onednn(x) and rows):
+        return [functional.linear(x, *layer) for layer in layers]
+    if packed is None or rows > _PACKED_ROWS or sum(weight.numel() for weight in weights) < _PACKED_SIZE:
+        return [(_onednn if layer.weight.is_contiguous() else functional.linear)(x, *layer) for layer in layers]
+    results = _packed_product(x, weights, packed, rows).split_with_sizes([len(weight) for weight in weights], -1)
+    return [result if bias is None else result.add_(bias) for result, (_, bias) in zip(results, layers, strict=True)]
 
-    Its owner must empty it when a weight changes.
-    """
-    if not (_uses_onednn(x) and (rows := x.numel() // x.shape[-1])):
-        return functional.linear(x, weight, bias)
-    if packed is not None and rows <= _PACKED_ROWS and weight.numel() >= _PACKED_SIZE:
-        if rows <= _NARROW_ROWS:
-            if (key := (id(weight), "narrow")) not in packed:
-                packed[key] = _narrowed(weight)
-            if narrow := packed[key]:
-                result = torch.ops.quantized.linear_dynamic_fp16.default(x, narrow.packed).mul_(narrow.scale)
-                return result if bias is None else result.add_(bias)
-        if id(weight) not in packed:
-            packed[id(weight)] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _PACKED_ROWS)
-        weight = packed[id(weight)]
-    elif not weight.is_contiguous():
-        return functional.linear(x, weight, bias)
-    # The operators that torch.compile emits. The public route, through `to_mkldnn`, copies twice.
+
+def _packed_product(x: Tensor, weights: Sequence[Tensor], packed: Packed, rows: int) -> Tensor:
+    def joined() -> Tensor:
+        return torch.cat(list(weights)) if len(weights) > 1 else weights[0].contiguous()
+
+    ids = tuple(map(id, weights))
+    if rows <= _NARROW_ROWS:
+        if (ids, "narrow") not in packed:
+            packed[ids, "narrow"] = _narrowed(joined())
+        if narrow := packed[ids, "narrow"]:
+            return torch.ops.quantized.linear_dynamic_fp16.default(x, narrow.packed).mul_(narrow.scale)
+    if (ids, "wide") not in packed:
+        packed[ids, "wide"] = torch.ops.mkldnn._reorder_linear_weight(joined(), _PACKED_ROWS)
+    return _onednn(x, packed[ids, "wide"], None)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The operator that torch.compile emits. The public route, through `to_mkldnn`, copies twice."""
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from decodelab.kernels.hopper_triton import early, wait
+from decodelab.kernels.card_triton import early, wait
 
 
 @triton.jit

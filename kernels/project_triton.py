@@ -1,6 +1,10 @@
-"""A linear layer together with what follows it, in Triton for a few rows and through cuBLAS for many."""
+"""Linear layers together with what follows them, in Triton for a few rows and through cuBLAS for many.
 
-from typing import NamedTuple
+Layers that share an input share a launch. The kernel gets a pointer to each weight, so the weights stay where they are.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -8,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import linear
 
+from decodelab.kernels.card_triton import early, roomy, wait
 from decodelab.kernels.gate_triton import silu_gate
-from decodelab.kernels.hopper_triton import early, roomy, wait
+from decodelab.kernels.linear import Linear, Packed
 
 
 class Tiling(NamedTuple):
@@ -20,22 +25,78 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(rows: int, outputs: int, inputs: int, gated: bool, dtype: torch.dtype) -> Tiling | None:
-    """The fastest on an H100; None where that is cuBLAS. Of many rows, only the gate's pass is worth saving."""
-    short = inputs <= 2048 and rows > 192  # two nearly full tiles, and so little to multiply that the gate counts
-    most = (256 if short else 128) if gated else 32 if outputs > 4096 else 16
-    if rows > (16 if dtype == torch.float32 else most):
+def tiling(rows: int, outputs: int, dtype: torch.dtype) -> Tiling | None:
+    """The fastest on an H100; None where that is cuBLAS."""
+    if rows > (32 if outputs > 4096 and dtype != torch.float32 else 16):
         return None
     if dtype == torch.float32:
-        found = Tiling(16, 32, 64, 4, 2)
-    elif rows <= 16:
-        narrow = Tiling(16, 16, 512, 2, 4) if outputs <= 4096 else Tiling(16, 64, 256, 4, 3)
-        found = narrow if outputs < 8192 else Tiling(16, 64, 128, 4, 4)
-    elif rows <= 128:
-        found = Tiling(32, 64, 128, 4, 4) if rows <= 32 else Tiling(128, 64, 64, 8, 4)
-    else:
-        found = Tiling(128, 128, 64, 8, 4)
-    return found._replace(inputs=min(found.inputs, max(16, triton.next_power_of_2(inputs))))
+        return Tiling(16, 32, 64, 4, 2)
+    if rows > 16:
+        return Tiling(32, 64, 128, 4, 4)
+    if outputs <= 4096:
+        return Tiling(16, 16, 512, 2, 4)
+    return Tiling(16, 64, 256, 4, 3) if outputs < 8192 else Tiling(16, 64, 128, 4, 4)
+
+
+def gated_tiling(rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tiling | None:
+    """Saving the gate's pass is worth it for more rows."""
+    if rows <= 16 or dtype == torch.float32:
+        return tiling(rows, outputs, dtype)
+    if rows <= 128:
+        return Tiling(32, 64, 128, 4, 4) if rows <= 32 else Tiling(128, 64, 64, 8, 4)
+    short = (
+        inputs <= 2048 and 192 < rows <= 256
+    )  # two nearly full tiles, and so little to multiply that the gate counts
+    return Tiling(128, 128, 64, 8, 4) if short else None
+
+
+def qkv_tiling(rows: int, outputs: int, dtype: torch.dtype) -> Tiling | None:
+    """cuBLAS would need three launches, two of them too narrow to fill the card."""
+    if rows <= 16 or dtype == torch.float32:
+        return tiling(rows, outputs, dtype)
+    return Tiling(64, 64, 128, 4, 4) if rows <= 512 else None
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    up_weight: tl.tensor,
+    up_bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    tile: tl.tensor,
+    INPUTS: tl.constexpr,
+    ADD: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """M rows of the `tile`th N outputs. With an `up_weight`, `weight` is the gate's."""
+    row, output, k = tl.program_id(0) * M + tl.arange(0, M), tile * N + tl.arange(0, N), tl.arange(0, K)
+    safe = tl.minimum(output, outputs - 1).to(tl.int64)[:, None]
+    wait(EARLY)
+
+    total, up = tl.zeros([N, M], tl.float32), tl.zeros([N, M], tl.float32)
+    for start in range(0, INPUTS, K):
+        within, offsets = (start + k < INPUTS) | (INPUTS % K == 0), safe * INPUTS + (start + k)[None, :]
+        given = tl.load(x + row[None, :] * INPUTS + (start + k)[:, None], (row < rows)[None, :] & within[:, None], 0.0)
+        total = tl.dot(tl.load(weight + offsets, within[None, :], 0.0), given, total, "ieee")
+        if up_weight is not None:
+            up = tl.dot(tl.load(up_weight + offsets, within[None, :], 0.0), given, up, "ieee")
+    if bias is not None:
+        total += tl.load(bias + safe).to(tl.float32)
+    if up_bias is not None:
+        up += tl.load(up_bias + safe).to(tl.float32)
+    if up_weight is not None:
+        total *= tl.sigmoid(total) * up
+    places, real = out + row[None, :] * outputs + output[:, None], (row < rows)[None, :] & (output < outputs)[:, None]
+    if ADD:
+        total += tl.load(places, real, 0.0).to(tl.float32)
+    tl.store(places, total, real)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -43,76 +104,103 @@ def _project(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    up_weight: tl.tensor,
+    up_bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
     ADD: tl.constexpr,
+    INPUTS: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    row, output, k = tl.program_id(0) * M + tl.arange(0, M), tl.program_id(1) * N + tl.arange(0, N), tl.arange(0, K)
-    safe = tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None]
-    first, second = weight + safe * INPUTS, weight + (safe + OUTPUTS) * INPUTS
-    wait(EARLY)
-
-    total, up = tl.zeros([N, M], tl.float32), tl.zeros([N, M], tl.float32)
-    for start in range(0, INPUTS, K):
-        within = (start + k < INPUTS) | (INPUTS % K == 0)
-        given = tl.load(x + row[None, :] * INPUTS + (start + k)[:, None], (row < rows)[None, :] & within[:, None], 0.0)
-        total = tl.dot(tl.load(first + (start + k)[None, :], within[None, :], 0.0), given, total, "ieee")
-        if GATED:
-            up = tl.dot(tl.load(second + (start + k)[None, :], within[None, :], 0.0), given, up, "ieee")
-    if bias is not None:
-        total += tl.load(bias + safe).to(tl.float32)
-        if GATED:
-            up += tl.load(bias + safe + OUTPUTS).to(tl.float32)
-    if GATED:
-        total *= tl.sigmoid(total) * up
-    places, real = out + row[None, :] * OUTPUTS + output[:, None], (row < rows)[None, :] & (output < OUTPUTS)[:, None]
-    if ADD:
-        total += tl.load(places, real, 0.0).to(tl.float32)
-    tl.store(places, total, real)
+    _tile(x, weight, bias, up_weight, up_bias, out, rows, OUTPUTS, tl.program_id(1), INPUTS, ADD, M, N, K, EARLY)
 
 
-def project(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    packed: dict[int, Tensor] | None,
-    gated: bool = False,
-    out: Tensor | None = None,
-    add: bool = False,
-) -> Tensor:
+@triton.jit
+def _one_of(layer: tl.tensor, query: tl.tensor, key: tl.tensor, value: tl.tensor) -> tl.tensor:
+    return tl.where(layer == 0, query, tl.where(layer == 1, key, value))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _project_qkv(
+    x: tl.tensor,
+    q_weight: tl.tensor,
+    q_bias: tl.tensor,
+    k_weight: tl.tensor,
+    k_bias: tl.tensor,
+    v_weight: tl.tensor,
+    v_bias: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    rows: tl.tensor,
+    Q_SIZE: tl.constexpr,
+    K_SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The tiles of the three layers follow one another along the grid's second axis."""
+    k_first: tl.constexpr = (Q_SIZE + N - 1) // N
+    v_first: tl.constexpr = k_first + (K_SIZE + N - 1) // N
+    layer = (tl.program_id(1) >= k_first).to(tl.int32) + (tl.program_id(1) >= v_first).to(tl.int32)
+    weight, out = _one_of(layer, q_weight, k_weight, v_weight), _one_of(layer, q, k, v)
+    bias = None if q_bias is None else _one_of(layer, q_bias, k_bias, v_bias)
+    outputs, tile = _one_of(layer, Q_SIZE, K_SIZE, V_SIZE), tl.program_id(1) - _one_of(layer, 0, k_first, v_first)
+    _tile(x, weight, bias, None, None, out, rows, outputs, tile, INPUTS, False, M, N, K, EARLY)
+
+
+def _suits(x: Tensor, *layers: Linear) -> bool:
+    plain = all(layer.weight.is_contiguous() for layer in layers)
+    return plain and len(x) > 0 and x.shape[1] % 16 == 0 and roomy(x.device)
+
+
+def _settings(x: Tensor, tile: Tiling) -> dict[str, Any]:
+    inputs = x.shape[1]
+    sizes = {"INPUTS": inputs, "M": tile.rows, "N": tile.outputs, "K": min(tile.inputs, triton.next_power_of_2(inputs))}
+    return sizes | {"num_warps": tile.warps, "num_stages": tile.stages, **early(x.device)}
+
+
+def project(x: Tensor, layer: Linear, packed: Packed | None, out: Tensor | None = None, add: bool = False) -> Tensor:
     """See the torch version."""
-    (rows, inputs), outputs = x.shape, len(weight) // (1 + gated)
-    fits = rows and weight.is_contiguous() and inputs % 16 == 0 and roomy(x.device)
-    tile = tiling(rows, outputs, inputs, gated, x.dtype) if fits else None
-    if tile is None:
-        if out is not None and bias is None and not gated:
-            return out.addmm_(x, weight.T) if add else torch.mm(x, weight.T, out=out)
-        result = silu_gate(linear(x, weight, bias)) if gated else linear(x, weight, bias)
-        return result if out is None else out.add_(result) if add else out.copy_(result)
-
+    rows, outputs = len(x), len(layer.weight)
+    if not (_suits(x, layer) and (tile := tiling(rows, outputs, x.dtype))):
+        if out is None:
+            return linear(x, *layer)
+        if layer.bias is None:
+            return out.addmm_(x, layer.weight.T) if add else torch.mm(x, layer.weight.T, out=out)
+        return out.add_(linear(x, *layer)) if add else out.copy_(linear(x, *layer))
     out = x.new_empty(rows, outputs) if out is None else out
-    _project[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
-        x.contiguous(),
-        weight,
-        bias,
-        out,
-        rows,
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        GATED=gated,
-        ADD=add,
-        M=tile.rows,
-        N=tile.outputs,
-        K=tile.inputs,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        **early(x.device),
-    )
+    grid = triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
+    _project[grid](x.contiguous(), *layer, None, None, out, rows, outputs, add, **_settings(x, tile))
+    return out
+
+
+def project_qkv(x: Tensor, query: Linear, key: Linear, value: Linear, packed: Packed | None) -> Sequence[Tensor]:
+    """See the torch version."""
+    rows, layers = len(x), (query, key, value)
+    sizes = [len(layer.weight) for layer in layers]
+    alike = len({layer.bias is None for layer in layers}) == 1
+    if not (alike and _suits(x, *layers) and (tile := qkv_tiling(rows, sum(sizes), x.dtype))):
+        return [linear(x, *layer) for layer in layers]
+    outs = [x.new_empty(rows, size) for size in sizes]
+    grid = triton.cdiv(rows, tile.rows), sum(triton.cdiv(size, tile.outputs) for size in sizes)
+    _project_qkv[grid](x.contiguous(), *query, *key, *value, *outs, rows, *sizes, **_settings(x, tile))
+    return outs
+
+
+def project_gated(x: Tensor, gate: Linear, up: Linear, packed: Packed | None) -> Tensor:
+    """See the torch version."""
+    (rows, inputs), outputs = x.shape, len(gate.weight)
+    if not (_suits(x, gate, up) and (tile := gated_tiling(rows, outputs, inputs, x.dtype))):
+        return silu_gate(linear(x, *gate), linear(x, *up))
+    out = x.new_empty(rows, outputs)
+    grid = triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
+    _project[grid](x.contiguous(), *gate, *up, out, rows, outputs, False, **_settings(x, tile))
     return out

@@ -11,11 +11,15 @@ def store(
     rotary: tuple[Tensor, Tensor] | None,
     pool: Tensor,
     slot: Tensor,
+    guesses: bool = False,
 ) -> None:
     """Write `key` and `value` [tokens, kv heads, dim] to `pool` [2, slots, kv heads, dim] at `slot` [tokens].
 
     With `rotary`, a cosine and a sine [tokens, dim], the key is rotated first, and `query` [tokens, heads, dim] is
     rotated in place.
+
+    Attention multiplies the keys and values that it masks too, so one token's NaN would reach all of its tile. Among
+    `guesses` it must not: such a token writes zeros, and its query becomes NaN, which keeps the fault its own.
     """
     if rotary is not None:
         heads, (cos, sin) = query.shape[1], rotary
@@ -26,6 +30,10 @@ def store(
         new_high.addcmul_(low, sines[1])
         rotated, key = turned.split_with_sizes((heads, key.shape[1]), 1)
         query.copy_(rotated)
+    if guesses and not (key.is_cpu and (key.sum() + value.sum()).isfinite()):  # a CPU can look, and skip the work
+        broken = ~(key.isfinite() & value.isfinite()).flatten(1).all(1)[:, None, None]
+        key, value = key.masked_fill(broken, 0), value.masked_fill(broken, 0)
+        query.masked_fill_(broken, torch.nan)
     keys, values = pool.unbind()
     keys.index_copy_(0, slot, key)
     values.index_copy_(0, slot, value)

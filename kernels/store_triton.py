@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from decodelab.kernels.hopper_triton import early, wait
+from decodelab.kernels.card_triton import early, wait
 
 
 @triton.jit
@@ -18,6 +18,11 @@ def _rotated(heads: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, 
     c = tl.load(cos + dim, dim < DIM, 0.0).to(tl.float32)
     s = tl.load(sin + dim, dim < DIM, 0.0).to(tl.float32)
     return x * c + (below - above) * s
+
+
+@triton.jit
+def _finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x.to(tl.float32)) < float("inf")
 
 
 @triton.jit
@@ -42,6 +47,7 @@ def _store(
     H: tl.constexpr,
     KV: tl.constexpr,
     D: tl.constexpr,
+    GUESSES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     wait(EARLY)
@@ -51,16 +57,20 @@ def _store(
     target = (tl.load(slot + token) * KV_HEADS + kv_head) * DIM + dim
     stored = tl.load(value + token * value_token + kv_head * value_head + dim, mask)
     key_heads = key + token * key_token + kv_head * key_head
+    head = tl.arange(0, H)[:, None]
+    query_heads, query_mask = query + token * query_token + head * query_head, (head < HEADS) & (dim < DIM)
     if cos is None:
         turned = tl.load(key_heads + dim, mask)
     else:
-        turned = _rotated(key_heads, mask, cos + token * DIM, sin + token * DIM, DIM)
-        head = tl.arange(0, H)[:, None]
-        query_mask = (head < HEADS) & (dim < DIM)
-        query_heads = query + token * query_token + head * query_head
+        turned = _rotated(key_heads, mask, cos + token * DIM, sin + token * DIM, DIM).to(stored.dtype)
         rotated = _rotated(query_heads, query_mask, cos + token * DIM, sin + token * DIM, DIM)
         tl.debug_barrier()  # in place: each thread has read an element that another one writes
         tl.store(query_heads + dim, rotated, query_mask)
+    if GUESSES:
+        broken = tl.max((mask & ~(_finite(turned) & _finite(stored))).to(tl.int32)) > 0
+        turned, stored = tl.where(broken, 0.0, turned), tl.where(broken, 0.0, stored)
+        tl.debug_barrier()
+        tl.store(query_heads + dim, float("nan"), query_mask & broken)
     tl.store(keys + target, turned, mask)
     tl.store(values + target, stored, mask)
 
@@ -72,6 +82,7 @@ def store(
     rotary: tuple[Tensor, Tensor] | None,
     pool: Tensor,
     slot: Tensor,
+    guesses: bool = False,
 ) -> None:
     """See the torch version."""
     tokens, heads, dim = query.shape
@@ -94,5 +105,6 @@ def store(
         H=triton.next_power_of_2(heads),
         KV=triton.next_power_of_2(key.shape[1]),
         D=triton.next_power_of_2(dim),
+        GUESSES=guesses,
         **early(query.device),
     )

@@ -1,6 +1,7 @@
 """Speculation with a model whose numbers overflow, as they may in float16."""
 
 import math
+import random
 from collections import Counter
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from transformers import LogitNormalization
 
 from decodelab import Drafter, Engine, Greedy, Processor, Request, Sampling, Speculative
 from tests.models import DEVICE, VOCAB, blurred, shared, spoiled, table_model, tiny
-from tests.references import assert_same
+from tests.references import assert_same, random_prompt
 from tests.statistics import p_value
 
 shapes = pytest.mark.parametrize("branching", [[], [3]], ids=["chain", "tree"])
@@ -75,12 +76,27 @@ class Unlucky(Drafter):
         return torch.where(nodes.prompt[:, -1, None, None] == 1, VOCAB, 3).expand(-1, nodes.width, count)
 
 
-def test_nan_in_the_target_at_a_guess_fails_that_request_alone(pace):
-    engine = Engine(spoiled(tiny(vocab_size=VOCAB + 1), VOCAB), block_size=2)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "deepseek_v32"])
+@pytest.mark.parametrize("base", [Greedy(), Sampling(top_k=1)], ids=["greedy", "sampling"])
+def test_nan_in_the_target_at_a_rejected_guess_changes_nothing(family, base, pace):
+    engine = Engine(spoiled(tiny(family, vocab_size=VOCAB + 1), VOCAB), block_size=2)
     requests = [Request([5, 1], suppress_tokens=[VOCAB]), Request([5, 2], suppress_tokens=[VOCAB])]
-    bad, good = engine.generate(requests, Speculative(Unlucky()))
-    assert "NaN" in bad.error
-    assert_same([good], engine.generate(requests, Greedy())[1:])
+    assert_same(engine.generate(requests, Speculative(Unlucky(), base=base), seed=0), engine.generate(requests, base))
+
+
+@shapes
+@pytest.mark.parametrize("cache_tokens", [None, 96], ids=["roomy", "preempting"])
+def test_a_request_meets_the_targets_nan_just_when_plain_decoding_does(branching, cache_tokens, pace):
+    model, rng = spoiled(tiny(), 7), random.Random(0)
+    prompts = [[token for token in random_prompt(rng, 6) if token != 7] or [1] for _ in range(24)]
+    plain = Engine(model).generate(prompts, Greedy(), max_new_tokens=10)
+    engine = Engine(model, cache_tokens=cache_tokens, block_size=2)
+    results = engine.generate(prompts, Speculative(blurred(shared(), 0.1), 3, branching=branching), max_new_tokens=10)
+    causes = [[result.error and result.error.partition(", ")[2] for result in each] for each in (results, plain)]
+    assert causes[0] == causes[1]
+    assert set(causes[0]) == {None, "the model's logits hold NaN or infinity"}
+    assert_same(*([result for result in each if not result.error] for each in (results, plain)))
+    assert bool(engine.stats.preemptions) == bool(cache_tokens)
 
 
 def test_nan_in_the_target_lets_no_banned_guess_reach_a_grammar():

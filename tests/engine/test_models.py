@@ -38,6 +38,8 @@ VARIANTS = {
     ),
     "dynamic": ("llama", rope("dynamic", factor=2.0)),
     "qwen2 experts": ("qwen2_moe", {}),
+    "window in the mask alone": ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 4}),
+    "linear, past its length": ("llama", {"max_position_embeddings": 28, **rope("linear", factor=2.0)}),
     "qwen3 experts": ("qwen3_moe", {}),
     "qwen2, mixed windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "gated t5": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
@@ -233,26 +235,10 @@ def test_a_switch_inside_an_adapter_is_noticed():
     assert assert_equals_hf(engine) != before
 
 
-def test_a_second_engine_shares_the_merged_weights():
-    model = tiny()
-    first = Engine(model)
-    places = [parameter.data_ptr() for parameter in model.parameters()]
-    assert_equals_hf(Engine(model))
-    assert_equals_hf(first)
-    assert [parameter.data_ptr() for parameter in model.parameters()] == places
-
-
 def test_a_model_made_in_inference_mode_runs():
     with torch.inference_mode():
         model = tiny()
     assert_equals_hf(Engine(model))
-
-
-def test_a_forward_method_bound_to_the_original_is_refused():
-    model = tiny()
-    attention(model).forward = attention(model).forward
-    with pytest.raises(ValueError, match="1 of LlamaForCausalLM's 2 layers used the paged attention"):
-        Engine(model).generate([[1, 2]], Greedy())
 
 
 @pytest.mark.parametrize(

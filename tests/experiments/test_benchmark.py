@@ -32,7 +32,7 @@ from decodelab.experiments.workloads import (
     prompts_for,
     uniform,
 )
-from decodelab.kernels.linear import linear, packs
+from decodelab.kernels.linear import Linear, linears, packs
 from tests import faults
 from tests.models import byte_tokenizer, save_text_model, shared, tiny
 
@@ -305,6 +305,6 @@ def test_cpu_memory_is_the_peak_of_live_tensors():
 def test_cpu_memory_counts_a_packed_copy_of_the_weights(rows, share):
     weight, x, packed = torch.ones(256, 256), torch.ones(rows, 256), {}
     with CpuMemory() as memory:
-        linear(x, weight, None, packed)
+        linears(x, [Linear(weight, None)], packed)
         torch.empty(2**22, dtype=torch.uint8)
     assert (memory.allocated - 2**22) / weight.nbytes == pytest.approx(share * packs(weight), abs=0.01)

@@ -71,7 +71,7 @@ def check(
         for shape, on in [(heads, sinks), ((heads, 9), bias)]
     )
     layout, seen = dataclasses.replace(layout, window=window, bias=bias), [slots[-(window or 999) :] for slots in seen]
-    # Every slot that nobody may read is NaN, and the query is a slice, as it is of a merged projection.
+    # Every slot that nobody may read is NaN, and the query is a slice, as it is of a joined projection.
     pool = torch.full((2, (first_block + 700) * block_size, kv_heads, dim), torch.nan, dtype=dtype, device=DEVICE)
     used = sorted({slot for slots in seen for slot in slots})
     pool[:, used] = torch.randn(2, len(used), kv_heads, dim, device=DEVICE).to(dtype)
@@ -141,6 +141,14 @@ def test_many_requests_need_no_split_of_the_context(kernels):
 
 def test_a_group_may_be_larger_than_a_tile(kernels):
     check(kernels, [(20, 3)], 16, 71, 16, torch.float32, decoding=True, kv_heads=1)
+
+
+@pytest.mark.parametrize("decoding", [True, False], ids=["decoding", "prefill"])
+@pytest.mark.parametrize("window", [None, 5])
+def test_on_a_small_card_several_programs_share_a_tile(triton, window, decoding, monkeypatch):
+    monkeypatch.setattr("decodelab.kernels.attention_triton.tile_values", lambda *_: 0)
+    monkeypatch.setattr("decodelab.kernels.attention_triton._PROGRAMS", 12)
+    check(triton, [(70, 13), (3, 3)], 16, 3, 4, torch.float32, decoding, window=window, sinks=True)
 
 
 @pytest.mark.gpu

@@ -4,13 +4,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from decodelab.kernels.linear import linear, packs
+from decodelab.kernels.linear import Linear, linears, packs
 
 pytestmark = pytest.mark.skipif(not packs(torch.empty(256, 256)), reason="needs an x86 CPU with oneDNN")
 
 
 def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def linear(x, weight, bias, packed):
+    return linears(x, [Linear(weight, bias)], packed)[0]
 
 
 def checkpoint(last):
@@ -25,7 +29,7 @@ def test_a_weight_is_held_in_16_bits_only_if_no_bit_is_lost(last, narrow):
     weight, packed = checkpoint(last), {}
     columns = torch.cat([linear(some, weight, None, packed) for some in torch.eye(256).split(16)])
     assert torch.equal(columns.T, weight)
-    assert (packed[id(weight), "narrow"] is not None) == narrow
+    assert (packed[(id(weight),), "narrow"] is not None) == narrow
 
 
 @pytest.mark.parametrize("rows", [1, 5, 100, 200])
@@ -40,3 +44,11 @@ def test_every_path_computes_in_float32(rows, saved):
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 def test_a_weight_that_is_not_finite_still_shows(bad):
     assert linear(torch.ones(1, 256), checkpoint(bad), None, {}).isfinite().sum() == 299
+
+
+@pytest.mark.parametrize("rows", [1, 100, 280])
+def test_layers_that_are_packed_together_keep_their_own_results(rows):
+    x, layers = randn(rows, 256), [Linear(randn(300, 256), randn(300)), Linear(randn(70, 256), None)]
+    assert_close(
+        list(linears(x, layers, {})), [torch.nn.functional.linear(x, *one) for one in layers], atol=1e-4, rtol=0
+    )

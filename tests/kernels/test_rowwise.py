@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from decodelab.kernels.backend import TORCH
+from decodelab.kernels.linear import Linear
 from tests.models import DEVICE, DTYPES
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -30,8 +31,8 @@ def test_rms_norm(triton, dtype, size):
 
 @pytest.mark.parametrize("size", [48, 1536])
 def test_silu_gate(triton, dtype, size):
-    both = randn(1, 5, 2 * size, dtype=dtype)
-    assert_rounds_alike(triton.silu_gate(both), TORCH.silu_gate(both))
+    both = randn(1, 5, 2 * size, dtype=dtype).chunk(2, -1)
+    assert_rounds_alike(triton.silu_gate(*both), TORCH.silu_gate(*both))
 
 
 @pytest.mark.parametrize("rotate", [False, True])
@@ -71,25 +72,68 @@ def test_a_row_that_is_no_distribution_has_no_finite_normaliser(triton, dtype, v
         assert finite.tolist() == [False, False, False, False, True]
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rotate", [False, True])
+def test_a_guess_that_overflows_stores_zeros_and_keeps_the_nan_to_itself(triton, dtype, rotate):
+    angle, slot = randn(4, 24, dtype=dtype), torch.arange(4, device=DEVICE)
+    for kernels in (triton, TORCH):
+        query, key, value = randn(4, 9, 24, dtype=dtype).split([3, 3, 3], 1)
+        key[1, 2, 5], value[2, 0, 23], pool = math.inf, math.nan, randn(2, 4, 3, 24, dtype=dtype)
+        kernels.store(query, key, value, (angle.cos(), angle.sin()) if rotate else None, pool, slot, True)
+        assert query.isnan().flatten(1).all(1).tolist() == [False, True, True, False]
+        assert (pool == 0).transpose(0, 1).flatten(1).all(1).tolist() == [False, True, True, False]
+        assert torch.equal(pool[1, ::3], value[::3])
+
+
+def layer(outputs, inputs, biased, dtype, shift=0):
+    weight = randn(outputs + shift, inputs, dtype=dtype)[shift:] / inputs**0.5
+    return Linear(weight, randn(outputs + shift, dtype=dtype)[shift:] if biased else None)
+
+
+def exactly(x, layer):
+    return torch.nn.functional.linear(x.double(), *(None if part is None else part.double() for part in layer))
+
+
+def assert_sums_alike(actual, expected):
+    error = 16 * torch.finfo(actual.dtype).eps  # the sums are long
+    assert_close(actual.double(), expected, atol=error, rtol=error)
+
+
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "biased", "gated", "add"),
+    ("rows", "inputs", "outputs", "biased", "add"),
+    [(1, 32, 19, False, False), (16, 48, 70, True, True), (300, 24, 8, False, True), (300, 24, 8, True, False)],
+)
+def test_a_projection_with_its_residual(kernels, dtype, rows, inputs, outputs, biased, add):
+    x, own, residual = (
+        randn(rows, inputs, dtype=dtype),
+        layer(outputs, inputs, biased, dtype),
+        randn(rows + 1, outputs, dtype=dtype),
+    )
+    out = residual.clone()
+    kernels.project(x, own, None, out[:-1], add)
+    assert_sums_alike(out[:-1], exactly(x, own) + add * residual[:-1])
+    assert torch.equal(out[-1], residual[-1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "biased"),
     [
-        (1, 32, 19, False, False, False),
-        (5, 592, 48, True, True, False),
-        (30, 64, 40, False, True, False),
-        (200, 80, 130, True, True, False),
-        (16, 48, 70, True, False, True),
-        (300, 24, 8, False, False, True),
+        (5, 592, 48, (True, False)),
+        (30, 64, 40, (False, True)),
+        (200, 80, 130, (True, True)),
+        (300, 16, 8, (True, True)),
     ],
 )
-def test_a_projection_with_its_gate_or_residual(triton, dtype, rows, inputs, outputs, biased, gated, add):
-    x, weight = randn(rows, inputs, dtype=dtype), randn(outputs * (1 + gated), inputs, dtype=dtype) / inputs**0.5
-    bias, residual = randn(len(weight), dtype=dtype) if biased else None, randn(rows + 1, outputs, dtype=dtype)
-    wanted = torch.nn.functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
-    wanted = (TORCH.silu_gate(wanted) if gated else wanted) + add * residual[:-1]
-    for kernels in (triton, TORCH):
-        out = residual.clone()
-        kernels.project(x, weight, bias, None, gated, out[:-1], add)
-        error = 16 * torch.finfo(dtype).eps  # the sums are long
-        assert_close(out[:-1].double(), wanted, atol=error, rtol=error)
-        assert torch.equal(out[-1], residual[-1])
+def test_a_gated_projection(kernels, dtype, rows, inputs, outputs, biased):
+    x = randn(rows, inputs, dtype=dtype)
+    gate, up = (layer(outputs, inputs, own, dtype, shift) for shift, own in enumerate(biased))
+    assert_sums_alike(kernels.project_gated(x, gate, up, None), TORCH.silu_gate(exactly(x, gate), exactly(x, up)))
+
+
+@pytest.mark.parametrize("biased", [(False,) * 3, (True,) * 3, (False, False, True)])
+@pytest.mark.parametrize(("rows", "inputs", "sizes"), [(3, 592, (70, 24, 8)), (130, 48, (128, 40, 40))])
+def test_queries_keys_and_values_from_three_separate_weights(kernels, dtype, rows, inputs, sizes, biased):
+    x = randn(rows, inputs, dtype=dtype)
+    layers = [layer(sizes[i], inputs, biased[i], dtype, shift=i) for i in range(3)]
+    for actual, own in zip(kernels.project_qkv(x, *layers, None), layers, strict=True):
+        assert_sums_alike(actual, exactly(x, own))

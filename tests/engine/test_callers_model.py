@@ -1,0 +1,146 @@
+"""The caller's model stays theirs, whatever they have wrapped it in."""
+
+import gc
+import weakref
+
+import accelerate
+import pytest
+import safetensors.torch
+import torch
+from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
+from accelerate.state import AcceleratorState
+from huggingface_hub import save_torch_model
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import decodelab
+from decodelab import BeamHF, Engine, Request
+from tests.models import DEVICE, tiny
+from tests.references import assert_right
+
+REQUEST = Request([3, 1, 4, 1, 5, 9, 2, 6, 5], BeamHF(3), max_new_tokens=6)
+
+
+@pytest.fixture
+def accelerator():
+    yield accelerate.Accelerator(mixed_precision="bf16")
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def decode(model):
+    return decodelab.generate(model, torch.tensor([REQUEST.prompt], device=DEVICE), max_new_tokens=6)
+
+
+SAVERS = {
+    "save_state": lambda accelerator, model, folder: accelerator.save_state(folder),
+    "save_model": lambda accelerator, model, folder: accelerator.save_model(model, folder),
+    "safetensors": lambda _, model, folder: safetensors.torch.save_model(model, str(folder / "model.safetensors")),
+    "hub": lambda _, model, folder: save_torch_model(model, folder),
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_every_saver_writes_every_weight_after_a_call(saver, accelerator, tmp_path):
+    model = tiny("qwen2")
+    decode(model)
+    SAVERS[saver](accelerator, accelerator.prepare(model), tmp_path)
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors", device=str(DEVICE))
+    torch.testing.assert_close(saved, tiny("qwen2").state_dict(), atol=0, rtol=0)
+
+
+def test_a_flat_buffer_and_a_state_dict_from_before_the_call_hold_the_live_weights():
+    model = tiny("qwen2")
+    flat = parameters_to_vector(model.parameters()).detach()
+    vector_to_parameters(flat, model.parameters())
+    state, engine = model.state_dict(), Engine(model)
+    engine.generate(REQUEST)
+
+    flat.copy_(parameters_to_vector(tiny("qwen2", seed=1).parameters()).detach())
+    assert_right(tiny("qwen2", seed=1), REQUEST, engine.generate(REQUEST)[0])
+    assert {name: weight.data_ptr() for name, weight in model.state_dict().items()} == {
+        name: weight.data_ptr() for name, weight in state.items()
+    }
+
+
+def test_shared_memory_stays_shared():
+    model = tiny().cpu().share_memory()
+    Engine(model).generate(REQUEST)
+    assert all(parameter.is_shared() for parameter in model.parameters())
+
+
+def dispatched(model):
+    return accelerate.dispatch_model(model, {"": DEVICE}, force_hooks=True)
+
+
+def hooked_layers(model):
+    for module in model.modules():
+        add_hook_to_module(module, AlignDevicesHook(DEVICE))
+    return model
+
+
+def compiled_forward(model):
+    model.forward = torch.compile(model.forward)
+    return model
+
+
+def compiled_layers(model):
+    model.model.layers[0] = torch.compile(model.model.layers[0])
+    model.model.layers[1].compile()
+    return model
+
+
+def restored_forward(model):
+    attention = model.model.layers[0].self_attn
+    attention.forward = attention.forward
+    return model
+
+
+WRAPPERS = [dispatched, hooked_layers, torch.compile, compiled_forward, compiled_layers, restored_forward]
+
+
+def assert_runs_as_the_bare_model(model):
+    engine = Engine(model, block_size=4)
+    for reused in (0, 8):
+        (result,) = engine.generate(REQUEST)
+        assert_right(tiny(), REQUEST, result)
+        assert result.stats.cached_tokens == reused
+    assert torch.equal(decode(model), decode(tiny()))
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_wrapper_is_seen_through(wrap):
+    assert_runs_as_the_bare_model(wrap(tiny()))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, *WRAPPERS])
+def test_a_prepared_model_runs_without_autocast_and_keeps_it_for_training(wrap, accelerator):
+    model = accelerator.prepare(wrap(tiny()))
+    forward = vars(model)["forward"]
+    assert_runs_as_the_bare_model(model)
+    assert_right(tiny(), REQUEST, Engine(model, backend="reference").generate(REQUEST)[0])
+    assert vars(model)["forward"] is forward
+
+
+def test_the_drop_in_keeps_no_wrapped_model_alive():
+    model = hooked_layers(tiny())
+    decode(model)
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
+
+
+def test_an_accelerate_hook_of_the_users_own_runs():
+    class Negating(ModelHook):
+        def post_forward(self, module, output):
+            return -output
+
+    model = tiny()
+    add_hook_to_module(model.model.layers[1], Negating())
+    assert_right(model, REQUEST, Engine(model).generate(REQUEST)[0])
+
+
+@pytest.mark.parametrize(
+    "offload", [accelerate.cpu_offload, lambda *given: accelerate.cpu_offload_with_hook(*given)[0]]
+)
+def test_offloaded_weights_are_refused_with_the_remedy(offload):
+    with pytest.raises(ValueError, match=r"not offloaded\. Load it whole, with device_map="):
+        Engine(offload(tiny(), DEVICE))

@@ -1,0 +1,95 @@
+"""Compile the kernels for a named card, on any machine, and print the most shared memory that each one needs.
+
+    python -m tests.kernels.compile_for CAPABILITY SHARED_BYTES DTYPE,HEAD_SIZE,GROUP [FAMILY]...
+
+It runs in a process of its own, since Triton cannot both interpret and compile in one. The engine decodes on torch's
+kernels, and each call of one also compiles its Triton version for the same arguments. With a FAMILY, that is every
+kernel; without, attention alone.
+"""
+
+import dataclasses
+import json
+import os
+import sys
+from types import SimpleNamespace
+
+os.environ.pop("TRITON_INTERPRET", None)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime.jit import JITFunction
+
+from decodelab import BeamHF, Engine, Sampling, Speculative
+from decodelab.engine import forks
+from decodelab.kernels import backend, card_triton
+from tests.models import tiny
+
+NEEDS = {}
+
+
+class Allotted(Exception):
+    """Shared memory is laid out before the slow last stages of compiling, which are left out."""
+
+
+def compile_only(capability, shared_bytes):
+    target, run = GPUTarget("cuda", capability, 32), JITFunction.run
+    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(driver)
+    card_triton.card = lambda device: card_triton.Card(capability, shared_bytes)
+    done = set()
+
+    def stop(self, source, metadata, *_):
+        raise Allotted(metadata["shared"])
+
+    def launch(self, *args, grid, warmup, **kwargs):
+        if (key := (self, repr([getattr(x, "dtype", x is None) for x in args]), repr(kwargs))) not in done:
+            done.add(key)
+            try:
+                run(self, *args, grid=grid, warmup=True, **kwargs)
+            except Allotted as allotted:
+                name = f"{self.fn.__module__.rpartition('.')[2]}.{self.fn.__name__}"
+                NEEDS[name] = max(NEEDS.get(name, 0), *allotted.args)
+
+    CUDABackend.make_ptx, JITFunction.run = stop, launch
+
+
+def both(compiled, real):
+    def call(*args, **kwargs):
+        compiled(*args, **kwargs)
+        return real(*args, **kwargs)
+
+    return call
+
+
+def use_both(everything):
+    ours, theirs = backend.triton_backend(), backend.TORCH
+    names = [field.name for field in dataclasses.fields(ours) if everything and callable(getattr(ours, field.name))]
+    kernels = {name: both(getattr(ours, name), getattr(theirs, name)) for name in names}
+    kernels["tile_size"] = ours.tile_size
+    kernels["Attention"] = lambda layout: both(ours.Attention(layout), theirs.Attention(layout))
+    backend.choose = lambda device: dataclasses.replace(theirs, static=True, **kernels)
+    if everything:
+        forks._in_torch = both(lambda *given: forks._fused(ours.forks, *given), forks._in_torch)
+
+
+def main(capability, shared_bytes, shape, *families):
+    compile_only(int(capability), int(shared_bytes))
+    use_both(everything=bool(families))
+    dtype, dim, group = shape.split(",")
+    heads = {"head_dim": int(dim), "d_kv": int(dim), "num_attention_heads": int(group), "num_key_value_heads": 1}
+    wide = {"hidden_size": 512, "intermediate_size": 8192, "vocab_size": 150_000} if families else {}
+    for family in families or ["llama"]:
+        engine = Engine(tiny(family, **heads, **wide).to(getattr(torch, dtype)))
+        engine.generate([[1] * 200], BeamHF(32), max_new_tokens=2)
+        if families:
+            rules = {"bad_words_ids": [[1, 2]], "no_repeat_ngram_size": 3, "repetition_penalty": 1.2}
+            engine.generate([[1] * 9], Sampling(top_k=50, top_p=0.9), max_new_tokens=2, forced_eos_token_id=1, **rules)
+            engine.generate([[1] * 9], Speculative(branching=[2]), max_new_tokens=4)
+    print(json.dumps(NEEDS))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
