@@ -77,13 +77,13 @@ def stop_criterion(tokenizer: Any, strings: tuple[str, ...], size: int) -> Calla
     """
     try:
         return StopStringCriteria(tokenizer, list(strings))
-    except ValueError as error:
+    except Exception as error:  # a tokenizer without an unknown token raises a bare one
         detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
 
         def spells(text: str) -> bool:
             return text in detokenizer.decode(tokenizer.encode(text, add_special_tokens=False))
 
-        if spells("abcdef") and not any(map(spells, strings)):
+        if isinstance(error, ValueError) and spells("abcdef") and not any(map(spells, strings)):
             raise ValueError(f"this tokenizer cannot match the stop_strings {list(strings)} ({error})") from error
         return functools.partial(_completed, detokenizer, strings)
 

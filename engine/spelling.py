@@ -19,7 +19,10 @@ def continuation(detokenizer: Detokenizer, before: Sequence[int], text: str) -> 
 
     def after(*anchors: str) -> Iterator[list[int]]:
         for anchor in dict.fromkeys(anchors):
-            start, both = encode(anchor), encode(anchor + text)
+            try:
+                start, both = encode(anchor), encode(anchor + text)
+            except Exception:  # what a tokenizer raises for a text that it lacks, if it has no unknown token
+                continue
             if both[: len(start)] == start:
                 yield both[len(start) :]
 

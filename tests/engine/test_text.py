@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from decodelab import (
     BeamHF,
@@ -255,3 +257,12 @@ def test_a_stop_string_of_several_bytes_needs_no_matcher_from_hf_and_one_that_ca
     assert (pieces, result.outputs[0].finish_reason) == (["b", "", ""], "stop")
     with pytest.raises(ValueError, match="cannot match the stop_strings"):
         engine_for("metaspace").generate("a", Greedy(), stop_strings="\n")
+
+
+def test_a_tokenizer_of_words_alone_stops_and_scores():
+    core = Tokenizer(models.WordLevel({"x": 0, "y": 1, "z": 2}))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
+    engine = Engine(saying(tokenizer, "x", ["y", "z", "y"]), tokenizer)
+    assert engine.generate("x", Greedy(), stop_strings=" z")[0].outputs[0].text == " y"
+    assert [output.token_ids for output in engine.score("x", [["y", " z"]])[0].outputs] == [[1], [2]]
