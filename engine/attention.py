@@ -74,7 +74,7 @@ class Trial:
         if rotary is not None and rotary[0].shape[1] != q.shape[2]:
             return torch.full_like(q, torch.nan)  # the kernel cannot rotate a part of each head
         q, pool = q.clone(), q.new_empty((2, *kv[0].shape))
-        TORCH.store(q, *kv, rotary, pool, torch.arange(len(q), device=q.device))
+        TORCH.store(q, *kv, rotary, pool, torch.arange(len(q), device=q.device), False)
         return q * scale**0.5 + pool.sum(0).repeat_interleave(q.shape[1] // pool.shape[2], 1)
 
 

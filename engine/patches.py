@@ -75,7 +75,7 @@ class Code:
                 ("experts", ALL_EXPERTS_FUNCTIONS, getattr(config, "_experts_implementation", None)),
             ):
                 if name in registry:
-                    found[label, name] = registry[name]
+                    found[label, str(name)] = registry[name]
         return found
 
     def _follow_instance(self, path: str, module: nn.Module) -> None:
@@ -167,7 +167,7 @@ def _parts(value: Any) -> list[Any]:
     parts = [value]
     for part in parts:
         if isinstance(part, MethodType):
-            held = [part.__func__]
+            held: list[Any] = [part.__func__]
         elif isinstance(part, functools.partial):
             held = [part.func]
         elif isinstance(part, FunctionType):

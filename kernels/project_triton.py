@@ -25,6 +25,15 @@ class Tiling(NamedTuple):
     stages: int
 
 
+_MULTIPROCESSORS = 132  # of an H100
+_QKV_TILINGS = (
+    Tiling(32, 64, 128, 4, 6),
+    Tiling(64, 64, 128, 4, 6),
+    Tiling(64, 128, 128, 8, 4),
+    Tiling(128, 128, 64, 8, 5),
+)
+
+
 def tiling(rows: int, outputs: int, dtype: torch.dtype) -> Tiling | None:
     """The fastest on an H100; None where that is cuBLAS."""
     if rows > (32 if outputs > 4096 and dtype != torch.float32 else 16):
@@ -51,10 +60,13 @@ def gated_tiling(rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> Ti
 
 
 def qkv_tiling(rows: int, outputs: int, dtype: torch.dtype) -> Tiling | None:
-    """cuBLAS would need three launches, two of them too narrow to fill the card."""
+    """The smallest tile of which no multiprocessor gets two. cuBLAS needs three launches, two of them narrow."""
     if rows <= 16 or dtype == torch.float32:
         return tiling(rows, outputs, dtype)
-    return Tiling(64, 64, 128, 4, 4) if rows <= 512 else None
+    for tile in _QKV_TILINGS:
+        if triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs) <= _MULTIPROCESSORS:
+            return tile
+    return None
 
 
 @triton.jit

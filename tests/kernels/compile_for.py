@@ -87,6 +87,7 @@ def main(capability, shared_bytes, shape, *families):
         if families:
             rules = {"bad_words_ids": [[1, 2]], "no_repeat_ngram_size": 3, "repetition_penalty": 1.2}
             engine.generate([[1] * 9], Sampling(top_k=50, top_p=0.9), max_new_tokens=2, forced_eos_token_id=1, **rules)
+            engine.generate([[1] * 9], BeamHF(6), max_new_tokens=2)
             engine.generate([[1] * 9], Speculative(branching=[2]), max_new_tokens=4)
     print(json.dumps(NEEDS))
 
