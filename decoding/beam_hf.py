@@ -15,6 +15,8 @@ from decodelab.engine import checks
 from decodelab.engine.rows import Rows
 from decodelab.engine.strategy import Bounds, Branches, Strategy
 
+_BANNED = -1e30  # some processors ban with the lowest float, and HF's pool never takes such a hypothesis
+
 
 @dataclass(frozen=True)
 class BeamHF(Strategy):
@@ -67,6 +69,7 @@ class BeamHF(Strategy):
             return replace(path, score=(path.score / divisor).where(path.finished, path.score))
 
         total, parent, token = self._candidates(rows)
+        total = torch.threshold(total, _BANNED, -math.inf)
         ends = rows.ends(parent, token)
         finished = ends & (torch.arange(total.shape[1], device=total.device) < width)
         running = total.masked_fill(ends | ((~ends).cumsum(1) > width), -math.inf)
