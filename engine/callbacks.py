@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 
+from decodelab.engine.batch_row import shown_prompt
 from decodelab.engine.detokenizer import CHARACTER, Detokenizer
 from decodelab.engine.job import Job
 from decodelab.engine.table import Fate, RowTable, hf_order
@@ -207,7 +208,7 @@ def _name(callback: Callable) -> str:
 def _by_length(job: Job, paths: Tensor, length: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """For each distinct length, its entries and their `input_ids` [entries, prompt + length]."""
     if "prompt" not in job.memory:
-        job.memory["prompt"] = torch.tensor(job.prompt, device=paths.device)
+        job.memory["prompt"] = torch.tensor(shown_prompt(job), dtype=torch.int64, device=paths.device)
     for size in length.unique().tolist():
         (which,) = (length == size).nonzero(as_tuple=True)
         yield which, torch.cat([job.memory["prompt"].expand(len(which), -1), paths[which, 1 : size + 1]], 1)
@@ -217,7 +218,7 @@ def _states(job: Job, processor: Processor, ids: Tensor) -> list[Any]:
     if id(processor) not in job.memory:
         job.memory[id(processor)] = _State(processor.start(list(job.prompt)))
     states = []
-    for path in ids[:, len(job.prompt) :].tolist():
+    for path in ids[:, len(shown_prompt(job)) :].tolist():
         state = job.memory[id(processor)]
         for token in path:
             if token not in state.after:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from decodelab.engine import callbacks, checks, prompts
+from decodelab.engine.batch_row import BatchRow
 from decodelab.engine.companions import Companions
 from decodelab.engine.detokenizer import Detokenizer
 from decodelab.engine.job import Job
@@ -69,7 +70,8 @@ class Intake:
             except prompts.BadPrompt as error:
                 job.fail(str(error))
             if own.decoder_start_token_id is not None and job.prompt:
-                job.source, job.prompt = job.prompt, [own.decoder_start_token_id]
+                start = request.decoder_prompt if isinstance(request, BatchRow) else [own.decoder_start_token_id]
+                job.source, job.prompt = job.prompt, start
             with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
                 job.ids = _packed(job.source + job.prompt if job.source else job.prompt)
             if not job.error and (reason := _fault(job) or _prepare(job)):
@@ -121,7 +123,7 @@ def _too_long(job: Job, whose: str, runner: Runner) -> str | None:
     if len(source) > most:
         return f"the prompt's {len(source)} tokens exceed {limit}"
     if len(prompt) + new > most:
-        start = "the start token" if len(source) else f"the prompt's {len(prompt)} tokens"
+        start = "the start token" if len(source) and len(prompt) == 1 else f"the prompt's {len(prompt)} tokens"
         return f"{start} and max_new_tokens={new} exceed {limit}"
     return None
 

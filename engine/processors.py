@@ -71,7 +71,8 @@ class Rules:
 
         words("sequence_bias")
         if history and "repetition" in columns:
-            backend.penalise(flat, history, columns["repetition"].view(torch.float64), True)
+            unpadded = history._replace(prompt=columns["unpadded"])
+            backend.penalise(flat, unpadded, columns["repetition"].view(torch.float64), True)
         if history and "ngram" in columns:
             backend.ban_ngrams(flat, history, columns["ngram"])
         words("bad_words")

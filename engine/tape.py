@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from decodelab.engine.batch_row import left_padding, shown_prompt
 from decodelab.engine.graphs import power_of_two
 from decodelab.engine.job import Job
 from decodelab.engine.options import Word
@@ -54,6 +55,8 @@ class Tape:
         arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
         if used:
             arrays["prompt"] = np.array([line["prompt"] for line in lines])
+        if "repetition" in used:
+            arrays["unpadded"] = np.array([line["unpadded"] for line in lines])
         arrays["stops"] = np.array([job.options.stop_ids or (NONE,) for job in jobs])  # a group's jobs have as many
         arrays["max_new_tokens"] = np.array([job.options.max_new_tokens for job in jobs])
         most = {name: power_of_two(max(256, int(arrays[name][:, 1].max()))) for name in used if name in WORD_LISTS}
@@ -63,7 +66,8 @@ class Tape:
         return Columns(arrays, most)
 
     def _line(self, job: Job) -> dict[str, object]:
-        options, size = job.options, len(job.prompt)
+        options, prompt = job.options, shown_prompt(job)
+        size = len(prompt)
         line: dict[str, object] = {}
         if options.frequency_penalty or options.presence_penalty:
             line["counts"] = _bits(1, options.frequency_penalty, options.presence_penalty)
@@ -76,7 +80,8 @@ class Tape:
         if options.bad_words_ids:
             earliest = size if options.bad_words_scope == "output" else 0
             line["bad_words"] = [*self._list(options.bad_words_ids, banned=True), 0, _ALWAYS, earliest]
-        line["prompt"] = [self._add(job.ids[-size:]) if line else 0, size]
+        start, skipped = self._add(prompt) if line else 0, left_padding(job.request)
+        line["prompt"], line["unpadded"] = [start, size], [start + skipped, size - skipped]
         if job.bounds.reads_prompt:
             line["text"] = [self._add(job.ids), len(job.ids)]
 

@@ -29,7 +29,7 @@ def span_for(jobs: Sequence[Job]) -> int:
 
 def blocks_width(jobs: Sequence[Job]) -> int:
     """The width of a table of the jobs' prompt blocks, rounded up likewise."""
-    longest = max(len(ids) for job in jobs for ids in (job.prompt_ids, *job.companion_ids.values()))
+    longest = max(len(ids) for job in jobs for ids in (job.source, job.prompt, *job.companion_ids.values()))
     return power_of_two(max(64, -(-longest // jobs[0].runner.cache.block_size)))
 
 
