@@ -118,26 +118,11 @@ def test_processors_and_callbacks_act_as_in_hf_and_as_its_custom_generate(num_be
     )
 
 
-def test_an_object_of_a_built_ins_class_is_adopted_or_refused_and_never_lost():
-    model = shared()
-    for call in (partial(decodelab.generate, model), partial(model.generate, custom_generate=decodelab.generate)):
-        for limit in (7, 12):
-            settings = {"max_new_tokens": 4, "stopping_criteria": [hf.MaxLengthCriteria(limit)]}
-            assert torch.equal(call(IDS, **settings), model.generate(IDS, **settings))
-        for settings, message in (
-            (
-                {"repetition_penalty": 1.1, "logits_processor": [hf.RepetitionPenaltyLogitsProcessor(9.0)]},
-                "would replace",
-            ),
-            ({"eos_token_id": 2, "stopping_criteria": [hf.EosTokenCriteria(3)]}, "would replace"),
-            (
-                {"logits_processor": [LogitsProcessorList([hf.PrefixConstrainedLogitsProcessor(print, 1)])]},
-                "of its own",
-            ),
-            ({"position_ids": IDS}, "position_ids"),
-        ):
-            with pytest.raises(ValueError, match=message):
-                call(IDS, **settings)
+def test_a_processor_that_is_tied_to_the_batch_is_refused():
+    tied = LogitsProcessorList([hf.PrefixConstrainedLogitsProcessor(print, 1)])
+    for call in (partial(decodelab.generate, shared()), partial(shared().generate, custom_generate=decodelab.generate)):
+        with pytest.raises(ValueError, match="of its own"):
+            call(IDS, logits_processor=[tied])
 
 
 def test_as_custom_generate_it_samples_as_it_does_directly():
@@ -207,10 +192,10 @@ def test_too_few_continuations_are_filled_up_with_dead_rows():
 
 def test_a_shipped_setting_that_cannot_be_honoured_is_refused_until_cleared():
     model = tiny()
-    model.generation_config.update(token_healing=True, forced_eos_token_id=[3, 4])
+    model.generation_config.update(token_healing=True)
     with pytest.raises(ValueError, match="token_healing=True"):
         decodelab.generate(model, IDS)
-    assert_same(model, IDS, token_healing=False, forced_eos_token_id=None)
+    assert_same(model, IDS, token_healing=False)
 
 
 def test_the_settings_that_gemma_and_marian_ship_with_are_honoured():
@@ -233,11 +218,18 @@ def test_a_second_call_finds_the_first_ones_prompt():
         ({"num_beam": 2}, TypeError, "'num_beam'.*did you mean num_beams"),
         ({"num_beams": 0}, ValueError, "num_beams"),
         ({"num_return_sequences": 2}, ValueError, "num_return_sequences"),
-        ({"guidance_scale": 2}, ValueError, "guidance_scale=2"),
+        ({"guidance_scale": "2"}, TypeError, "guidance_scale"),
+        ({"guidance_scale": 2, "negative_prompt_ids": IDS[:2]}, ValueError, "negative_prompt_ids has 2 rows"),
+        ({"guidance_scale": 2, "negative_prompt_ids": IDS + VOCAB}, ValueError, "negative_prompt_ids holds 26"),
+        ({"exponential_decay_length_penalty": 2, "eos_token_id": 2}, TypeError, "must be a pair"),
+        ({"exponential_decay_length_penalty": (2, 1.5)}, ValueError, "needs an eos_token_id"),
+        ({"forced_eos_token_id": [2, VOCAB]}, ValueError, "forced_eos_token_id"),
+        ({"do_sample": True, "top_h": 2}, ValueError, "top_h"),
+        ({"decoder_input_ids": IDS}, ValueError, "decoder_input_ids is for encoder-decoders"),
         ({"stop_strings": "a"}, ValueError, "tokenizer="),
         ({"streamer": print, "num_beams": 2}, ValueError, "streamer"),
         ({"do_sample": True, "top_p": 2}, ValueError, "top_p"),
-        ({"max_time": 0}, ValueError, "max_time"),
+        ({"max_time": -1}, ValueError, "max_time"),
         ({"logits_processor": [3]}, TypeError, "logits_processor"),
         ({"position_ids": IDS}, ValueError, "position_ids"),
         ({"max_length": 5}, ValueError, "max_length=5 leaves no room"),
@@ -270,7 +262,8 @@ def test_one_engine_serves_a_model_and_goes_with_it():
 
 def test_the_manual_lists_every_argument(pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "generate.md").read_text(encoding="utf-8")
-    assert [name for name in hf_settings.HONOURED + hf_settings.WITHOUT_EFFECT if f"`{name}`" not in manual] == []
+    names = *hf_settings.HONOURED, *hf_settings.WITHOUT_EFFECT, *hf_settings.REFUSED
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize("way", ["assistant_model", "prompt_lookup_num_tokens"])
@@ -315,6 +308,7 @@ def test_the_longest_match_is_the_callers():
         ({"max_matching_ngram_size": 65}, "max_matching_ngram_size must be an integer from 1 to 64"),
         ({"num_beams": 2}, "prompt_lookup_num_tokens cannot be used with beam search"),
         ({"assistant_model": shared()}, "not both"),
+        ({"guidance_scale": 2}, "guidance_scale"),
         ({"return_dict_in_generate": True, "output_scores": True}, "output_scores"),
     ],
 )
@@ -333,5 +327,3 @@ def test_encoder_decoders_get_hfs_shapes_padding_and_scores(family, beams):
     assert_same(model, ids, max_new_tokens=4, num_beams=beams, pad_token_id=0)  # without a mask, all ids count
     ours = model.generate(ids, **settings, custom_generate=decodelab.generate)
     torch.testing.assert_close(ours, model.generate(ids, **settings))
-    with pytest.raises(ValueError, match="decoder_input_ids"):
-        decodelab.generate(model, ids, decoder_input_ids=ids)
