@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import torch
 
-from decodelab.engine import checks, families, scoring
+from decodelab.engine import checks, families, scoring, wrappers
 from decodelab.engine.cache import Pool
 from decodelab.engine.call import Call
 from decodelab.engine.companions import Companions
@@ -362,7 +362,8 @@ class Engine:
         start = time.perf_counter()
         with self._exclusive(), self._calling_out():
             self._companions.begin()
-            jobs = self._intake.jobs(self._model, self._current_runner(), prompts, strategy, seed, options)
+            runner = self._current_runner()
+            jobs = self._intake.jobs(wrappers.inner(self._model), runner, prompts, strategy, seed, options)
         self._calls.add(call := Call(jobs, streams, on_result, start))
         return call
 
@@ -375,9 +376,12 @@ class Engine:
                     loop = self._start(call)
                 if loop:
                     self._loop, self.stats = loop, loop.stats
+                    runs_users_code = call.pauses or not all(job.capturable for job in call.jobs.values())
                     while not loop.done:
                         yield
                         with _running_on(loop.runners[0].model.device), self._calling_out():
+                            if runs_users_code and sum(runner.model.catch_up() for runner in loop.runners):
+                                self._drop_graphs()
                             loop.advance()
             except GeneratorExit:
                 if self._loop is not None:
@@ -399,7 +403,8 @@ class Engine:
             runner = self._current_runner()
             self._companions.begin()
             for job in call.jobs.values():
-                job.runner, job.companions = runner, self._companions.of(job.strategy, self._model, runner)
+                job.runner = runner
+                job.companions = self._companions.of(job.strategy, wrappers.inner(self._model), runner)
         keyed = self._reuse and any(job.source or len(job.ids) > runner.cache.block_size for job in call.jobs.values())
         with _running_on(runner.model.device):
             for one in (runner, *self._companions.runners):

@@ -42,14 +42,8 @@ class Model:
         self.backend: Backend = backend.TORCH
         self.shapes: list[Shape] = []  # of its pools
         self.stock = False  # whether its structure tells all that its behaviour depends on
-        with at_rest():
-            self._code = Code(model)
-        if self._code.cache_patches:
-            raise ValueError(
-                f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine never uses that cache. "
-                "Patch the layers that compute the keys and values instead"
-            )
-        self._plain = twin(model)
+        self._model = model
+        self._read_code()
         self._remembers = families.rope_settings(model.config.get_text_config()).get("rope_type") == "dynamic"
 
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
@@ -73,6 +67,23 @@ class Model:
     def follows(self, model: Any) -> bool:
         """Whether this is still a true view of `model`."""
         return False
+
+    def catch_up(self) -> bool:
+        """Within a call, take up any patch that has been made or undone. Returns whether there was one."""
+        if self._code.unchanged():
+            return False
+        self.stock = False  # the cache now holds the keys of two models
+        self._read_code()
+        return True
+
+    def _read_code(self) -> None:
+        with at_rest():
+            self._code, self._plain = Code(self._model), twin(self._model)
+        if self._code.cache_patches:
+            raise ValueError(
+                f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine never uses that cache. "
+                "Patch the layers that compute the keys and values instead"
+            )
 
 
 def _caller(module: Any, code: Code) -> Any:
@@ -124,10 +135,6 @@ class PagedModel(Model):
     def __init__(self, model: Any) -> None:
         families.check_paged(model.config)
         super().__init__(model, paged=True)
-        if self._code.attention_patches:
-            raise families.unsupported(
-                f"{self._code.attention_patches[0]} is not transformers' own, and paged attention would take its place"
-            )
         self.shapes, self._places = self._probe(model)
         if not any(shape.index_dim for shape in self.shapes):
             self.backend = backend.choose(self.device)
@@ -147,6 +154,14 @@ class PagedModel(Model):
 
     def follows(self, model: Any) -> bool:
         return self.stock and self._code.unchanged() and self._structure == signature.structure(model, self._code)
+
+    def catch_up(self) -> bool:
+        if changed := super().catch_up():
+            if self._probe(self._model) != (self.shapes, self._places):
+                raise ValueError(f"a patch in the middle of a call has changed what {self.name} keeps in its cache")
+            self._row_model = _RowModel(self._model, self._code, None)
+            self.seq2seq = self._row_model.seq2seq
+        return changed
 
     def tile_size(self, rows: int, prefill: bool) -> int:
         return min(self.backend.tile_size(rows, s.heads // s.kv_heads, s.dim, self.dtype, prefill) for s in self.shapes)
@@ -175,6 +190,10 @@ class PagedModel(Model):
             return tokens.new_empty((0, self.vocab), dtype=self.dtype)
 
     def _probe(self, model: Any) -> tuple[list[Shape], list[tuple[int, int]]]:
+        if self._code.attention_patches:
+            raise families.unsupported(
+                f"{self._code.attention_patches[0]} is not transformers' own, and paged attention would take its place"
+            )
         probe, token = Probe(), torch.zeros(1, dtype=torch.int64, device=self.device)
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
             _RowModel(model, self._code, None, probing=True)(token, token, token[:0], probe, None)

@@ -9,6 +9,7 @@ import dis
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -42,7 +43,8 @@ class Code:
         modules = {path: module for path, module in model.named_modules() if inner(module) is module}
         configs = {id(config): config for module in modules.values() if (config := vars(module).get("config"))}
         self._configs = [config for config in configs.values() if hasattr(config, "_attn_implementation")]
-        self._registered = self._in_registries()
+        self._modules = [weakref.ref(module) for module in modules.values()]
+        self._registered, self._own_forwards = self._in_registries(), self._on_instances()
         self._eager = any(config._attn_implementation not in ALL_ATTENTION_FUNCTIONS for config in self._configs)
 
         indexers = {module.__class__ for name, module in modules.items() if name.endswith(".indexer")}
@@ -62,9 +64,13 @@ class Code:
             self._follow_instance(path or module.__class__.__name__, module)
 
     def unchanged(self) -> bool:
-        """Of the classes and functions. `signature.structure` covers the instances."""
+        """Quick enough to ask at every step."""
         same = all(getattr(owner, name, None) == value for (owner, name), value in self._found.items())
-        return same and self._registered == self._in_registries()
+        return same and self._registered == self._in_registries() and self._own_forwards == self._on_instances()
+
+    def _on_instances(self) -> list[int]:
+        """Identities alone: a wrapper is bound to its module, and would keep that alive."""
+        return [id(getattr(module(), "__dict__", {}).get("forward")) for module in self._modules]
 
     def _in_registries(self) -> dict[tuple[str, str], Any]:
         found = {}

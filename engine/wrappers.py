@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch._dynamo import OptimizedModule
 
+_WRAPPING_MODULES = (OptimizedModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
 _WRAPPING_CODE = ("accelerate.", "torch.amp.", "torch._dynamo.")
 # Each of these is bound to the module that it was put on.
 _BOUND = frozenset({"forward", "_old_forward", "_original_forward", "_compiled_call_impl"})
@@ -17,7 +18,7 @@ _BOUND = frozenset({"forward", "_old_forward", "_original_forward", "_compiled_c
 
 def inner(module: Any) -> Any:
     """The module inside any wrapping modules. One that has hooks is more than a wrapper, and stays."""
-    while isinstance(module, OptimizedModule | nn.DataParallel | nn.parallel.DistributedDataParallel):
+    while isinstance(module, _WRAPPING_MODULES):
         if module._forward_hooks or module._forward_pre_hooks:
             break
         (module,) = module.children()

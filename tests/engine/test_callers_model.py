@@ -106,7 +106,7 @@ def assert_runs_as_the_bare_model(model):
     assert torch.equal(decode(model), decode(tiny()))
 
 
-@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("wrap", [*WRAPPERS, torch.nn.DataParallel])
 def test_a_wrapper_is_seen_through(wrap):
     assert_runs_as_the_bare_model(wrap(tiny()))
 

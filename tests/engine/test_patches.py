@@ -16,6 +16,7 @@ from transformers.models.glm import modeling_glm as glm
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.t5 import modeling_t5 as t5
 
+import decodelab
 from decodelab import BeamHF, Engine, Greedy, Request
 from decodelab.engine import families
 from tests.models import DEVICE, tiny, tiny_config
@@ -122,6 +123,24 @@ def test_a_patch_counts_from_when_it_is_made_until_it_is_undone(name, backend):
         assert assert_equals_hf(engine) == assert_equals_hf(Engine(model, backend=backend)) != before
     assert assert_equals_hf(engine) == before
     assert engine._runner.model.stock == (backend == "paged")
+
+
+@pytest.mark.parametrize("name", ["layer 2 by identity", "mlp", "instance, closure"])
+def test_a_patch_in_the_middle_of_a_call_counts_from_the_next_step(name, pace):
+    model, prompt = tiny(num_hidden_layers=3), torch.tensor([[3, 1, 4, 1, 5]], device=DEVICE)
+
+    def run(generate, patch_at):
+        with pytest.MonkeyPatch.context() as patch:
+
+            def processor(ids, scores):
+                if ids.shape[1] == patch_at:
+                    PATCHES[name](patch, model)
+                return scores
+
+            return generate(prompt, max_new_tokens=12, logits_processor=[processor]).tolist()
+
+    ours = functools.partial(decodelab.generate, model)
+    assert run(ours, 8) == run(model.generate, 8) != run(model.generate, None) == run(ours, None)
 
 
 def test_a_patch_from_before_the_import_counts():
