@@ -1,7 +1,9 @@
 """From the user's file to records. docs/data.md gives the rules."""
 
+import codecs
 import csv
 import gzip
+import io
 import itertools
 import json
 import sys
@@ -24,6 +26,7 @@ Records = Iterator[tuple[str, Any]]
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 _SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".pq": "parquet"}
 _UNREAD = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".arrow")
+_PEEKED = 4 * MAX_LINE  # bytes, so that the first line's end is among them
 _TOP = 30  # rows among which a header is looked for
 _NO_DELIMITER = "\x1f"  # for one column, in which a spreadsheet quotes only the delimiter of its own locale
 
@@ -81,24 +84,35 @@ def dataset_records(name: str, subset: str | None, split: str | None) -> Records
         raise ValueError(f"data.dataset={name}: {error}") from error
 
 
-def lines(path: Path) -> Iterator[str]:
-    """Every line, with its line break."""
-    return _pieces(path, MAX_LINE)
+def lines(path: Path, table: bool = False) -> Iterator[str]:
+    """Every line, with a line feed for its line end."""
+    return _pieces(path, MAX_LINE, table)
 
 
-def _pieces(path: Path, longest: int) -> Iterator[str]:
+def _ends_lines_with_cr(start: bytes, table: bool) -> bool:
+    """Otherwise a carriage return by itself is a character of its line, as a form feed or U+2028 always is.
+
+    A table's header tells, since a quoted cell may hold line feeds whatever ends the rows.
+    """
+    first_line, line_feed, _ = start.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
+    return b"\r" in first_line.rstrip(b"\r") and (table or not line_feed)
+
+
+def _pieces(path: Path, longest: int, table: bool = False) -> Iterator[str]:
     not_utf8, read = f"{path} is not UTF-8 text; save it as UTF-8", 0
-    opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
+    opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else io.FileIO
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(longest + 2), ""), 1):
+        with io.BufferedReader(opener(path), _PEEKED) as raw:
+            file = io.TextIOWrapper(raw, "utf-8-sig", newline=None if _ends_lines_with_cr(raw.peek(), table) else "\n")
+            for number, line in enumerate(iter(lambda: file.readline(longest + 3), ""), 1):
+                text, line_feed, _ = line.partition("\n")
                 if "\0" in line:
                     raise ValueError(not_utf8)
-                if len(line) - line.endswith("\n") > longest:
+                if len(text := text.rstrip("\r")) > longest:
                     raise ValueError(f"{path}, line {number}: longer than {longest:,} characters")
                 if (read := read + len(line)) > MAX_SIZE or number > MAX_LINES:
                     raise ValueError(f"{path} holds more than {MAX_SIZE:,} characters or {MAX_LINES:,} lines; split it")
-                yield line
+                yield text + line_feed
     except UnicodeDecodeError as error:
         raise ValueError(not_utf8) from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -168,11 +182,12 @@ def _parquet(path: Path) -> Records:
 def _rows(path: Path, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    reader, start = csv.reader(lines(path), delimiter=delimiter, **dialect), 1
+    masked = (line.replace("\r", "\0") for line in lines(path, table=True))  # csv would end a row there
+    reader, start = csv.reader(masked, delimiter=delimiter, **dialect), 1
     try:
         for row in reader:
-            if any(map(str.strip, row)):
-                yield start, row
+            if any(map(str.strip, cells := [cell.replace("\0", "\r") for cell in row])):
+                yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
         raise _Unbalanced(

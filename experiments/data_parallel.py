@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +27,12 @@ def text_records(path: Path, references: Sequence[Path], stated: bool, most: int
 
 
 def _texts(path: Path) -> Iterator[str]:
-    return (line.removesuffix("\n") if line.strip() else "" for line in lines(path))
+    noted = False
+    for number, line in enumerate(lines(path), 1):
+        if "\r" in line and not noted:
+            print(f"note: {path}, line {number} holds a carriage return, which does not end it", file=sys.stderr)
+            noted = True
+        yield line.removesuffix("\n") if line.strip() else ""
 
 
 def _is_json(text: str) -> bool:

@@ -316,3 +316,29 @@ def test_a_wrong_file_gets_a_message_with_the_cause(monkeypatch, name, content, 
 def test_a_json_file_may_be_one_record():
     (one,) = examples("a.json", '{"prompt": "hello", "references": ["a", "b"]}')
     assert (one.prompt, one.references) == ("hello", ["a", "b"])
+
+
+SEPARATORS = ["\r", "\u2028", "\u2029", "\x0b", "\x0c", "\x1c", "\x85"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r\r\n"])
+@pytest.mark.parametrize("inside", SEPARATORS)
+def test_only_a_files_own_line_end_parts_its_lines(inside, end):
+    sources, targets = [f"one{inside}more", "two", "three"], ["eins", "zwei", f"drei{inside}mehr"]
+    pairs = list(zip(sources, targets, strict=True))
+    found = [examples("a.en.gz", end.join(sources) + end, references=write("a.de", end.join(targets)))]
+    for name, row in ("a.tsv", "{}\t{}"), ("a.csv", "{},{}"), ("quoted.csv", '"{}","{}"'):
+        found.append(examples(name, "".join(row.format(*pair) + end for pair in [("prompt", "reference"), *pairs])))
+    for one in found:
+        assert [(example.text, *example.references) for example in one] == pairs
+    assert read("a.txt", end.join(sources)) == sources
+
+
+def test_a_carriage_return_between_the_parts_of_a_json_line_is_a_space():
+    assert read("a.jsonl", '{"id": 1,\r"prompt": "a\u2028b"}\n{"prompt": "c\x85d"}\n') == ["a\u2028b", "c\x85d"]
+
+
+def test_files_whose_only_line_end_is_a_carriage_return_pair_with_any_other():
+    found = examples("a.en", "one\rtwo\rthree\r", references=write("a.de", "eins\nzw\rei\ndrei\n"))
+    assert [(one.text, *one.references) for one in found] == [("one", "eins"), ("two", "zw\rei"), ("three", "drei")]
+    assert read("a.csv", 'prompt,id\r"two\nlines",1\rlast,2\r') == ["two\nlines", "last"]
