@@ -12,7 +12,7 @@ defaults:
 generation:
   max_new_tokens: 32
   min_new_tokens: 0
-  eos_token_id: null  # null: the model's own
+  eos_token_id: null  # null: the model's own; []: none
   ignore_eos: false
   stop_strings: null  # null leaves each of these off
   stop_token_ids: null
@@ -21,11 +21,16 @@ generation:
   presence_penalty: null
   no_repeat_ngram_size: null
   bad_words: null
-  bad_words_ids: null
+  bad_words_ids: null  # null: those that the model ships; []: none
   bad_words_scope: null  # all, or output
   sequence_bias: null
-  suppress_tokens: null
+  suppress_tokens: null  # as with bad_words_ids, here and on the next line
   begin_suppress_tokens: null
+  chat_template_kwargs: {}  # such as generation.chat_template_kwargs.enable_thinking=false
+  continue_final_message: null  # null: just when the last message is the assistant's
+  add_special_tokens: null  # null: the tokenizer's rule, but never a second BOS
+  skip_special_tokens: true
+  truncate_prompt: null  # left or right: drop that end of a prompt that is too long
   logprobs: null  # details of each token, with so many alternatives
   logprobs_of: null  # raw, or processed
   logits_processor: null  # your own: a _target_ with its arguments, or a list of those
@@ -45,6 +50,9 @@ parity:
 shard:  # of the prompts, take every count-th from index on; a multirun merges its shards
   index: 0
   count: 1
+
+resume:
+  across_releases: false  # true: finish a run that another release of decodelab or transformers began
 
 seed: 0
 output_dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}

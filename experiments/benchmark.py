@@ -26,6 +26,7 @@ from decodelab.experiments import (
 from decodelab.experiments.data import read_examples
 from decodelab.experiments.errors import blaming_input, printable
 from decodelab.experiments.folder import FolderTaken, RunFolder, holds_run, read_metrics, read_run
+from decodelab.experiments.identity import without_later_defaults
 from decodelab.experiments.measure import device_limits
 from decodelab.experiments.peers import PEERS
 from decodelab.experiments.race import race
@@ -120,7 +121,7 @@ def run(invocation: Invocation) -> bool:
         on_text = ["data", "model.dtype"] * bool(plan.keys() - SIZES.keys()) + ["model"] * (None in plan)
         invocation.reads_only(["benchmark", "model.device", *on_text])
         config = {key: invocation.config[key] for key in ("experiment", "benchmark", "model", "data")}
-        folder = RunFolder(invocation.folder, config)
+        folder = RunFolder(invocation.folder, without_later_defaults(config))
         folder.start()
 
     found: dict[str, list] = {name: [] for name in ("workloads", *_SPECIAL)}
@@ -206,8 +207,8 @@ def _measure_model(
             given = invocation.section("model", ModelSettings)
             examples = read_examples(invocation.section("data", DataSettings))
             label, revision = (label, None) if label else (str(given.name), given.revision)
-            model = load_model(label, given.dtype, device, revision)
-            if (tokenizer := load_tokenizer(label, revision)) is None:
+            model = load_model(label, given.dtype, device, revision, trust_remote_code=given.trust_remote_code)
+            if (tokenizer := load_tokenizer(label, revision, trust_remote_code=given.trust_remote_code)) is None:
                 raise ValueError(f"model.name: the folder {label} holds no tokenizer")
         stream = tokenizer("\n".join(str(one.text) for one in examples)[:100_000], verbose=False)["input_ids"]
     bandwidth, flops = device_limits(device, model.dtype)
@@ -227,6 +228,7 @@ def _measure_model(
         yield {
             "workload": name,
             "model": label,
+            "dtype": str(model.dtype).removeprefix("torch."),
             "description": workload.description,
             **row,
             "floor_seconds": floor_seconds(workload, model, bandwidth, flops) if causal else None,

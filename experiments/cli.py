@@ -29,7 +29,7 @@ from decodelab.experiments import (
     shards,
     speculation,
 )
-from decodelab.experiments.errors import UsageError, blaming_input, printable
+from decodelab.experiments.errors import UsageError, blaming_input, lack_of_room, printable
 from decodelab.experiments.folder import MERGED, FolderTaken, SavedRun, locked
 from decodelab.experiments.overrides import spell
 from decodelab.experiments.settings import ExperimentSettings, Invocation
@@ -62,11 +62,11 @@ def main() -> None:
     def job(config: DictConfig) -> None:
         _set_up_process()  # under Submitit it is a new one
         number, folder = HydraConfig.get().job.num if sweep.folder else 0, HydraConfig.get().runtime.output_dir
-        here.append(outcome := _attempt(number, Path(folder), lambda: _run(config, sweep)))
+        here.append(outcome := _attempt(number, Path(folder), sweep.folder, lambda: _run(config, sweep)))
         sweep.record(outcome)
 
     try:
-        sys.argv[1:] = agent.expand(sys.argv[1:])
+        sys.argv[1:] = map(_opened, agent.expand(sys.argv[1:]))
         unimported = import_paths.offer(sys.argv[1:])
         job()
         outcomes = here if sweep.folder is None else _conclude(sweep, sweep.folder, here)
@@ -75,19 +75,37 @@ def main() -> None:
         folder = f" with output_dir={sweep.folder}" if sweep.folder else ""
         _say(f"\ninterrupted; what had finished is kept, and the same command{folder} goes on from there")
         status = _INTERRUPTED
-    except (HydraException, UsageError) as error:
-        _say(f"error: {_explained(error, unimported)}")
-        status = _MISUSED
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:  # from Hydra, which makes the folder
-        _say(f"error: output_dir: {error}")
-        status = _MISUSED
-    except RuntimeError as error:  # from Submitit: a job could not start, or was killed
-        if sweep.folder is None:
-            raise
-        _say(f"error: {error}\nOnce its other jobs have ended, the same command with output_dir={sweep.folder} goes on")
-        status = _FAILED
+    except Exception as error:
+        status, message = _diagnosis(error, sweep.folder, unimported)
+        _say(f"error: {message}")
     sweep.end()
     sys.exit(status)
+
+
+def _diagnosis(error: Exception, sweep: Path | None, unimported: Mapping[str, str]) -> tuple[int, str]:
+    """The status and the message for what went wrong outside any job. What is not foreseen is raised."""
+    if full := lack_of_room(error):
+        return _FAILED, _no_room(full, sweep)
+    if isinstance(error, HydraException | UsageError):
+        return _MISUSED, _explained(error, unimported)
+    if isinstance(error, FileExistsError | NotADirectoryError | PermissionError):  # Hydra makes the folder
+        return _MISUSED, f"output_dir: {error}"
+    if isinstance(error, RuntimeError) and sweep:  # from Submitit: a job could not start, or was killed
+        return _FAILED, f"{error}\nOnce its other jobs have ended, the same command with output_dir={sweep} goes on"
+    raise error
+
+
+def _no_room(error: OSError, folder: Path | None) -> str:
+    where = f" with {shlex.quote(f'output_dir={spell(str(folder))}')}" if folder else ""
+    return (
+        f"the disk has no room for what this run writes: {error}. What had finished is kept; "
+        f"free some space, and the same command{where} resumes from there"
+    )
+
+
+def _opened(argument: str) -> str:
+    """A chat template's arguments have any names, and Hydra sets a key that the config lacks only behind `++`."""
+    return f"++{argument}" if argument.startswith("generation.chat_template_kwargs") else argument
 
 
 def _set_up_process() -> None:
@@ -119,14 +137,17 @@ def _say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def _attempt(number: int, folder: Path, work: Callable[[], bool]) -> Outcome:
+def _attempt(number: int, folder: Path, sweep: Path | None, work: Callable[[], bool]) -> Outcome:
     try:
         return Outcome(number, str(folder), 0 if work() else _FAILED, finished=True)
-    except UsageError as error:
-        _say(f"error: {error}")
-        finished, foreign = isinstance(error, _NotLogged), isinstance(error, FolderTaken)
-        return Outcome(number, str(folder), _MISUSED, str(error), finished, foreign)
     except Exception as error:
+        if full := lack_of_room(error):
+            _say(f"error: {(message := _no_room(full, sweep or folder))}")
+            return Outcome(number, str(folder), _FAILED, message)
+        if isinstance(error, UsageError):
+            _say(f"error: {error}")
+            finished, foreign = isinstance(error, _NotLogged), isinstance(error, FolderTaken)
+            return Outcome(number, str(folder), _MISUSED, str(error), finished, foreign)
         _say(traceback.format_exc())
         return Outcome(number, str(folder), _FAILED, repr(error))
 
@@ -172,7 +193,7 @@ def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome
 
     def merge(group: Sequence[SavedRun], folder: Path) -> bool:
         with locked(folder):
-            return _publish(tracker, folder, root, shards.merge(group, folder))
+            return _publish(tracker, folder, root, shards.merge(group, folder, sweep.config.resume.across_releases))
 
     def compare(folders: Sequence[Path]) -> bool:
         with blaming_input():
@@ -181,14 +202,14 @@ def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome
         return True
 
     merges = [
-        _attempt(number, folder := root / MERGED / str(number), partial(merge, group, folder))
+        _attempt(number, folder := root / MERGED / str(number), root, partial(merge, group, folder))
         for number, group in enumerate(parts)
     ]
     if any(one.foreign for one in merges):
         return jobs + merges
     merged = {part.path for group in parts for part in group}
     whole = [folder for folder in finished if folder not in merged] + [Path(m.folder) for m in merges if m.finished]
-    return [*jobs, *merges, _attempt(0, root, partial(compare, whole))]
+    return [*jobs, *merges, _attempt(0, root, root, partial(compare, whole))]
 
 
 def _publish(tracker: Tracker, folder: Path, sweep: Path | None, sound: bool) -> bool:

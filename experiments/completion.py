@@ -1,11 +1,14 @@
 """What follows once a run's outputs are whole: its counts, its scores, its report and its summary. Needs no model."""
 
+import itertools
+import json
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from decodelab.experiments import summary
-from decodelab.experiments.folder import REPORT, RunFolder, render, replace_file
+from decodelab.experiments import attempts, summary
+from decodelab.experiments.folder import REPORT, RunFolder, SavedRun, render, replace_file
 from decodelab.experiments.scores import Scorer
 
 # These bound the report at a few megabytes, however many prompts and outputs there are.
@@ -31,8 +34,41 @@ def complete(folder: RunFolder, metrics: Mapping[str, Any], scorer: Scorer) -> b
             run = run.update({"scores": scorer.save(run.path, run.metrics, run.lines())})
     finally:  # a user's metric that fails costs nothing else
         first = sorted(failed + good, key=lambda line: int(line["id"]))
-        page = {"lines": (faulty + first)[:_PROMPTS], "most_outputs": _OUTPUTS, "most_characters": _CHARACTERS}
+        shown = [line | {"prompt": _readable(line["prompt"])} for line in (faulty + first)[:_PROMPTS]]
+        page = {"lines": shown, "most_outputs": _OUTPUTS, "most_characters": _CHARACTERS}
         page |= {"facts": summary.facts(run.metrics), "differences": differences}
         replace_file(run.path / REPORT, render("decode.html", metrics=run.metrics, **page))
     summary.show(run.metrics, [line for kind in kinds for line in kind], run.path)
-    return not faults and (counts["errors"] < counts["prompts"] or bool(metrics["shard"]))
+    return _is_sound(run.metrics)
+
+
+def leave(run: SavedRun) -> bool:
+    """Show another release's finished run, and write nothing. Returns whether it is sound."""
+    summary.show(run.metrics, list(itertools.islice(run.lines(), _PROMPTS)), run.path)
+    retry = ", and resume.across_releases=true tries its failed prompts again" * bool(run.metrics["errors"])
+    print(
+        f"note: {run.path} holds this run as {attempts.other_releases([run.metrics])[0]} finished it, and is left as "
+        f"it is, with its check and its scores. experiment=score runs={run.path} scores it again{retry}",
+        file=sys.stderr,
+    )
+    return _is_sound(run.metrics)
+
+
+def _readable(prompt: Any) -> Any:
+    """Each chat message with one text, in which whatever is not text stands as JSON."""
+
+    def spelt(part: Any) -> str:
+        text = part.get("text") if isinstance(part, dict) else part
+        return text if isinstance(text, str) else json.dumps(part, ensure_ascii=False)
+
+    def content(message: Mapping[str, Any]) -> str:
+        fields = (message.get("content"), message.get("tool_calls"))
+        parts = (part for one in fields if one is not None for part in (one if isinstance(one, list) else [one]))
+        return "".join(map(spelt, parts))
+
+    return prompt if isinstance(prompt, str) else [{"role": one["role"], "content": content(one)} for one in prompt]
+
+
+def _is_sound(metrics: Mapping[str, Any]) -> bool:
+    faults = metrics["parity"] and metrics["parity"]["fault"]
+    return not faults and (metrics["errors"] < metrics["prompts"] or bool(metrics["shard"]))

@@ -11,12 +11,13 @@ from typing import Any
 
 import yaml
 
-from decodelab.engine import checks
-from decodelab.engine.options import checked_options
+from decodelab.engine import chat, checks
+from decodelab.engine.options import checked_options, merged
 from decodelab.experiments import data_files
 from decodelab.experiments.data_fields import (
     CANDIDATES,
     COLUMN_OPTIONS,
+    TOOLS,
     NoSuchField,
     Template,
     obvious_field,
@@ -29,7 +30,7 @@ from decodelab.experiments.settings import DataSettings
 
 MAX_PROMPTS = 1_000_000
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 Text = str | Messages
 """The user's text, or chat messages."""
 
@@ -183,9 +184,17 @@ class _Reader:
         columns = self._columns
         if self._data.options is None:
             columns = {plain(name): name for name in record if plain(name) in COLUMN_OPTIONS}
+            if self._template and TOOLS in map(plain, self._template.fields):  # the prompt spells them out itself
+                columns.pop(TOOLS, None)
         cells = {option: self._optional(record, column) for option, column in columns.items()}
         given = {option: _typed(option, cell) for option, cell in cells.items() if cell not in (None, "", " ")}
-        return checked_options(given) if given else {}
+        tools = given.pop(TOOLS, None)
+        options = checked_options(given) if given else {}
+        if tools in (None, []):
+            return options
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise TypeError(f"tools must be a list of JSON schemas, not {tools!r:.60}")
+        return merged(options, {"chat_template_kwargs": {TOOLS: tools}})
 
 
 def _listed(value: object) -> list[str]:
@@ -193,10 +202,7 @@ def _listed(value: object) -> list[str]:
 
 
 def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-        for message in value
-    )
+    return isinstance(value, list) and (not value or chat.is_chat(value))
 
 
 def _as_messages(text: Text) -> Messages:
@@ -214,6 +220,8 @@ def _text(value: Any) -> Text:
     if value is None or isinstance(value, str):
         return value or ""
     if _is_chat(value):
+        if value:
+            chat.checked_messages(value)
         return value
     shown = json.dumps(value, default=str)
     raise ValueError(f"the prompt must be text, or chat messages with a role and content, not {shown:.60}")
@@ -242,9 +250,11 @@ def _typed(option: str, cell: Any) -> Any:
             raise ValueError(f'{option} must be a list such as ["one", "two"], not {cell!r:.60}') from error
     if isinstance(cell, str):
         try:
-            cell = json.loads(cell.lower())
+            cell = json.loads(cell if option in (TOOLS, "chat_template_kwargs") else cell.lower())
         except (ValueError, RecursionError):
             return cell.strip().lower()  # the option's own check says what is allowed
+    if isinstance(cell, dict):  # Parquet gives each row the keys of all
+        return {key: value for key, value in cell.items() if value is not None}
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
@@ -257,7 +267,9 @@ def _read_messages(name: str) -> Messages:
     messages = []
     for place, record in records:
         message = {plain(key): value for key, value in record.items()} if isinstance(record, dict) else record
-        if not _is_chat([message]):
-            raise ValueError(f"{path}, {place}: a message needs a role and content, both text")
+        try:
+            chat.checked_messages([message])
+        except ValueError as error:
+            raise ValueError(f"{path}, {place}: a message needs a role and content ({error})") from error
         messages.append(message)
     return messages

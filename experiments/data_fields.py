@@ -12,7 +12,8 @@ CANDIDATES = ("question", "text", "instruction", "input", "query", "source", "me
 
 # The starts of the options that are code, or ask for more than the outputs.
 _NOT_FROM_DATA = ("logits_processor", "stopping_criteria", "prefix_", "trace", "output_", "logprobs", "keep_cache")
-COLUMN_OPTIONS = tuple(name for name in OPTION_NAMES if not name.startswith(_NOT_FROM_DATA))
+TOOLS = "tools"  # an argument of the chat template, which data sets of tool calls have as a field
+COLUMN_OPTIONS = (*(name for name in OPTION_NAMES if not name.startswith(_NOT_FROM_DATA)), TOOLS)
 
 
 class NoSuchField(ValueError):

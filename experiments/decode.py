@@ -10,10 +10,10 @@ from tqdm import tqdm
 
 from decodelab import RequestStats, Result
 from decodelab.engine.options import Options
-from decodelab.experiments import completion, environment, shipped, spot_check, traces
+from decodelab.experiments import completion, environment, resuming, shipped, spot_check, traces
 from decodelab.experiments.data import Example
 from decodelab.experiments.errors import blaming_input
-from decodelab.experiments.job import Job, prepare
+from decodelab.experiments.job import Job, make_plan, prepare
 from decodelab.experiments.metrics.cost import model_size
 from decodelab.experiments.parity import Parity
 from decodelab.experiments.progress import Progress
@@ -22,7 +22,6 @@ from decodelab.experiments.settings import Invocation
 PROMPTS_IN_A_CALL = 4096  # the engine holds a call's requests and results, so this bounds the memory
 _WARM_UP = 2  # prompts
 _NOTE_EVERY = 1.0  # seconds; a kill loses at most so much of the time and counts of finished prompts
-_DATED = "????-??-??/??-??-??"
 
 # They depend on a request's neighbours, and a line must be the same in a shard or after a resume.
 _CIRCUMSTANTIAL = ("time_to_first_token", "cached_tokens")
@@ -32,19 +31,33 @@ _STATS = [field.name for field in dataclasses.fields(RequestStats) if field.name
 def run(invocation: Invocation) -> bool:
     """Returns whether the run is sound: no parity fault, and not every prompt failed."""
     with blaming_input():
-        job = prepare(invocation)
-        done, progress = _resume(job, invocation)
-    progress, traced = _decode(job, [example for example in job.examples if example.id not in done], progress)
+        plan = make_plan(invocation)
+        resuming.take_over(plan.folder, invocation)
+        resuming.check_release(plan.folder, invocation)
+        retries = resuming.across_releases(invocation) and len(plan.folder.done) < len(plan.examples)
+        if plan.folder.other_releases and (finished := plan.folder.finished) and not retries:
+            return completion.leave(finished)
+        job = prepare(invocation, plan)
+        model, done = job.engine.model, set(job.folder.done)
+        made_with = environment.describe(model.device)
+        settled = {"dtype": job.loaded.dtype, "decoding": job.config["decoding"]}
+        resuming.check_settled(job.folder, settled)
+        saved = job.folder.resume(made_with | settled | {"date": job.date.isoformat()})
+    progress, traced = _decode_rest(job, Progress.saved(saved) if saved else Progress())
     checked = [example for example in job.examples if int(example.id) < job.check_limit]
-    traced |= _trace_again(job, [example for example in checked if example.id in done])
+    if untraced := [example for example in checked if example.id in done and example.id not in traced]:
+        traced |= _checked(job, job.generate(list(map(job.request, untraced))))  # a folder need not keep traces
+    lines = job.folder.lines(example.id for example in checked if example.id in traced)
+    stored = {line["id"]: spot_check.as_stored(traced[line["id"]], line) for line in lines}
     job.folder.write_outputs(job.folder.lines(example.id for example in job.examples))
 
-    model = job.engine.model
     metrics = {
         "experiment": "decode",
         "config": job.config,
         "overrides": invocation.overrides,
-        **environment.describe(model.device),
+        **made_with,
+        "attempts": job.folder.attempts(),
+        "date": job.date.isoformat(),
         "strategy": repr(job.strategy),
         "chat_template": job.chat,
         "eos_token_id": list(job.options.eos),
@@ -53,25 +66,20 @@ def run(invocation: Invocation) -> bool:
         "shard": vars(job.shard) if job.shard.count > 1 else None,
         "resumed": len(done),
         **vars(progress),
-        **_compare(job, [(example, traced[example.id]) for example in checked if example.id in traced]),
+        **_compare(job, [(example, stored[example.id]) for example in checked if example.id in stored]),
     }
     return completion.complete(job.folder, metrics, job.scorer)
 
 
-def _resume(job: Job, invocation: Invocation) -> tuple[set[str], Progress]:
-    # The default folder names the time, so the same command never finds its own again.
-    dated = "output_dir" not in invocation.overridden and invocation.folder.match(f"outputs/{_DATED}")
-    if other := job.folder.take_over(sorted(invocation.folder.parents[1].glob(_DATED), reverse=True) if dated else []):
-        print(f"note: taking over what the same run had finished in {other}", file=sys.stderr)
-    done, saved = job.folder.resume()
-    progress = Progress.saved(saved) if saved else Progress()
-    if job.scorer.timed and progress.shared_cache:
-        print("note: decoding again, as the earlier run shared its cache and so cannot be timed", file=sys.stderr)
-        job.folder.start()
-        return set(), Progress()
-    if done:
+def _decode_rest(job: Job, progress: Progress) -> tuple[Progress, dict[str, Result]]:
+    if done := job.folder.done:
         print(f"note: {len(done)} of {len(job.examples)} prompts are in the folder already", file=sys.stderr)
-    return done, progress
+    if not (job.scorer.timed and progress.shared_cache):
+        return _decode(job, [example for example in job.examples if example.id not in done], progress)
+    print("note: decoding again for the time alone, as the earlier run shared its cache", file=sys.stderr)
+    progress, traced = _decode(job, job.examples, Progress(shared_cache=True))  # a time counts only once it is whole
+    job.folder.note(progress=(progress := dataclasses.replace(progress, shared_cache=False)))
+    return progress, traced
 
 
 def _line(job: Job, example: Example, result: Result | None, error: str | None = None) -> dict[str, Any]:
@@ -96,10 +104,12 @@ def _decode(job: Job, left: Sequence[Example], progress: Progress) -> tuple[Prog
     with tqdm(total=len(job.examples), initial=len(job.examples) - len(left), desc="decoding", unit="prompt") as bar:
         for start in range(0, len(left), PROMPTS_IN_A_CALL):
             progress, results = _call(job, left[start : start + PROMPTS_IN_A_CALL], progress, bar)
-            traced |= {
-                r.id: r for r in results if int(r.id) < job.check_limit and r.stats.time_to_first_token is not None
-            }
+            traced |= _checked(job, results)
     return progress, traced
+
+
+def _checked(job: Job, results: Sequence[Result]) -> dict[str, Result]:
+    return {r.id: r for r in results if int(r.id) < job.check_limit and r.stats.time_to_first_token is not None}
 
 
 def _call(job: Job, examples: Sequence[Example], before: Progress, bar: tqdm) -> tuple[Progress, list[Result]]:
@@ -130,17 +140,6 @@ def _call(job: Job, examples: Sequence[Example], before: Progress, bar: tqdm) ->
     return note(), results
 
 
-def _trace_again(job: Job, examples: Sequence[Example]) -> dict[str, Result]:
-    """A check needs the trace, which a folder need not keep. What is checked must be what the folder holds."""
-    results = job.generate(list(map(job.request, examples))) if examples else []
-    kept = list(job.folder.lines(example.id for example in examples))
-    for example, result, line in zip(examples, results, kept, strict=True):
-        if [output.token_ids for output in result.outputs] != [output["token_ids"] for output in line["outputs"]]:
-            print(f"note: prompt {example.id} now gives other tokens, which replace the saved ones", file=sys.stderr)
-            job.folder.add(_line(job, example, result))
-    return {result.id: result for result in results if result.stats.time_to_first_token is not None}
-
-
 def _compare(job: Job, pairs: Sequence[tuple[Example, Result]]) -> dict[str, Any]:
     """The entries `parity` and `speed` of the metrics."""
     if not pairs:
@@ -153,6 +152,7 @@ def _compare(job: Job, pairs: Sequence[tuple[Example, Result]]) -> dict[str, Any
     shared = parity(job.options)
     parities = [parity(job.options_of(example)) if example.options else shared for example, _ in pairs]
     found = spot_check.check(engine, results, parities)
+    found = [spot_check.excused(one, job.folder.maker(one.id)) for one in found]
     races = shared.exact and job.shard.count == 1 and not any(e.options or result.error for e, result in pairs)
     speed = spot_check.race(engine, job.generate, shared, results, found) if races else None
-    return {"parity": spot_check.describe(engine, found, parities), "speed": speed}
+    return {"parity": spot_check.describe(engine, results, found, parities), "speed": speed}

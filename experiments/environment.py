@@ -14,18 +14,22 @@ import torch
 import decodelab
 
 
-def describe(device: torch.device) -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "decodelab": decodelab.__version__}
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "decodelab": decodelab.__version__}
     for package in ("torch", "transformers", "triton", "hydra-core"):
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+            found[package] = metadata.version(package)
+    return found
+
+
+def describe(device: torch.device) -> dict[str, Any]:
     hardware = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
         "cpu_threads": torch.get_num_threads(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
         "system": platform.system(),
     }
-    return {"versions": versions, "commit": _commit(), "hardware": hardware}
+    return {"versions": versions(), "commit": _commit(), "hardware": hardware}
 
 
 def _commit() -> str | None:

@@ -1,12 +1,22 @@
 """Errors that are the user's to mend, and so are shown as one message without a traceback."""
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # the disk, the user's quota, or the limit on a file's size
+
 
 class UsageError(Exception):
     pass
+
+
+def lack_of_room(error: BaseException | None) -> OSError | None:
+    """The write that failed for want of space, if one is behind `error`."""
+    while error is not None and not (isinstance(error, OSError) and error.errno in _NO_ROOM):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def printable(text: str) -> str:

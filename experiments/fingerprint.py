@@ -17,6 +17,7 @@ from typing import Any
 from hydra.utils import get_object
 from transformers.utils import cached_file
 
+from decodelab.experiments.identity import stand_in
 from decodelab.experiments.settings import ModelSettings
 
 # What transformers and peft load. A trainer's checkpoint also holds the optimiser's state, which is far larger.
@@ -50,7 +51,9 @@ def digest_each(values: Iterable[object]) -> str:
 
 def weights(model: ModelSettings) -> list[str | None]:
     adapter = [] if model.adapter is None else [checkpoint(str(model.adapter))]
-    return [checkpoint(str(model.name), model.revision), *adapter]
+    folders = [Path(str(name)) for name in (model.name, model.adapter) if name and model.trust_remote_code]
+    code = [_file(path) for folder in folders for path in sorted(folder.glob("*.py"))]
+    return [checkpoint(str(model.name), model.revision), *adapter, *code]
 
 
 def checkpoint(name: str, revision: str | None = None) -> str | None:
@@ -72,14 +75,15 @@ def _commit(name: str, revision: str | None) -> str | None:
 
 
 def plug_ins(config: object) -> list[str]:
-    """Hashes of the source behind each `_target_` in `config`, and of the files and models that its arguments name."""
+    """Hashes of the user's source behind each `_target_` in `config`, and of the files and models that it is given."""
     if isinstance(config, list):
         return [found for value in config for found in plug_ins(value)]
     if not isinstance(config, Mapping):
         return []
     found = plug_ins([config[key] for key in sorted(config, key=str)])
     if "_target_" in config:
-        found += _sources(inspect.getmodule(get_object(config["_target_"])))
+        fixed = stand_in(target := get_object(config["_target_"]))
+        found += _sources(inspect.getmodule(target)) if fixed is None else fixed
         for key, value in sorted(_strings(config)):
             if os.path.isfile(value):
                 found.append(_file(Path(value)))

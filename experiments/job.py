@@ -3,17 +3,19 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import Any
 
 from decodelab import Engine, Request, Result, Strategy
 from decodelab.engine import checks
 from decodelab.engine.callbacks import stop_criterion
 from decodelab.engine.loading import resolve_device
-from decodelab.engine.options import Options
+from decodelab.engine.options import Options, merged
 from decodelab.engine.resolve import Resolver
-from decodelab.experiments import fingerprint, shipped
+from decodelab.experiments import chat, fingerprint, resuming, shipped
 from decodelab.experiments.data import Example, read_examples
 from decodelab.experiments.folder import RunFolder
+from decodelab.experiments.identity import without_later_defaults
 from decodelab.experiments.loaded import Loaded, load
 from decodelab.experiments.scores import Scorer
 from decodelab.experiments.settings import (
@@ -29,7 +31,22 @@ from decodelab.experiments.settings import (
     keeps_state,
 )
 
-_KEYS = ("decoding", "model", "generation", "seed", "data", "engine", "parity", "metrics", "shard")
+_KEYS = ("decoding", "model", "generation", "seed", "data", "engine", "parity", "metrics", "shard", "resume")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All of a job that needs no model."""
+
+    model: ModelSettings
+    pool: EngineSettings
+    strategy: Strategy
+    given: dict[str, Any]
+    examples: list[Example]  # this shard's
+    check_limit: int
+    shard: ShardSettings
+    scorer: Scorer
+    folder: RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +58,8 @@ class Job:
     resolve: Resolver
     options: Options  # and as it resolves them
     examples: list[Example]  # this shard's
-    chat: bool
+    why_no_template: str | None
+    date: datetime
     check_limit: int
     shard: ShardSettings
     scorer: Scorer
@@ -52,15 +70,21 @@ class Job:
         return self.loaded.engine
 
     @property
+    def chat(self) -> bool:
+        return self.why_no_template is None
+
+    @property
     def keeps_traces(self) -> bool:
         return bool(self.config["generation"].get("trace"))
 
     def options_of(self, example: Example) -> Options:
-        return self.resolve(self.given | example.options) if example.options else self.options
+        return self.resolve(merged(self.given, example.options)) if example.options else self.options
 
     def fault(self, example: Example) -> str | None:
         """What is wrong with an example's own options, for which the engine would refuse the whole call."""
         try:
+            if self.why_no_template:
+                chat.check_plain(example.options, self.why_no_template)
             if example.options and (strings := self.options_of(example).stop_strings):
                 stop_criterion(self.engine.tokenizer, strings, len(self.engine.tokenizer))
         except (TypeError, ValueError) as error:
@@ -78,8 +102,8 @@ class Job:
         return self.engine.generate(requests, self.strategy, seed=seed, on_result=on_result, **self.given)
 
 
-def prepare(invocation: Invocation) -> Job:
-    """All that can be checked without the model is checked before it loads."""
+def make_plan(invocation: Invocation) -> Plan:
+    """Checks all that can be checked without the model."""
     invocation.reads_only(_KEYS)
     config, model = invocation.config, invocation.section("model", ModelSettings)
     pool, parity = invocation.section("engine", EngineSettings), invocation.section("parity", ParitySettings)
@@ -92,16 +116,23 @@ def prepare(invocation: Invocation) -> Job:
         raise ValueError(f"shard.count is {shard.count}, and there are only {len(examples)} prompts")
     scorer.check(any(example.references for example in examples))
     folder = RunFolder(invocation.folder, _identity(invocation, model, examples))
+    limit = parity.count(len(examples), invocation.sweep)
+    return Plan(model, pool, strategy, given, examples[shard.index :: shard.count], limit, shard, scorer, folder)
 
-    loaded = load(model, pool)
+
+def prepare(invocation: Invocation, plan: Plan) -> Job:
+    config, model, examples, strategy, given = invocation.config, plan.model, plan.examples, plan.strategy, plan.given
+    loaded = load(model, plan.pool)
     engine = loaded.engine
-    chat = model.chat_template and bool(engine.tokenizer.chat_template)
-    if not chat and not all(isinstance(one.text, str) or not one.text for one in examples):
-        cause = f"{model.name} has no chat template" if model.chat_template else "model.chat_template is false"
-        raise ValueError(f"the prompts are chat messages, and {cause}")
+    if cause := chat.why_no_template(model, engine.tokenizer, given):
+        if not all(isinstance(one.text, str) or not one.text for one in examples):
+            raise ValueError(f"the prompts are chat messages, and {cause}")
+        chat.check_plain(given, cause)
     if config["generation"]["defaults"] == "model":
         config = shipped.applied(engine.model, config, invocation.overridden)
         strategy, given = build_strategy(config["decoding"]), _options(config["generation"])
+    date = resuming.run_date(plan.folder, invocation)
+    given = given if cause else chat.dated(given, date)
     options = (resolve := Resolver(engine.model, engine.tokenizer))(given)
     first = Request(examples[0].text, record=examples[0].record)
     engine.stream([first], strategy, seed=0, **given).close()  # checks the strategy against the options
@@ -109,20 +140,22 @@ def prepare(invocation: Invocation) -> Job:
     for name, text in ((name, text) for name, texts in notes.items() for text in texts if "\\n" in text):
         print(f"note: the {name} {text} holds a backslash and an n, not a line break", file=sys.stderr)
 
-    limit = parity.count(len(examples), invocation.sweep)
+    limit = plan.check_limit if config["parity"]["limit"] == "auto" else config["parity"]["limit"]
+    settled = {"parity": {"limit": limit}, "model": config["model"] | {"dtype": loaded.dtype}}
     return Job(
-        config={**config, "parity": {"limit": limit if parity.limit == "auto" else parity.limit}},
+        config=config | settled,
         loaded=loaded,
         strategy=strategy,
         given=given,
         resolve=resolve,
         options=options,
-        examples=examples[shard.index :: shard.count],
-        chat=chat,
-        check_limit=limit,
-        shard=shard,
-        scorer=scorer,
-        folder=folder,
+        examples=examples,
+        why_no_template=cause,
+        date=date,
+        check_limit=plan.check_limit,
+        shard=plan.shard,
+        scorer=plan.scorer,
+        folder=plan.folder,
     )
 
 
@@ -135,7 +168,7 @@ def _options(generation: dict[str, Any]) -> dict[str, Any]:
 
 def _identity(invocation: Invocation, model: ModelSettings, examples: Sequence[Example]) -> dict[str, Any]:
     """All that decides the lines of outputs.jsonl."""
-    config = invocation.config
+    config = without_later_defaults(invocation.config)
     # Under the model's own defaults, it matters which keys the user set.
     chosen = sorted(key for key in invocation.overridden if key.startswith(("decoding.", "generation.")))
     # A run without traces is the same run as one from before that key existed.

@@ -5,6 +5,7 @@ import gc
 from typing import Any
 
 from decodelab import Engine
+from decodelab.experiments.chat import stop_clock
 from decodelab.experiments.fingerprint import weights
 from decodelab.experiments.settings import EngineSettings, ModelSettings
 
@@ -16,6 +17,11 @@ class Loaded:
     """HF's outputs on this model, which `Parity` keeps here."""
     jobs: int = 0
     """How many have been given it. From the second on, its prefix cache may hold another job's prompts."""
+
+    @property
+    def dtype(self) -> str:
+        """The weights' own, whatever the config said."""
+        return str(self.engine.model.dtype).removeprefix("torch.")
 
 
 _latest: dict[tuple[object, ...], Loaded] = {}  # one at most: two models may not fit
@@ -32,10 +38,12 @@ def load(model: ModelSettings, pool: EngineSettings) -> Loaded:
             device=model.device,
             revision=model.revision,
             adapter=None if model.adapter is None else str(model.adapter),
+            trust_remote_code=model.trust_remote_code,
             **dataclasses.asdict(pool),
         )
         if engine.tokenizer is None:
             raise ValueError(f"model.name: the folder {model.name} holds no tokenizer")
+        stop_clock(engine.tokenizer)
         _latest[key] = Loaded(engine)
     _latest[key].jobs += 1
     return _latest[key]

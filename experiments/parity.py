@@ -23,6 +23,7 @@ from decodelab.experiments.reference import (
     beyond_hf,
     counterpart,
     hf_arguments,
+    renormalizes,
     sampler,
     tolerance,
 )
@@ -36,6 +37,7 @@ _RESCALING = (
     "repetition_penalty",
     "frequency_penalty",
     "presence_penalty",
+    "logits_processor",
 )
 
 
@@ -54,7 +56,7 @@ class Check:
 
 
 class Parity:
-    """Checks the results of one strategy. A beam's must carry their trace, and the model must use eager attention.
+    """Checks the results of one strategy. A beam's should carry their trace; the model must use eager attention.
 
     HF's outputs are kept in `references`, which those who check one unchanged model may share.
     """
@@ -70,7 +72,7 @@ class Parity:
         self.random = sampler(self.reference) is not None
         self.by_distribution = self.exact and isinstance(self.reference, Sampling)
         self.hf = HF(model, self.reference, options, tokenizer)
-        self._options, self._rescore = options, Rescorer(model, options.decoder_start_token_id)
+        self.options, self._rescore = options, Rescorer(model, options.decoder_start_token_id)
         # HF's greedy loop decides as one beam without a penalty would.
         self._beam = self.reference if isinstance(self.reference, BeamHF) else BeamHF(1, 0.0)
         # Whether a score is known to be the log-probability over the length penalty. A beam's includes its processors.
@@ -119,9 +121,10 @@ class Parity:
 
     def _search(self, prompt: list[int]) -> tuple[list[Hypothesis], Recorder]:
         """A recorder is too large to keep, and is needed again only for a difference."""
-        candidates = 4 * (2 + len(self._options.eos)) * self._beam.num_beams + 32
+        candidates = 4 * (2 + len(self.options.eos)) * self._beam.num_beams + 32
         recorder = Recorder(len(self.hf.context(prompt)), candidates)
-        more = {"logits_processor": [recorder], "return_dict_in_generate": True, "output_scores": True}
+        before = self.options.logits_processor if renormalizes(self.reference, self.options) else ()
+        more = {"logits_processor": [*before, recorder], "return_dict_in_generate": True, "output_scores": True}
         if self.random:
             more |= {"do_sample": False, "num_return_sequences": 1}
         return list(filter(self._is_real, self.hf.generate([prompt], **more)[0])), recorder
@@ -153,8 +156,11 @@ class Parity:
         index = next((i for i, (mine, other) in enumerate(zip(ours, theirs, strict=False)) if mine != other), 0)
         if not self.exact:
             return Check(result.id, "different", output=index)
+        if result.trace is None and self._beam.num_beams > 1:
+            reason = "the saved outputs are not HF's, and without their search's trace the margin is unknown"
+            return Check(result.id, "different", reason, output=index)
 
-        limit, ends = self._options.max_new_tokens, partial(self.hf.ends, result.prompt_ids)
+        limit, ends = self.options.max_new_tokens, partial(self.hf.ends, result.prompt_ids)
         decision = first_difference(result.trace, ours, theirs, recorded(), self._beam, limit, ends)
         error = max(max(one.token_error, one.total_error * (self._beam.num_beams > 1)) for one in rescored)
         allowed = 2 * error / decision.divisor if error else tolerance(decision.scale)

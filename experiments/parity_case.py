@@ -10,8 +10,11 @@ from typing import Any
 import torch
 
 from decodelab import Engine, Greedy, Request, Result
+from decodelab.engine.detokenizer import Detokenizer
+from decodelab.engine.options import ENCODING_OPTIONS
 from decodelab.engine.resolve import Resolver
-from decodelab.experiments import draws
+from decodelab.experiments import chat, draws
+from decodelab.experiments.identity import without_later_defaults
 from decodelab.experiments.loaded import Loaded
 from decodelab.experiments.measure import CpuMemory, GpuMemory, timed
 from decodelab.experiments.parity import Check, Parity
@@ -29,19 +32,22 @@ class Case:
         self._plan, self._loaded, self._engine = plan, loaded, loaded.engine
         self._names = {"model": str(model.name), "strategy": strategy, "setting": setting}
         self._strategy, self._generation = plan.strategies[strategy], plan.settings[setting]
-        chat = model.chat_template and bool(self._engine.tokenizer.chat_template)
-        self._prompts = {example.id: example.model_input(chat) for example in plan.examples}
+        self._why_plain = chat.why_no_template(model, self._engine.tokenizer, self._generation)
+        self._prompts = {example.id: example.model_input(not self._why_plain) for example in plan.examples}
 
     def run(self, race: bool) -> dict[str, Any]:
         """The case's line of `outputs.jsonl`; docs/parity.md lists its fields."""
         engine = self._engine
-        line: dict[str, Any] = {**self._names, "decoding": repr(self._strategy), "verdict": "not_checked"}
+        line: dict[str, Any] = {**self._names, "dtype": self._loaded.dtype, "decoding": repr(self._strategy)}
+        line["verdict"] = "not_checked"
         line |= {"reason": None, "checked": 0, **dict.fromkeys(_WORST_FIRST, 0), "distribution": None, "speed": None}
         line |= {"reference": None, "beyond_hf": [], "command": self._command(), "skipped": [], "differences": []}
-        generation = self._with_bans()
-        line["generation"] = {key: value for key, value in generation.items() if value and key != "defaults"}
+        line["generation"] = {}
         try:
-            given = build_options(generation)
+            generation = self._with_bans()
+            stated = without_later_defaults({"generation": generation})["generation"]
+            line["generation"] = {key: value for key, value in stated.items() if value and key != "defaults"}
+            given = self._options(generation)
             engine.stream(list(self._prompts.values()), self._strategy, seed=0, **given).close()
             options = Resolver(engine.model, engine.tokenizer)(given)
             parity = Parity(engine.model, self._strategy, options, engine.tokenizer, self._loaded.references)
@@ -77,6 +83,12 @@ class Case:
             line["speed"] = self._race(parity, given, ran[:_BATCH])
         return line
 
+    def _options(self, generation: dict[str, Any]) -> dict[str, Any]:
+        given = build_options(generation)
+        if self._why_plain:
+            chat.check_plain(given, self._why_plain)
+        return given if self._why_plain else chat.dated(given, self._plan.date)
+
     def _needs_more(self, sample: Sequence[draws.Draw]) -> bool:
         return 0 < len(sample) < _TOKENS_PER_DRAW * self._plan.draws and draws.effective(sample) < self._plan.draws
 
@@ -92,7 +104,9 @@ class Case:
         if not any(is_likeliest(*item) for item in self._generation.items()):
             return self._generation
         engine, words = self._engine, []
-        probes = engine.generate(list(self._prompts.values())[:_BATCH], Greedy(), max_new_tokens=1)
+        given = self._options(self._generation | {"bad_words_ids": None})
+        encoding = {name: given[name] for name in (*ENCODING_OPTIONS, "truncate_prompt") if name in given}
+        probes = engine.generate(list(self._prompts.values())[:_BATCH], Greedy(), max_new_tokens=5, **encoding)
         if prompts := [probe.prompt_ids for probe in probes if _ran(probe)]:
             options = Resolver(engine.model, engine.tokenizer)({"max_new_tokens": 5, "forced_eos_token_id": None})
             outputs = [best.tokens for (best,) in HF(engine.model, Greedy(), options).generate(prompts)]
@@ -127,7 +141,8 @@ class Case:
         swapped = None
         if check.swapped and ours is not None and list(check.swapped[0]) != ours[: check.step]:
             swapped = {
-                side: self._text(path, len(path) - 1) for side, path in zip(("ours", "hf"), check.swapped, strict=True)
+                side: self._text(result, path, len(path) - 1)
+                for side, path in zip(("ours", "hf"), check.swapped, strict=True)
             }
         return {
             "id": result.id,
@@ -138,14 +153,15 @@ class Case:
             "step": check.step,
             "margin": check.margin if check.margin is not None and math.isfinite(check.margin) else None,
             "allowed": check.allowed if check.allowed is not None and math.isfinite(check.allowed) else None,
-            "ours": None if ours is None else self._text(ours, marked),
-            "hf": None if theirs is None else self._text(theirs, marked),
+            "ours": None if ours is None else self._text(result, ours, marked),
+            "hf": None if theirs is None else self._text(result, theirs, marked),
             "swapped": swapped,
             "command": self._command(result.id),
         }
 
-    def _text(self, tokens: Sequence[int], marked: int | None) -> dict[str, Any]:
-        text = in_three_parts(self._engine.tokenizer, tokens, marked)
+    def _text(self, result: Result, tokens: Sequence[int], marked: int | None) -> dict[str, Any]:
+        prompt = [] if self._engine.model.config.is_encoder_decoder else result.prompt_ids
+        text = in_three_parts(self._engine.tokenizer, tokens, marked, prompt)
         return {"token_ids": list(tokens), "marked": marked, "text": text}
 
     def _race(self, parity: Parity, given: dict[str, Any], pairs: Sequence[tuple[Result, Check]]) -> dict[str, Any]:
@@ -173,11 +189,12 @@ class Case:
         return speed
 
 
-def in_three_parts(tokenizer: Any, tokens: Sequence[int], marked: int | None) -> list[str]:
+def in_three_parts(tokenizer: Any, tokens: Sequence[int], marked: int | None, prompt: Sequence[int] = ()) -> list[str]:
     """The text before the marked token, its own, and the rest. Special tokens show, since one may be the difference."""
+    cursor = Detokenizer(tokenizer, skip_special_tokens=False).after(prompt)
 
     def decode(size: int | None) -> str:
-        return tokenizer.decode(list(tokens[:size]), clean_up_tokenization_spaces=False)
+        return cursor.rest(tokens[:size])
 
     text = decode(None)
     start = end = len(text)

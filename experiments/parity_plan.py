@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ LIKELIEST = "likeliest"  # a value of bad_words_ids
 
 _PROMPTS = 4  # unless a limit is given
 _ONE_MODEL = {"model", "model.name", "model.revision", "model.adapter"}
-_NOT_REPEATED = ("output_dir", "wandb", "parity.models", "parity.only", "parity.prompts")
+_NOT_REPEATED = ("output_dir", "wandb", "resume", "parity.models", "parity.only", "parity.prompts")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Plan:
     seed: int
     overrides: tuple[str, ...]  # the user's, as far as they hold for each case
     one_model: bool  # named by those
+    date: datetime = dataclasses.field(default_factory=datetime.now)  # for chat templates
 
     def command(self, model: str, strategy: str, setting: str, prompt: str | None = None) -> str:
         program = ["python", sys.argv[0]] if Path(sys.argv[0]).name == "run.py" else ["decodelab"]
@@ -87,7 +89,7 @@ class Plan:
 
 def make_plan(invocation: Invocation) -> Plan:
     """Checks all that can be checked without a model."""
-    invocation.reads_only(SECTIONS)
+    invocation.reads_only([*SECTIONS, "resume"])
     matrix, model = invocation.section("parity", Matrix), invocation.section("model", ModelSettings)
     one_model = bool(_ONE_MODEL & invocation.overridden)
     one_strategy = _sets(invocation, "decoding")

@@ -1,5 +1,6 @@
 """`experiment=parity`: strategies, settings and models against HF `generate`, as a page and as JSON."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +9,11 @@ from typing import Any
 from tqdm import tqdm
 
 from decodelab.engine.loading import resolve_device
-from decodelab.experiments import environment
+from decodelab.experiments import environment, resuming
 from decodelab.experiments.errors import blaming_input, printable
 from decodelab.experiments.fingerprint import plug_ins, weights
 from decodelab.experiments.folder import REPORT, RunFolder
+from decodelab.experiments.identity import without_later_defaults
 from decodelab.experiments.loaded import load
 from decodelab.experiments.parity_case import Case
 from decodelab.experiments.parity_plan import SECTIONS, Plan, make_plan
@@ -36,13 +38,15 @@ def run(invocation: Invocation) -> bool:
         checkpoints = {str(model.name): weights(model) for model in plan.models}
         if missing := [name for name, found in checkpoints.items() if found[0] is None]:
             raise ValueError(f"cannot load the model {missing[0]!r}: no such folder or hub model")
-        identity = {**config, "checkpoints": checkpoints, "strategies": list(plan.strategies)}
+        identity = {**without_later_defaults(config), "checkpoints": checkpoints, "strategies": list(plan.strategies)}
         identity |= {"prompts": [example.text for example in plan.examples], "plug-ins": plug_ins(config)}
         folder = RunFolder(invocation.folder, identity)
-        done, finished = folder.resume()
-        if finished:  # whoever asks for a whole report again has changed the code that it checks
+        resuming.check_release(folder, invocation)
+        if folder.finished:  # whoever asks for a whole report again has changed the code that it checks
             folder.start()
-            done = set()
+        made_with, done = environment.describe(resolve_device(plan.models[0].device)), set(folder.done)
+        plan = dataclasses.replace(plan, date=resuming.run_date(folder, invocation))
+        folder.resume(made_with | {"date": plan.date.isoformat()})
 
     matrix = {str(i): case for i, case in enumerate(itertools.product(plan.models, plan.strategies, plan.settings))}
     with tqdm(desc="checking against HF", total=len(matrix), initial=len(done), unit="case") as progress:
@@ -58,7 +62,9 @@ def run(invocation: Invocation) -> bool:
     metrics = {
         "experiment": "parity",
         "config": {**config, "wandb": invocation.config["wandb"]},
-        **environment.describe(resolve_device(plan.models[0].device)),
+        **made_with,
+        "attempts": folder.attempts(),
+        "date": plan.date.isoformat(),
         "checkpoints": checkpoints,
         "verdicts": {verdict: counts[verdict] for verdict in _LABELS},
         "cases": cases,

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from decodelab import Engine, Request, Result, Stats, Strategy
+from decodelab.engine.resolve import Resolver
 from decodelab.experiments.measure import time_calls
 from decodelab.experiments.peers import PEERS, NotInstalled, Peer, Unable
 from decodelab.experiments.reference import Rescorer
@@ -27,10 +28,12 @@ def caller(engine: Engine, task: Task, strategy: Strategy | None = None) -> Call
         Request(prompt, strategy or own, max_new_tokens=new, min_new_tokens=task.least(new))
         for (own, _, new), prompt in zip(task.workload.items, task.prompts, strict=True)
     ]
+    # The peers get no tokenizer, and so not its EOS.
+    options = {"eos_token_id": Resolver(task.model, None)({}).eos_token_id, **task.workload.options}
 
     def call() -> Called:
         engine.clear_cache()
-        return engine.generate(requests, seed=0, **task.workload.options), engine.stats
+        return engine.generate(requests, seed=0, **options), engine.stats
 
     return call
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, StopStringCriteria
+from transformers import GenerationConfig, LogitNormalization, StopStringCriteria
 
 from decodelab import BeamHF, Greedy, Sampling, Speculative, Strategy, hf_settings
 from decodelab.engine.options import Options
@@ -50,10 +50,16 @@ def sampler(strategy: Peer) -> Sampling | None:
     return strategy if isinstance(strategy, Sampling) else getattr(strategy, "sampling", None)
 
 
+def renormalizes(strategy: Peer, options: Options) -> bool:
+    """Whether the only processor is the one that HF's `renormalize_logits` adds. HF puts it after a sampler's rules."""
+    return list(map(type, options.logits_processor)) == [LogitNormalization] and not sampler(strategy)
+
+
 def beyond_hf(strategy: Peer, options: Options) -> list[str]:
     """The settings in use that HF cannot be given."""
     own = ["frequency_penalty", "presence_penalty", "bad_words_scope", "stop_token_ids"]
-    own += ["logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria"]
+    own += ["logits_processor"] * (not renormalizes(strategy, options))
+    own += ["prefix_allowed_tokens_fn", "stopping_criteria"]
     names = [name for name in own if getattr(options, name) != getattr(Options, name)]
     if (sampling := sampler(strategy)) and (sampling.truncation or not sampling.temperature):
         names.append("truncation" if sampling.truncation else "temperature=0")
@@ -75,6 +81,7 @@ def hf_arguments(strategy: Peer, options: Options) -> dict[str, Any]:
         "bad_words_ids": [list(word) for word in options.bad_words_ids] or None,
         "suppress_tokens": list(options.suppress_tokens) or None,
         "begin_suppress_tokens": list(options.begin_suppress_tokens) or None,
+        "renormalize_logits": renormalizes(strategy, options),
         "do_sample": False,
     }
     if sampling := sampler(strategy):

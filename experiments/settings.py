@@ -19,6 +19,7 @@ from decodelab.engine.options import checked_options
 T = TypeVar("T")
 
 _CALLBACKS = ("logits_processor", "stopping_criteria")
+_FORCED = ("forced_bos_token_id", "forced_eos_token_id")  # single ids, which [] clears as it does the model's lists
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,13 @@ class ModelSettings:
     device: str | None
     chat_template: bool
     adapter: str | None = None
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         resolve_dtype(self.dtype)
         resolve_device(self.device)
         checks.boolean("model.chat_template", self.chat_template)
+        checks.boolean("model.trust_remote_code", self.trust_remote_code)
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,14 @@ class ShardSettings:
 
     def __post_init__(self) -> None:
         checks.integer("shard.index", self.index, 0, checks.integer("shard.count", self.count, 1) - 1)
+
+
+@dataclass(frozen=True)
+class ResumeSettings:
+    across_releases: bool
+
+    def __post_init__(self) -> None:
+        checks.boolean("resume.across_releases", self.across_releases)
 
 
 @dataclass(frozen=True)
@@ -143,7 +154,8 @@ def build_options(generation: Mapping[str, Any]) -> dict[str, Any]:
         if name in generation:
             raise ValueError(f"generation.{name} is not supported: a run does not store it")
     given = {name: value for name, value in generation.items() if name != "defaults" and value is not None}
-    return checked_options(given | build_callbacks(given))
+    cleared = {name: None for name in _FORCED if given.get(name) == []}
+    return checked_options(given | cleared | build_callbacks(given))
 
 
 def build_callbacks(generation: Mapping[str, Any]) -> dict[str, Any]:

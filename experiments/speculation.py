@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,22 @@ from transformers import GenerationConfig
 from decodelab import Engine, Greedy, NgramDrafter, Speculative, Strategy
 from decodelab.engine import checks
 from decodelab.engine.loading import load_model
+from decodelab.engine.options import Options
 from decodelab.engine.prompts import encode
 from decodelab.engine.resolve import Resolver
-from decodelab.experiments import environment
+from decodelab.experiments import chat, environment
 from decodelab.experiments.benchmark import publish
 from decodelab.experiments.data import Example, read_examples
 from decodelab.experiments.errors import UsageError, blaming_input
 from decodelab.experiments.folder import RunFolder
+from decodelab.experiments.identity import without_later_defaults
 from decodelab.experiments.measure import timed
 from decodelab.experiments.reference import HF
 from decodelab.experiments.settings import DataSettings, Invocation, ModelSettings
 
 # Spec-Bench reports MT-Bench's eight kinds of question as one category.
 _CONVERSATION = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+_MODEL_KEYS = ("name", "revision", "dtype", "device", "chat_template", "trust_remote_code")
 
 Decode = Callable[[list[int]], tuple[list[int], int | None]]
 """From a prompt to its tokens and, on our side, the target's passes."""
@@ -62,9 +66,7 @@ class SpeculationSettings:
 def run(invocation: Invocation) -> bool:
     """Returns whether every method gave the same tokens."""
     with blaming_input():
-        invocation.reads_only(
-            ["speculation", "model.name", "model.revision", "model.dtype", "model.device", "model.chat_template"]
-        )
+        invocation.reads_only(["speculation", *(f"model.{key}" for key in _MODEL_KEYS)])
         settings, given = (
             invocation.section("speculation", SpeculationSettings),
             invocation.section("model", ModelSettings),
@@ -73,14 +75,24 @@ def run(invocation: Invocation) -> bool:
             settings.sample(),
             {key: invocation.config[key] for key in ("experiment", "speculation", "model")},
         )
-        folder = RunFolder(invocation.folder, config)
+        folder = RunFolder(invocation.folder, without_later_defaults(config))
         engine = Engine.from_pretrained(
-            str(given.name), dtype=given.dtype, device=given.device, revision=given.revision, reuse=False
+            str(given.name),
+            dtype=given.dtype,
+            device=given.device,
+            revision=given.revision,
+            trust_remote_code=given.trust_remote_code,
+            reuse=False,
         )
-        methods = _methods(engine, load_model(str(settings.draft), given.dtype, engine.model.device, None), settings)
-        chat = given.chat_template and bool(getattr(engine.tokenizer, "chat_template", None))
+        dtype, device = engine.model.dtype, engine.model.device
+        config["model"] = config["model"] | {"dtype": str(dtype).removeprefix("torch.")}
+        draft = load_model(str(settings.draft), dtype, device, None, trust_remote_code=given.trust_remote_code)
+        methods, chats = _methods(engine, draft, settings), not chat.why_no_template(given, engine.tokenizer, {})
+        chat.stop_clock(engine.tokenizer)
+        options = Options(**chat.dated({}, datetime.now()))
         prompts = {
-            name: [encode(engine.tokenizer, one.model_input(chat)) for one in own] for name, own in sample.items()
+            name: [encode(engine.tokenizer, one.model_input(chats), options) for one in own]
+            for name, own in sample.items()
         }
         for method in methods.values():  # to warm up, and to refuse a draft that does not fit
             method(next(iter(prompts.values()))[0])
@@ -104,7 +116,8 @@ def run(invocation: Invocation) -> bool:
 
 
 def _methods(engine: Engine, draft: Any, settings: SpeculationSettings) -> dict[str, Decode]:
-    hf = HF(engine.model, Greedy(), Resolver(engine.model, None)({"max_new_tokens": settings.max_new_tokens}))
+    options = Resolver(engine.model, engine.tokenizer)({"max_new_tokens": settings.max_new_tokens})
+    hf = HF(engine.model, Greedy(), options)
     assistant = copy.copy(draft)
     assistant.generation_config = GenerationConfig(
         num_assistant_tokens=settings.num_draft_tokens,

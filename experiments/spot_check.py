@@ -1,16 +1,41 @@
 """A decoding run's first prompts against HF: their outputs, and the time that they take."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
-from decodelab import Engine, Request, Result
+from decodelab import Engine, Output, Request, Result
+from decodelab.engine.detokenizer import Detokenizer
+from decodelab.engine.options import Options
+from decodelab.experiments import attempts
+from decodelab.experiments.attempts import Attempt
 from decodelab.experiments.measure import timed
 from decodelab.experiments.parity import VERDICTS, Check, Parity
 from decodelab.experiments.reference import eager_attention
 
 TIMED_PROMPTS = 16  # one batch for HF
+_CHECKED = ("id", "index", "token_ids", "text", "score", "logprob", "token_logprobs", "finish_reason")
+
+
+def as_stored(result: Result, line: Mapping[str, Any]) -> Result:
+    """What is checked is what the folder holds. `result` is the line's prompt decoded now, and lends it its trace."""
+    if not line["outputs"]:
+        return result
+    outputs = [Output(**{name: output[name] for name in _CHECKED}) for output in line["outputs"]]
+    same = [output.token_ids for output in outputs] == [output.token_ids for output in result.outputs]
+    if not same:
+        print(f"note: prompt {result.id} now gives other tokens; the saved ones are kept, and checked", file=sys.stderr)
+    return dataclasses.replace(result, outputs=outputs, error=None, trace=result.trace if same else None)
+
+
+def excused(found: Check, maker: Attempt) -> Check:
+    """Another release may have had other prompt tokens, EOS ids or bans, so its line is no fault of this one."""
+    if found.verdict == "fault" and (others := attempts.other_releases([{"attempts": [maker]}])):
+        return dataclasses.replace(found, verdict="different", reason=f"{others[0]} made this line; {found.reason}")
+    return found
 
 
 def check(engine: Engine, results: Sequence[Result], parities: Sequence[Parity]) -> list[Check]:
@@ -20,7 +45,15 @@ def check(engine: Engine, results: Sequence[Result], parities: Sequence[Parity])
         return [parity.check(result) for parity, result in pairs]
 
 
-def describe(engine: Engine, found: Sequence[Check], parities: Sequence[Parity]) -> dict[str, Any]:
+def _text(engine: Engine, result: Result, options: Options, tokens: Sequence[int]) -> str:
+    """What HF's tokens add to the prompt, as our outputs' texts do."""
+    prompt = [] if engine.model.config.is_encoder_decoder else result.prompt_ids
+    return Detokenizer(engine.tokenizer, options.skip_special_tokens).after(prompt).rest(tokens)
+
+
+def describe(
+    engine: Engine, results: Sequence[Result], found: Sequence[Check], parities: Sequence[Parity]
+) -> dict[str, Any]:
     """The entry `parity` of the metrics."""
     return {
         "reference": repr(parities[0].reference),
@@ -34,9 +67,9 @@ def describe(engine: Engine, found: Sequence[Check], parities: Sequence[Parity])
                 "verdict": one.verdict,
                 "reason": one.reason,
                 "hf": [theirs.tokens for theirs in one.reference],
-                "hf_texts": [engine.tokenizer.decode(t.tokens, skip_special_tokens=True) for t in one.reference],
+                "hf_texts": [_text(engine, result, parity.options, theirs.tokens) for theirs in one.reference],
             }
-            for one in found
+            for result, one, parity in zip(results, found, parities, strict=True)
             if one.verdict not in ("equal", "rescored")
         ],
     }

@@ -3,6 +3,7 @@ from contextlib import suppress
 
 import pytest
 
+from decodelab import Engine
 from decodelab.experiments import cli
 from tests.models import save_text_model
 
@@ -15,6 +16,19 @@ with suppress(ImportError):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return save_text_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The ids of the requests that reach the engine."""
+    ids, generate = [], Engine.generate
+
+    def counted(self, requests, *arguments, **options):
+        ids.extend(request.id for request in requests)
+        return generate(self, requests, *arguments, **options)
+
+    monkeypatch.setattr(Engine, "generate", counted)
+    return ids
 
 
 @pytest.fixture

@@ -1,9 +1,23 @@
 """Looking into the folders that the command line wrote."""
 
+import itertools
 import json
 from pathlib import Path
 
 import pytest
+
+from decodelab.experiments.folder import RunFolder
+
+
+def kill_after(monkeypatch, lines):
+    add, count = RunFolder.add, itertools.count(1)
+
+    def add_and_die(self, line):
+        add(self, line)
+        if next(count) == lines:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunFolder, "add", add_and_die)
 
 
 def outputs(name="out/outputs.jsonl"):

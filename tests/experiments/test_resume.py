@@ -1,6 +1,5 @@
 """Nothing is lost, and nothing is mixed."""
 
-import itertools
 import json
 import shutil
 import sys
@@ -8,37 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from decodelab import Engine
 from decodelab.experiments import decode, fingerprint, folder
 from decodelab.experiments.folder import RunFolder, find_runs, locked, read_run
-from tests.experiments.runs import assert_same_lines, files_in, outputs
+from tests.experiments.runs import assert_same_lines, files_in, kill_after, outputs
 from tests.models import tiny
 
 RUN = "decoding=sampling", "decoding.n=2", "generation.max_new_tokens=4", "data.limit=3", "parity.limit=0"
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """The ids of the requests that reach the engine."""
-    ids, generate = [], Engine.generate
-
-    def counted(self, requests, *arguments, **options):
-        ids.extend(request.id for request in requests)
-        return generate(self, requests, *arguments, **options)
-
-    monkeypatch.setattr(Engine, "generate", counted)
-    return ids
-
-
-def kill_after(monkeypatch, lines):
-    add, count = RunFolder.add, itertools.count(1)
-
-    def add_and_die(self, line):
-        add(self, line)
-        if next(count) == lines:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunFolder, "add", add_and_die)
 
 
 def test_a_run_killed_before_any_change_of_its_folder_resumes_to_the_same_outputs(command, monkeypatch, decoded):
@@ -71,7 +45,7 @@ def test_a_run_killed_before_any_change_of_its_folder_resumes_to_the_same_output
     assert left == {0, 1, 2, 3}
 
 
-def test_a_torn_or_damaged_line_is_decoded_again_and_kept_ones_are_checked(command, monkeypatch):
+def test_a_torn_or_damaged_line_is_decoded_again_and_kept_ones_are_checked_as_they_are(command, monkeypatch):
     beam = "generation.max_new_tokens=4", "data.limit=4"
     command(*beam, "parity.limit=0", "output_dir=whole")
     kill_after(monkeypatch, 4)
@@ -83,10 +57,14 @@ def test_a_torn_or_damaged_line_is_decoded_again_and_kept_ones_are_checked(comma
     wrong["outputs"][0]["token_ids"][0] += 1
     Path("out/outputs.jsonl.partial").write_text(good + json.dumps(wrong) + "\n\0\0" + damaged + torn[:-9])
     status, printed = command(*beam)
-    assert (status, read_run("out").metrics["resumed"]) == (0, 2)
-    assert "4 of 4 equal to HF" in printed
+    assert (status, read_run("out").metrics["resumed"]) == (1, 2)
+    assert "3 of 4 equal to HF generate; 1 FAULTS" in printed
     assert f"prompt {wrong['id']} now gives other tokens" in printed
-    assert_same_lines("out", "whole")
+    assert outputs()[int(wrong["id"])] == wrong
+    tokens = [
+        [line["outputs"][0]["token_ids"] for line in outputs(f"{name}/outputs.jsonl")] for name in ("out", "whole")
+    ]
+    assert [str(id) for id in range(4) if tokens[0][id] != tokens[1][id]] == [wrong["id"]]
 
 
 def test_a_finished_run_keeps_its_cost_and_only_failed_prompts_are_tried_again(command, decoded):

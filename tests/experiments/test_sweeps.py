@@ -121,7 +121,7 @@ def test_missing_shards_are_named_and_a_shards_fault_fails_the_whole(command, mo
     assert "shard.index=2 has not finished" in printed
     faults.shifted_position(monkeypatch)
     assert command("-m", "shard.count=3", "shard.index=range(3)", *SHORT, "parity.limit=3")[0] == 1
-    assert read_run("out/merged/0").metrics["parity"]["fault"] == 3
+    assert read_run("out/merged/0").metrics["parity"]["fault"] == 1  # the saved lines of the others are right
 
 
 @pytest.mark.usefixtures("no_comparison")
