@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from decodelab.experiments import scores
+from decodelab.experiments import attempts, scores
 from decodelab.experiments.errors import printable
 from decodelab.experiments.folder import REPORT
 
@@ -73,6 +73,10 @@ def _run(metrics: Mapping[str, Any]) -> dict[str, str]:
         )
     if skipped := metrics["model_settings_not_applied"]:
         lines["not applied"] = "the model's " + ", ".join(f"{name}={value}" for name, value in skipped.items())
+    if len(attempts.releases([metrics])) > 1:
+        lines["decoded by"] = "; ".join(
+            f"{attempts.release(one['versions'])} (prompts {one['prompts']})" for one in metrics["attempts"]
+        )
     if shard := metrics["shard"]:
         lines["shard"] = f"{shard['index']} of {shard['count']}, to be scored once merged"
     return lines

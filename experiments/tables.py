@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from decodelab.experiments import rescoring
+from decodelab.experiments import identity, rescoring
 from decodelab.experiments.bootstrap import Estimate
 from decodelab.experiments.scores import Scored
 
@@ -132,7 +132,9 @@ def _settings(runs: Sequence[Scored]) -> list[Settings]:
         for run, config in zip(runs, configs, strict=True)
     ]
     keys = dict.fromkeys(key for config in configs for key in config if key != "decoding._target_")
-    for key in (key for key in keys if _varies(key, configs)):
+    # An older run lacks the later keys, which is no difference while they are at their defaults.
+    chosen = {key for run in runs for key, _ in _flat(identity.without_later_defaults(run.saved["config"]))}
+    for key in (key for key in keys if key in chosen and _varies(key, configs)):
         for row, config in zip(rows, configs, strict=True):
             row[key] = config.get(key)
     # Runs with equal configs are still kept apart if their data differs, or if they have the same seed.

@@ -93,3 +93,11 @@ def test_a_sweep_over_extractors_is_compared(tmp_path):
     for name in ("last_number", "normalised"):
         save(tmp_path / name, [line("so 7", "7")], {"match": target("Match", extract=target(name))})
     assert load_table(tmp_path).sort_values("match")["match"].tolist() == [0, 1]
+
+
+def test_keys_that_an_older_run_lacks_part_no_seeds_while_they_are_at_their_defaults(tmp_path):
+    for seed, model in enumerate([{}, {"trust_remote_code": False}]):
+        save(tmp_path / str(seed), valued([1]), seed=seed, model={"name": "m", **model})
+    assert load_table(tmp_path)["seeds"].tolist() == [2]
+    save(tmp_path / "2", valued([1]), seed=2, model={"name": "m", "trust_remote_code": True})
+    assert load_table(tmp_path / "1", tmp_path / "2")["model.trust_remote_code"].tolist() == [False, True]

@@ -77,3 +77,10 @@ def test_only_a_float32_run_on_a_gpu_is_told_of_bfloat16(capsys, dtype, device, 
     printed = capsys.readouterr().out
     assert ("slower than model.dtype=bfloat16" in printed) == told
     assert "GFLOP" in printed  # though the sample stores no units
+
+
+def test_the_summary_names_each_release_that_made_some_of_the_lines():
+    metrics = read_run(Path(__file__).parents[1] / "samples" / "run_format_2").metrics
+    assert "decoded by" not in summary.facts(metrics).run
+    metrics["attempts"] = [{"versions": {"decodelab": f"0.{n}.0"}, "prompts": str(n)} for n in (1, 2)]
+    assert summary.facts(metrics).run["decoded by"] == "decodelab 0.1.0 (prompts 1); decodelab 0.2.0 (prompts 2)"
