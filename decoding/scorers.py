@@ -59,7 +59,7 @@ def candidates(rows: Rows, parent: Tensor, token: Tensor, logprob: Tensor, finis
     paths, lengths, request = rows.tokens.tolist(), rows.length.tolist(), rows.request
     return [
         Candidate(
-            text=rows.text(row, last),
+            text=rows.text(row, last, finished=ends),
             token_ids=paths[row][: lengths[row]] + ([] if last == KEEP else [last]),
             logprob=total,
             finished=ends,

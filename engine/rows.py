@@ -121,9 +121,13 @@ class Rows:
         """What the strategy's `prepare_request` returned for the request. Only in `step`."""
         return self._job.prepared
 
-    def text(self, row: int, token: int = -1) -> str:
-        """What a row adds to the prompt's text; with one more `token` unless that is KEEP. Only in `step`."""
-        return self._reader.growing(self._paths[row] + [int(token)] * (int(token) >= 0))
+    def text(self, row: int, token: int = -1, *, finished: bool = False) -> str:
+        """What a row adds to the prompt's text; with one more `token` unless that is KEEP. Only in `step`.
+
+        With `finished` it is the text of an output that ends here, which is cut before a stop string.
+        """
+        ids = self._paths[row] + [int(token)] * (int(token) >= 0)
+        return self._reader.final(ids)[0] if finished and self._reader.stops else self._reader.growing(ids)
 
     def spell(self, row: int, text: str) -> list[int]:
         """The tokens that add just `text` to a row, as for `Branches.then`. Only in `step`."""

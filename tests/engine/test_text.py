@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from decodelab import (
+    SMC,
     BeamHF,
     BestOfN,
     Bounds,
@@ -266,3 +267,15 @@ def test_a_tokenizer_of_words_alone_stops_and_scores():
     engine = Engine(saying(tokenizer, "x", ["y", "z", "y"]), tokenizer)
     assert engine.generate("x", Greedy(), stop_strings=" z")[0].outputs[0].text == " y"
     assert [output.token_ids for output in engine.score("x", [["y", " z"]])[0].outputs] == [[1], [2]]
+
+
+@pytest.mark.parametrize("strategy", [SMC, StepBeam, BestOfN])
+def test_a_scorer_gets_a_finished_text_cut_as_its_output_is(strategy):
+    def scorer(candidates):
+        judged.update(one.text for one in candidates if one.finished)
+        return [0.0] * len(candidates)
+
+    table = {"go": {"a": 0.5, "b": 0.5}, "a": {"stop": 1.0}, "b": {"c": 1.0}, "c": {"stop": 1.0}}
+    engine, judged = Engine(*toy_model(table)), set()
+    (result,) = engine.generate("go", strategy(scorer), seed=0, stop_strings=" stop")
+    assert {output.text for output in result.outputs} <= judged == {"a", "b c"}
