@@ -63,6 +63,14 @@ def _parts(message: Message) -> list[dict[str, Any]] | None:
     return content if isinstance(content, list) and all(isinstance(p, dict) and _part(p) for p in content) else None
 
 
+def is_continued(last: Message, asked: bool | None) -> bool:
+    """Whether the model goes on with the `last` message. A tool call is complete, and stands after the content."""
+    calls_tool = bool(last.get("tool_calls") or last.get("function_call"))
+    if asked and calls_tool:
+        raise ValueError("continue_final_message cannot continue a tool call")
+    return last["role"] == "assistant" and not calls_tool if asked is None else asked
+
+
 def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: Mapping[str, Any]) -> str:
     """The prompt's text. It raises a ValueError, or whatever the template does."""
     messages = checked_messages(given)
@@ -72,11 +80,7 @@ def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: M
             raise ValueError(f"message {number} holds a part of the type {others[0]!r}, and the model gets only text")
 
     last = messages[-1]
-    calls_tool = bool(last.get("tool_calls") or last.get("function_call"))
-    if continues is None:
-        continues = last["role"] == "assistant" and not calls_tool  # a call is complete, and stands after the content
-    elif continues and calls_tool:
-        raise ValueError("continue_final_message cannot continue a tool call")
+    continues = is_continued(last, continues)
     if continues and not last.get("content"):
         last["content"] = ""
 
@@ -87,7 +91,7 @@ def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: M
     return render(list(map(_shape_for(render, messages), messages)))
 
 
-def _as_string(message: Message) -> Message:
+def as_string(message: Message) -> Message:
     if (parts := _parts(message)) is not None:
         return message | {"content": "".join(part["text"] for part in parts)}
     return {"content": ""} | message
@@ -116,7 +120,7 @@ def _shape_for(render: Render, messages: list[Message]) -> Callable[[Message], M
         return message | {"content": mark()} if isinstance(message.get("content"), str) else message
 
     trial, best, most = [marked(message) for message in messages], None, -1
-    shapes: list[Callable[[Message], Message]] = [dict, _as_string, _as_parts]
+    shapes: list[Callable[[Message], Message]] = [dict, as_string, _as_parts]
     for shape in shapes:
         try:
             text = render(list(map(shape, trial)))
@@ -126,4 +130,4 @@ def _shape_for(render: Render, messages: list[Message]) -> Callable[[Message], M
             best, most = shape, shown
         if most == len(marks):
             break
-    return best or _as_string
+    return best or as_string

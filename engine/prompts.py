@@ -59,6 +59,14 @@ def encode(tokenizer: Any, prompt: Any, options: Options = _DEFAULTS) -> list[in
     return start + text + end
 
 
+def open_end(prompt: Any, options: Options) -> str:
+    """The caller's own text that the model goes on from: a text prompt, or a last message that is continued."""
+    if chat.is_chat(prompt):
+        last = chat.checked_messages(prompt)[-1]
+        return str(chat.as_string(last)["content"]) if chat.is_continued(last, options.continue_final_message) else ""
+    return prompt if isinstance(prompt, str) else ""
+
+
 def check_text(tokenizer: Any, text: str, what: str) -> None:
     if tokenizer is None:
         raise ValueError("text needs a tokenizer: Engine(model, tokenizer)")

@@ -14,7 +14,7 @@ from decodelab.engine import checks
 from decodelab.engine.detokenizer import Detokenizer
 from decodelab.engine.model import Model
 from decodelab.engine.options import ENCODING_OPTIONS, Options, checked_options
-from decodelab.engine.prompts import BadPrompt, as_ids, check_text, encode, listed
+from decodelab.engine.prompts import BadPrompt, as_ids, check_text, encode, listed, open_end
 from decodelab.engine.request import Prompt, Request
 from decodelab.engine.result import Result
 from decodelab.engine.rows import Rows
@@ -78,11 +78,11 @@ def score(
     ids: list[list[int]] = []
     following: list[list[list[int]]] = []
     faults: dict[int, str] = {}
-    detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
+    detokenizer, encoding = Detokenizer(tokenizer, skip_special_tokens=True), Options(**options)
     for place, (prompt, own) in enumerate(zip(prompts, continuations, strict=True)):
         try:
-            start = encode(tokenizer, prompt, Options(**options))
-            tokens = [_continuation(model, detokenizer, prompt, start, one) for one in _several(own)]
+            start, end = encode(tokenizer, prompt, encoding), open_end(prompt, encoding)
+            tokens = [_continuation(model, detokenizer, end, start, one) for one in _several(own)]
         except BadPrompt as error:
             start, tokens, faults[place] = [], [[]], str(error)  # a request without a prompt fails
         ids.append(start)
@@ -100,8 +100,8 @@ def _several(continuations: Any) -> list[Any]:
     return [continuations] if one else list(continuations)
 
 
-def _continuation(model: Model, detokenizer: Detokenizer, prompt: Prompt, start: list[int], given: Any) -> list[int]:
-    """The tokens of `given` after `start`, which are those of `prompt`."""
+def _continuation(model: Model, detokenizer: Detokenizer, end: str, start: list[int], given: Any) -> list[int]:
+    """The tokens of `given` after `start`, which are those of a prompt whose text ends with `end`."""
     if (ids := as_ids(given)) is None:
         if not isinstance(given, str):
             raise TypeError(f"a continuation must be a string or a list of token ids, not {given!r:.80}")
@@ -111,12 +111,16 @@ def _continuation(model: Model, detokenizer: Detokenizer, prompt: Prompt, start:
         if model.has_encoder:
             ids = detokenizer.tokenizer(text_target=given, add_special_tokens=False, verbose=False)["input_ids"]
         else:
-            ends_in_space = isinstance(prompt, str) and prompt[-1].isspace()
-            dropped = ends_in_space and not detokenizer.ending(start, 1)[-1:].isspace()
-            ids = continuation(detokenizer, start, " " * dropped + given)
+            ids = continuation(detokenizer, start, _dropped_space(detokenizer, end, start) + given)
     for token in (min(ids, default=0), max(ids, default=0)):
         checks.integer("each id in continuations", token, 0, model.vocab - 1)
     return ids
+
+
+def _dropped_space(detokenizer: Detokenizer, end: str, start: list[int]) -> str:
+    """The white space at the `end` of a prompt, if its tokenizer or chat template has left it out of `start`."""
+    space = end[len(end.rstrip()) :]
+    return "" if not space or detokenizer.ending(start, 1)[-1:].isspace() else space
 
 
 def _scored(

@@ -156,3 +156,17 @@ def test_a_marian_that_favours_its_banned_pad_gives_none(strategy):
     model.final_logits_bias[0, 0] = 100
     model.generation_config.update(bad_words_ids=[[0]], renormalize_logits=True)
     assert 0 not in Engine(model).generate([[3, 4]], strategy, max_new_tokens=4)[0].outputs[0].token_ids
+
+
+@every_template
+@pytest.mark.parametrize("prefill", ["It is ", "def f():\n", parts("It", " is ")], ids=repr)
+def test_scoring_keeps_the_space_at_the_end_of_a_prefill(body, prefill):
+    engine = engine_for(llama(), body)
+    (result,) = engine.score([[HI, {"role": "assistant", "content": prefill}]], ["red"])
+    text = engine.tokenizer.decode(result.prompt_ids + result.outputs[0].token_ids)
+    assert text.endswith(("[assistant]It is red", "[assistant]def f():\nred"))
+
+
+def test_scoring_adds_no_space_where_the_tokenizer_ends_a_prompt_with_its_eos():
+    (result,) = engine_for(llama(add_eos_token=True)).score(["we\n"], ["walk"])
+    assert (result.prompt_ids[-1], result.outputs[0].text) == (2, "walk")
