@@ -1,5 +1,7 @@
 """Chat messages: their check, and the shape in which a tokenizer's template gets them."""
 
+import functools
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ Render = Callable[[list[Message]], str]
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_FIELDS = ("image", "images", "audio", "video", "videos")
+_NEED_NO_READER = {"chat_template", "decodelab_date"}  # the template itself, and the date that every run passes
 _PRINTED = re.compile(r"""text['"]: ?['"]TEXT\d+MARK""")  # a marked part, printed whole as Python or JSON
 
 
@@ -84,11 +87,24 @@ def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: M
     if continues and not last.get("content"):
         last["content"] = ""
 
+    template = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+    _warn_of_unread(template, tuple(name for name, value in arguments.items() if value not in (None, [])))
+
     def render(shaped: list[Message]) -> str:
         settings = {"add_generation_prompt": not continues, **arguments}
         return tokenizer.apply_chat_template(shaped, tokenize=False, continue_final_message=continues, **settings)
 
     return render(list(map(_shape_for(render, messages), messages)))
+
+
+@functools.lru_cache(64)
+def _warn_of_unread(template: str, names: tuple[str, ...]) -> None:
+    """Once. It is no error, since one set of arguments may serve several models."""
+    if unread := set(names) - set(re.findall(r"\w+", template)) - _NEED_NO_READER:
+        logging.getLogger("decodelab").warning(
+            "chat_template_kwargs: this chat template never reads %s, so the prompt is the same without it",
+            ", ".join(sorted(unread)),
+        )
 
 
 def as_string(message: Message) -> Message:

@@ -23,7 +23,7 @@ from decodelab.engine.loading import has_tokenizer, load_adapter, load_model, lo
 from decodelab.engine.loop import Loop
 from decodelab.engine.options import ENCODING_OPTIONS, Options, checked_options
 from decodelab.engine.prefill import CHUNK_SIZE
-from decodelab.engine.prompts import encode
+from decodelab.engine.prompts import check_used, encode
 from decodelab.engine.ranges import BlockRange
 from decodelab.engine.request import Prompt, Request
 from decodelab.engine.result import Event, Result, Stats
@@ -246,8 +246,10 @@ class Engine:
 
         `options` are those that say how a prompt becomes tokens.
         """
+        encoding = checked_options(options, ENCODING_OPTIONS)
+        check_used(encoding, [prompt])
         with self._shelf() as shelf:
-            ids = encode(self._tokenizer, prompt, Options(**checked_options(options, ENCODING_OPTIONS)))
+            ids = encode(self._tokenizer, prompt, Options(**encoding))
             return shelf.hashes(ids, []) if shelf.runner.model.has_encoder else shelf.hashes([], ids)
 
     def import_blocks(self, path: str | os.PathLike[str]) -> int:

@@ -61,6 +61,8 @@ class Intake:
             job = Job(index, id, request, chosen, _bounds(chosen, own), own, own_seed, runner, others, self._tokenizer)
             if self._tokenizer is not None:
                 job.detokenizer = detokenizer(own.skip_special_tokens)
+            elif not own.skip_special_tokens:
+                raise ValueError("skip_special_tokens=False needs a tokenizer: Engine(model, tokenizer)")
             if own.stop_strings:
                 job.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokens())
             try:
@@ -74,8 +76,11 @@ class Intake:
                 job.source, job.prompt = job.prompt, start
             with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
                 job.ids = _packed(job.source + job.prompt if job.source else job.prompt)
-            if not job.error and (reason := _fault(job) or _prepare(job)):
+            encoded = [request.prompt]
+            if not job.error and (reason := _fault(job) or _prepare(job, encoded)):
                 job.fail(reason)
+            if not job.error:  # or its companions' prompts may be missing
+                prompts.check_used(request.options, encoded)
             jobs.append(job)
         callbacks.check(jobs)
         return jobs
@@ -128,13 +133,13 @@ def _too_long(job: Job, whose: str, runner: Runner) -> str | None:
     return None
 
 
-def _prepare(job: Job) -> str | None:
-    """Run the strategy's own code for a request. Returns why that failed, if it did."""
+def _prepare(job: Job, encoded: list[Prompt]) -> str | None:
+    """Run the strategy's own code for a request, and add its prompts to `encoded`. Returns any fault."""
     try:
         job.prepared = job.strategy.prepare_request(job.request, job.tokenizer)
         for name, given in job.strategy.companions().items():
             if isinstance(given, Companion) and given.prompt is not None:
-                prompt = given.prompt(job.request, list(job.prompt_ids))
+                encoded.append(prompt := given.prompt(job.request, list(job.prompt_ids)))
                 try:
                     ids = _fitted(job, prompts.encode(job.tokenizer, prompt, job.options), [job.companions[name]])
                 except TypeError as error:  # it may come from a record

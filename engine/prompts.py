@@ -54,9 +54,22 @@ def encode(tokenizer: Any, prompt: Any, options: Options = _DEFAULTS) -> list[in
     if special is not None:
         return tokenizer(prompt, add_special_tokens=special, verbose=False)["input_ids"]
     start, text, end = _framed(tokenizer, prompt)
-    if text[:1] == [tokenizer.bos_token_id] or text[: len(start)] == start:
-        start = [token for token in start if token not in text[: len(start)]]
+    if text[: len(start)] == start:
+        start = []
+    elif tokenizer.bos_token and prompt.lstrip().startswith(tokenizer.bos_token):
+        start = [token for token in start if token != tokenizer.bos_token_id]
     return start + text + end
+
+
+def check_used(options: Mapping[str, Any], given: Sequence[Any]) -> None:
+    """Refuse an option for encoding that concerns none of the prompts that it was `given` for."""
+    if not given or any(map(chat.is_chat, given)):
+        return
+    for name in ("chat_template_kwargs", "continue_final_message"):
+        if options.get(name):
+            raise ValueError(f"{name} is for chat messages, and was given only for text or token ids")
+    if options.get("add_special_tokens") and not any(isinstance(prompt, str) for prompt in given):
+        raise ValueError("add_special_tokens is for text and chat messages, and was given only for token ids")
 
 
 def open_end(prompt: Any, options: Options) -> str:

@@ -14,7 +14,7 @@ from decodelab.engine import checks
 from decodelab.engine.detokenizer import Detokenizer
 from decodelab.engine.model import Model
 from decodelab.engine.options import ENCODING_OPTIONS, Options, checked_options
-from decodelab.engine.prompts import BadPrompt, as_ids, check_text, encode, listed, open_end
+from decodelab.engine.prompts import BadPrompt, as_ids, check_text, check_used, encode, listed, open_end
 from decodelab.engine.request import Prompt, Request
 from decodelab.engine.result import Result
 from decodelab.engine.rows import Rows
@@ -75,6 +75,7 @@ def score(
         raise ValueError(
             f"continuations needs an entry for each of the {len(prompts)} prompts, and has {len(continuations)}"
         )
+    check_used(options, prompts)
     ids: list[list[int]] = []
     following: list[list[list[int]]] = []
     faults: dict[int, str] = {}
@@ -87,7 +88,8 @@ def score(
             start, tokens, faults[place] = [], [[]], str(error)  # a request without a prompt fails
         ids.append(start)
         following.append(tokens)
-    results = _scored(model, ids, following, partial(generate, **options))
+    remaining = {name: value for name, value in options.items() if name not in ENCODING_OPTIONS}
+    results = _scored(model, ids, following, partial(generate, **remaining))
     return [replace(result, error=faults.get(place, result.error)) for place, result in enumerate(results)]
 
 

@@ -170,3 +170,42 @@ def test_scoring_keeps_the_space_at_the_end_of_a_prefill(body, prefill):
 def test_scoring_adds_no_space_where_the_tokenizer_ends_a_prompt_with_its_eos():
     (result,) = engine_for(llama(add_eos_token=True)).score(["we\n"], ["walk"])
     assert (result.prompt_ids[-1], result.outputs[0].text) == (2, "walk")
+
+
+@pytest.mark.parametrize("space", ["\n", "  "])
+def test_white_space_before_a_rendered_bos_brings_no_second_one(space):
+    assert seen(engine_for(llama()), f"{space}<s>Hi").count("<s>") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "prompt"),
+    [
+        ("chat_template_kwargs", {"enable_thinking": False}, "Hi"),
+        ("continue_final_message", True, [5, 6]),
+        ("add_special_tokens", True, [5, 6]),
+    ],
+)
+def test_an_option_that_concerns_none_of_its_prompts_is_refused(name, value, prompt):
+    engine, option = engine_for(llama()), {name: value}
+    for call in (
+        lambda: engine.generate([Request(prompt, **option), [HI]], Greedy()),
+        lambda: engine.score([prompt], ["a"], **option),
+        lambda: engine.block_hashes(prompt, **option),
+    ):
+        with pytest.raises(ValueError, match=f"{name} is for"):
+            call()
+    results = engine.generate([prompt, [HI]], Greedy(), **option) + engine.score([prompt, [HI]], ["a", "a"], **option)
+    results += engine.generate([prompt], Guidance(2, [HI]), **option)
+    assert [result.error for result in results] == [None] * 5
+
+
+def test_keeping_special_tokens_needs_a_tokenizer():
+    with pytest.raises(ValueError, match="needs a tokenizer"):
+        Engine(shared()).generate([[1]], Greedy(), skip_special_tokens=False)
+
+
+def test_an_argument_that_the_template_never_reads_is_named_once(caplog):
+    engine = engine_for(byte_tokenizer(), start="{{ enable_thinking }}")
+    arguments = {"enable_thinking": False, "thinking": False, "tools": [{"name": "f"}]}
+    engine.generate([[HI], [HI]], Greedy(), chat_template_kwargs=arguments)
+    assert caplog.text.count("never reads thinking, tools,") == 1
