@@ -80,7 +80,8 @@ def main(capability, shared_bytes, shape, *families):
     use_both(everything=bool(families))
     dtype, dim, group = shape.split(",")
     heads = {"head_dim": int(dim), "d_kv": int(dim), "num_attention_heads": int(group), "num_key_value_heads": 1}
-    wide = {"hidden_size": 512, "intermediate_size": 8192, "vocab_size": 150_000} if families else {}
+    heads["hidden_size"] = 128 * int(group)
+    wide = {"intermediate_size": 8192, "vocab_size": 150_000} if families else {}
     for family in families or ["llama"]:
         engine = Engine(tiny(family, **heads, **wide).to(getattr(torch, dtype)))
         engine.generate([[1] * 200], BeamHF(32), max_new_tokens=2)
