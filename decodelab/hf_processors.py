@@ -110,7 +110,7 @@ def _stages(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Sto
     if final := checks.token_ids("forced_eos_token_id", settings.get("forced_eos_token_id")):
         checks.integer("forced_eos_token_id", max(final), 0, vocab - 1)
         at_limit = stopping.max_length == length + stopping.options["max_new_tokens"]
-        options = {"forced_eos_token_id": final[0]} if len(final) == 1 and at_limit else {}
+        options = {"forced_eos_token_id": final} if at_limit else {}
         yield _shared(hf.ForcedEOSTokenLogitsProcessor, stopping.max_length, list(final), device, **options)
     if checks.boolean("remove_invalid_values", settings.get("remove_invalid_values", False)):
         yield _shared(hf.InfNanRemoveLogitsProcessor)

@@ -108,7 +108,7 @@ _CHECKS: dict[str, Check] = {
     "prefix_allowed_tokens_fn": _function,
     "decoder_start_token_id": _count,
     "forced_bos_token_id": _count,
-    "forced_eos_token_id": _count,
+    "forced_eos_token_id": lambda name, value: checks.token_ids(name, value) or None,
     "suppress_tokens": checks.token_ids,
     "begin_suppress_tokens": checks.token_ids,
     "logits_processor": _functions,
@@ -147,7 +147,7 @@ class Options:
     prefix_allowed_tokens_fn: Callable | None = None
     decoder_start_token_id: int | None = None
     forced_bos_token_id: int | None = None
-    forced_eos_token_id: int | None = None
+    forced_eos_token_id: tuple[int, ...] | None = None
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
     logits_processor: tuple[Callable, ...] = ()

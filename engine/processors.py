@@ -67,7 +67,11 @@ class Rules:
         def force(name: str, at: Tensor | int, table: RowTable) -> None:
             if name in columns:
                 due = (table.length[:, :scored] == at) & (table.fate[:, :scored] == Fate.LIVE)
-                backend.force(flat, columns[name][:, None].where(due, NONE).flatten())
+                tokens = columns[name][:, None].where(due[..., None], NONE)  # [requests, scored, choices]
+                backend.force(flat, tokens[..., 0].flatten())
+                if tokens.shape[2] > 1:  # the kernel leaves one choice
+                    places = tokens.clamp(min=0)
+                    scores.scatter_(2, places, scores.gather(2, places).masked_fill_(tokens != NONE, 0))
 
         words("sequence_bias")
         if history and "repetition" in columns:

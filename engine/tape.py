@@ -28,8 +28,7 @@ _IDLE: dict[str, object] = {
     "counts": _bits(1, 0, 0),
     "repetition": _bits(1, 0, 0),
     "ngram": 0,
-    "forced_first": NONE,
-    "forced_last": NONE,
+    "forced_first": [NONE],
 }
 
 
@@ -53,10 +52,13 @@ class Tape:
         lines = [self._lines[job] for job in jobs]
         used = [name for name in _IDLE if any(name in line for line in lines)]
         arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
-        if used:
-            arrays["prompt"] = np.array([line["prompt"] for line in lines])
         if "repetition" in used:
             arrays["unpadded"] = np.array([line["unpadded"] for line in lines])
+        forced = [job.options.forced_eos_token_id or () for job in jobs]
+        if widest := max(map(len, forced)):  # a short list repeats its ids
+            arrays["forced_last"] = np.array([np.resize(ids or NONE, widest) for ids in forced])
+        if arrays:
+            arrays["prompt"] = np.array([line["prompt"] for line in lines])
         arrays["stops"] = np.array([job.options.stop_ids or (NONE,) for job in jobs])  # a group's jobs have as many
         arrays["max_new_tokens"] = np.array([job.options.max_new_tokens for job in jobs])
         most = {name: power_of_two(max(256, int(arrays[name][:, 1].max()))) for name in used if name in WORD_LISTS}
@@ -88,9 +90,7 @@ class Tape:
         # HF forces a BOS only where the whole sequence so far is one token, and then suppresses the token after it.
         forces_bos = options.forced_bos_token_id is not None and size == 1
         if forces_bos:
-            line["forced_first"] = options.forced_bos_token_id
-        if options.forced_eos_token_id is not None:
-            line["forced_last"] = options.forced_eos_token_id
+            line["forced_first"] = [options.forced_bos_token_id]
         for name, tokens, since, until in (
             ("min_new_tokens", options.eos, 0, options.min_new_tokens),
             ("suppress_tokens", options.suppress_tokens, 0, _ALWAYS),

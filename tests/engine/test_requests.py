@@ -48,6 +48,18 @@ def test_the_models_forced_tokens_apply_as_in_hf(strategy, pace):
         assert_matches(result, hf_outputs(model, prompt, strategy, **options))
 
 
+def test_a_list_of_forced_last_tokens_leaves_each_as_a_choice(pace):
+    model = tiny()
+    model.generation_config.forced_eos_token_id = [9, 4]
+    engine, options = Engine(model), {"max_new_tokens": 4}
+    lists = [{}, {"forced_eos_token_id": 7}, {"forced_eos_token_id": None}, {"forced_eos_token_id": [8, 6, 5]}]
+    results = engine.generate([Request([1, 2], Greedy(), **own) for own in lists], **options)
+    for own, result in zip(lists, results, strict=True):
+        assert_matches(result, hf_outputs(model, [1, 2], Greedy(), **options, **own))
+    (sampled,) = engine.generate([[1, 2]], Sampling(n=32), seed=0, **options)
+    assert {output.token_ids[-1] for output in sampled.outputs} == {4, 9}
+
+
 def test_the_models_other_settings_do_not_apply():
     model = tiny()
     model.generation_config.update(repetition_penalty=5.0, max_new_tokens=2, num_beams=3)
