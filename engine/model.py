@@ -17,7 +17,7 @@ from decodelab.engine.hidden import decoder_layers, tapped
 from decodelab.engine.indexer import replace_indexers
 from decodelab.engine.patches import Code
 from decodelab.engine.seq2seq import Seq2Seq
-from decodelab.engine.twin import at_rest, in_place, twin
+from decodelab.engine.twin import at_rest, in_place, refresh, twin
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Packed, packs
@@ -70,6 +70,8 @@ class Model:
 
     def catch_up(self) -> bool:
         """Within a call, take up any patch that has been made or undone. Returns whether there was one."""
+        if not self.stock:
+            refresh(self._plain)
         if self._code.unchanged():
             return False
         self.stock = False  # the cache now holds the keys of two models
@@ -105,18 +107,18 @@ class _RowModel:
     """A twin of a model that takes one packed row of tokens."""
 
     def __init__(self, model: Any, code: Code, kit: Kit | None, probing: bool = False) -> None:
-        self._module = twin(model, PROBING if probing else IMPLEMENTATION, hooks=not probing)
-        self._forward = _caller(self._module, code)
+        self.module = twin(model, PROBING if probing else IMPLEMENTATION, hooks=not probing)
+        self._forward = _caller(self.module, code)
         encoder = twin(model.get_encoder(), hooks=not probing) if model.config.is_encoder_decoder else None
-        replace_indexers(self._module)
+        replace_indexers(self.module)
         if kit:
             tokens = torch.arange(4, device=model.device).clamp(max=families.vocab_size(model.config) - 1)
             given = {"input_ids": tokens[None], "logits_to_keep": 1, "use_cache": False, "paged": Trial()}
-            fuse(self._module, kit, torch.inference_mode()(lambda: encoder is None and self._module(**given)))
+            fuse(self.module, kit, torch.inference_mode()(lambda: encoder is None and self.module(**given)))
             if encoder is not None:
                 fuse(encoder, kit, lambda: None)
-        self.head = self._module.get_output_embeddings()
-        self.seq2seq = None if encoder is None else Seq2Seq(self._module, _caller(encoder, code))
+        self.head = self.module.get_output_embeddings()
+        self.seq2seq = None if encoder is None else Seq2Seq(self.module, _caller(encoder, code))
 
     def __call__(
         self, tokens: Tensor, positions: Tensor, keep: Tensor | None, context: Context | Probe, hidden: Tensor | None
@@ -126,7 +128,7 @@ class _RowModel:
             given["logits_to_keep"] = 0 if keep is None else keep  # type: ignore[assignment]
         else:
             given = self.seq2seq.arguments(tokens, positions)
-        with tapped(self._module, hidden):
+        with tapped(self.module, hidden):
             logits = self._forward(**given, use_cache=False, return_dict=True, paged=context).logits[0]
         return logits if keep is None or self.seq2seq is None else logits[keep]
 
@@ -161,6 +163,8 @@ class PagedModel(Model):
                 raise ValueError(f"a patch in the middle of a call has changed what {self.name} keeps in its cache")
             self._row_model = _RowModel(self._model, self._code, None)
             self.seq2seq = self._row_model.seq2seq
+        elif not self.stock:
+            refresh(self._row_model.module)
         return changed
 
     def tile_size(self, rows: int, prefill: bool) -> int:

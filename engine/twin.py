@@ -8,9 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torch import nn
+
 from decodelab.engine import wrappers
 
 _ORIGINAL = "_decodelab_original"
+_SEEN = "_decodelab_seen"  # the original's settings, as the twin last took them
+_OWN = {*vars(nn.Module()), "config", "max_seq_len_cached"}  # what a twin has for itself
 _lending = threading.RLock()
 
 
@@ -35,6 +39,7 @@ def twin(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
         state.update(wrappers.own_state(module), training=False)
         state.update(_buffers=dict(module._buffers), _parameters=dict(module._parameters))
         state.setdefault(_ORIGINAL, module)
+        state.setdefault(_SEEN, _settings(module))
         state["_modules"] = {name: None if child is None else copied(child) for name, child in module._modules.items()}
         state.update({name: copy.copy(value) for name, value in state.items() if name.startswith("_forward_")})
         for name in ("_forward_hooks", "_forward_pre_hooks"):
@@ -45,6 +50,16 @@ def twin(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
 
     with at_rest():
         return copied(model)
+
+
+def refresh(module: Any) -> None:
+    """Give the twin `module` the attributes that have since been set on its original, for custom code to read."""
+    with at_rest():
+        for part in module.modules():
+            if (original := _original(part)) is not part:
+                state, seen, now = vars(part), vars(part)[_SEEN], _settings(original)
+                state.update({name: value for name, value in now.items() if seen.get(name, seen) is not value})
+                state[_SEEN] = now
 
 
 def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,6 +84,10 @@ def at_rest() -> threading.RLock:
 
 def _original(module: Any) -> Any:
     return None if module is None else vars(module).get(_ORIGINAL, module)
+
+
+def _settings(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in wrappers.own_state(module).items() if name not in _OWN}
 
 
 def _end_loan(original: Any, state: dict[str, Any], part: Any, lent: dict[str, Any]) -> None:

@@ -143,6 +143,33 @@ def test_a_patch_in_the_middle_of_a_call_counts_from_the_next_step(name, pace):
     assert run(ours, 8) == run(model.generate, 8) != run(model.generate, None) == run(ours, None)
 
 
+@pytest.mark.parametrize("backend", ["paged", "reference"])
+@pytest.mark.parametrize("kind", ["patch", "class"])
+def test_an_attribute_that_is_set_in_the_middle_of_a_call_counts_from_the_next_step(kind, backend):
+    class Scaled(llama.LlamaMLP):
+        def forward(self, x):
+            return self.strength * super().forward(x)
+
+    model, prompt = tiny(), [3, 1, 4, 1, 5]
+    mlp = model.model.layers[1].mlp  # no key depends on the last layer's, so a pass without a cache agrees
+    if kind == "class":
+        mlp.__class__ = Scaled
+    else:
+        mlp.forward = changed(mlp.forward, lambda states: mlp.strength * states)
+
+    def options(strength):
+        def processor(ids, scores):
+            mlp.strength = strength if ids.shape[1] > 7 else 1
+            return scores
+
+        mlp.strength = 1
+        return {"logits_processor": [processor], "max_new_tokens": 12}
+
+    theirs = [model.generate(torch.tensor([prompt], device=DEVICE), **options(s))[0, 5:].tolist() for s in (-3, 1)]
+    (ours,) = Engine(model, backend=backend).generate([prompt], Greedy(), **options(-3))
+    assert ours.outputs[0].token_ids == theirs[0] != theirs[1]
+
+
 def test_a_patch_from_before_the_import_counts():
     program = """
 import torch, transformers
