@@ -17,13 +17,12 @@ from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.speculative import MOST_DEPTH, Speculative
 from decodelab.decoding.wrapper import Wrapper
-from decodelab.engine import checks, families
+from decodelab.engine import checks, families, patches, wrappers
 from decodelab.engine.batch_row import BatchRow
 from decodelab.engine.engine import Engine
 from decodelab.engine.rows import Rows
 from decodelab.engine.strategy import Branches, Strategy
-
-_engines: weakref.WeakKeyDictionary[Any, Engine] = weakref.WeakKeyDictionary()
+from decodelab.engine.twin import at_rest
 
 
 def generate(
@@ -59,6 +58,11 @@ def generate(
     }
     inner = families.unwrapped(model)
     engine = _engine_for(inner)
+    if not patches.is_shipped(inner.prepare_inputs_for_generation):
+        raise ValueError(
+            "unsupported model: its prepare_inputs_for_generation is not transformers' own, and the engine never calls "
+            "it. Change the inputs in its forward method instead; an Engine runs the model without that step"
+        )
     shipped = getattr(model, "generation_config", inner.generation_config)  # a PeftModel may have one of its own
     settings = hf_settings.resolve(inner, shipped, generation_config, arguments)
     return _run(engine, inner, settings, announced=hf_settings.is_prepared(generation_config))
@@ -104,11 +108,23 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: boo
     return hf_outputs.assemble(front, results, settings, each, filler, has_encoder)
 
 
+class _Kept:
+    """A model's engine. Only the model holds it, since a hook or a patch may lead from the engine back to the model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.engine = weakref.ref(model), Engine(weakref.proxy(model))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A deep copy or a pickle of the model has None in its place."""
+        return type(None), ()
+
+
 def _engine_for(model: Any) -> Engine:
-    """One engine for each model. It refers to the model weakly, and so goes when the model does."""
-    if model not in _engines:
-        _engines[model] = Engine(weakref.proxy(model))
-    return _engines[model]
+    with at_rest():
+        kept = vars(model).get(wrappers.ENGINE)
+        if kept is None or kept.model() is not model:  # a shallow copy has its original's
+            kept = vars(model)[wrappers.ENGINE] = _Kept(model)
+        return kept.engine
 
 
 def _requests(batch: hf_inputs.Batch, processors: Sequence[Sequence[Callable]], has_encoder: bool) -> list[BatchRow]:

@@ -4,6 +4,7 @@ They move inputs, cast or compile. The engine needs none of that: it runs the we
 """
 
 import functools
+import inspect
 from types import MethodType
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch._dynamo import OptimizedModule
 
 _WRAPPING_MODULES = (OptimizedModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
 _WRAPPING_CODE = ("accelerate.", "torch.amp.", "torch._dynamo.")
+ENGINE = "_decodelab_engine"  # the attribute in which the drop-in keeps a model's engine
 # Each of these is bound to the module that it was put on.
-_BOUND = frozenset({"forward", "_old_forward", "_original_forward", "_compiled_call_impl"})
+_BOUND = frozenset({"forward", "_old_forward", "_original_forward", "_compiled_call_impl", ENGINE})
 
 
 def inner(module: Any) -> Any:
@@ -34,7 +36,7 @@ def own_state(module: nn.Module) -> dict[str, Any]:
         removable = all(map(_only_moves_inputs, _accelerate_hooks(module)))
         forward = _peeled(state["forward"]) if removable else state["forward"]
         bound = isinstance(forward, MethodType) and vars(forward.__self__) is state
-        if not (bound and forward.__func__ is module.__class__.forward):
+        if not (bound and _undecorated(forward.__func__) is _undecorated(module.__class__.forward)):
             return state | {"forward": forward, "_compiled_call_impl": None}
     return {name: value for name, value in state.items() if name not in _BOUND}
 
@@ -58,8 +60,16 @@ def _only_moves_inputs(hook: Any) -> bool:
 def _peeled(forward: Any) -> Any:
     if isinstance(forward, MethodType):
         return MethodType(_peeled(forward.__func__), forward.__self__)
-    code = forward.func if isinstance(forward, functools.partial) else forward
-    # A wrapper copies its function's `__module__`, so only its globals tell whose it is.
-    home = code.__globals__.get("__name__", "") if hasattr(code, "__globals__") else type(code).__module__
-    wraps = home.startswith(_WRAPPING_CODE) and hasattr(forward, "__wrapped__")
+    wraps = _home(forward).startswith(_WRAPPING_CODE) and hasattr(forward, "__wrapped__")
     return _peeled(forward.__wrapped__) if wraps else forward
+
+
+def _undecorated(forward: Any) -> Any:
+    """Accelerate's `unwrap_model` also strips transformers' decorators, which only shape the output."""
+    return inspect.unwrap(forward, stop=lambda outer: not _home(outer).startswith("transformers.utils."))
+
+
+def _home(function: Any) -> str:
+    """A wrapper copies its function's `__module__`, so only its globals tell whose it is."""
+    code = function.func if isinstance(function, functools.partial) else function
+    return code.__globals__.get("__name__", "") if hasattr(code, "__globals__") else type(code).__module__

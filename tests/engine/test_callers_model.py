@@ -1,6 +1,9 @@
 """The caller's model stays theirs, whatever they have wrapped it in."""
 
+import copy
+import functools
 import gc
+import pickle
 import weakref
 
 import accelerate
@@ -126,6 +129,40 @@ def test_the_drop_in_keeps_no_wrapped_model_alive():
     model = weakref.ref(model)
     gc.collect()
     assert model() is None
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [
+        lambda model: setattr(model, "generate", functools.partial(decodelab.generate, model)),
+        lambda model: setattr(model, "forward", functools.partial(model.forward)),
+        lambda model: model.model.norm.register_forward_hook(lambda *_: None if model else 0),
+        lambda model: decodelab.generate(model, torch.tensor([[1, 2]], device=DEVICE), assistant_model=model),
+    ],
+    ids=["generate", "patch", "hook", "its own draft"],
+)
+def test_the_drop_in_keeps_no_model_alive_that_refers_to_itself(tie):
+    model = tiny()
+    tie(model)
+    decode(model)
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_model_does_not_share_its_engine(duplicate):
+    model = tiny()
+    decode(model)
+    other = duplicate(model)
+    del model
+    gc.collect()
+    assert_runs_as_the_bare_model(other)
+
+
+def test_a_model_that_accelerate_has_unwrapped_does_not_pass_for_patched(accelerator):
+    assert_runs_as_the_bare_model(accelerator.unwrap_model(accelerator.prepare(tiny()), keep_fp32_wrapper=False))
 
 
 def test_an_accelerate_hook_of_the_users_own_runs():
