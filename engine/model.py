@@ -167,6 +167,9 @@ class PagedModel(Model):
             refresh(self._row_model.module)
         return changed
 
+    def settings(self) -> dict[str, list[float]]:
+        return signature.settings(self._model, self._code)
+
     def tile_size(self, rows: int, prefill: bool) -> int:
         return min(self.backend.tile_size(rows, s.heads // s.kv_heads, s.dim, self.dtype, prefill) for s in self.shapes)
 

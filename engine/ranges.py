@@ -17,8 +17,8 @@ from decodelab.engine.errors import CacheError, UnknownWindow
 class Pin:
     """Holds a claim for as long as any range refers to it."""
 
-    def __init__(self, claim: Claim) -> None:
-        self.claim = claim
+    def __init__(self, claim: Claim, settings: transfer.Settings) -> None:
+        self.claim, self.settings = claim, settings  # those of the model that computed its blocks
         weakref.finalize(self, claim.cache.dropped.append, claim)
 
 
@@ -66,7 +66,7 @@ class BlockRange:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the blocks that have hashes to a safetensors file, for `Engine.import_blocks`."""
-        transfer.save(self._claim, list(self._spans.values()), path)
+        transfer.save(self._claim, list(self._spans.values()), self._open_pin.settings, path)
 
     def close(self) -> None:
         self._pin = None

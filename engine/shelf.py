@@ -49,7 +49,7 @@ class Shelf:
             prefill = Prefill(self.runner, self.chunk_size)
             prefill.add(claim)
             prefill.flush()
-        return _range(claim)
+        return self._range(claim)
 
     def of_hash(self, last: str, count: int | None) -> BlockRange:
         """The widest pool must have them all. A narrower one gives as many of the newest as it has."""
@@ -75,7 +75,7 @@ class Shelf:
             whole = lease.pool.is_source != lead.is_source or count is None
             spans.append((end - (there if whole else min(there, count or 0)), end))
         claim.open(spans)
-        return _range(claim)
+        return self._range(claim)
 
     def hashes(self, source: list[int], prompt: list[int]) -> list[str]:
         prefix = self._prefix(source, prompt[:-1])
@@ -85,7 +85,7 @@ class Shelf:
         cache, size = self.runner.cache, self.runner.cache.block_size
         if not self.runner.model.stock:
             raise BadExport("a model with hooks or custom modules has no fingerprint, so it cannot import blocks")
-        prefix, parts = transfer.read(path, cache, self.runner.fingerprint())
+        prefix, parts = transfer.read(path, cache, self.runner.fingerprint(), self.runner.model.settings())
         claim, added = Claim(cache, prefix, reuse=True), 0
         spans = [(part.start // size, blocks_for(part.start + part.entries.shape[2], size)) for part in parts]
         wanted = [
@@ -103,6 +103,10 @@ class Shelf:
                 added += int(new[::size].sum())
             claim.close()
         return added
+
+    def _range(self, claim: Claim) -> BlockRange:
+        spans = {lease.pool.shape.window: range(lease.first, lease.stop) for lease in claim.leases}
+        return BlockRange(Pin(claim, self.runner.model.settings()), spans)
 
     def _prefix(self, source: Sequence[int], tokens: Sequence[int]) -> Prefix:
         fingerprint = self.runner.fingerprint() if self.runner.model.stock else None
@@ -122,7 +126,3 @@ class Shelf:
         except BaseException:
             claim.cache.repair([claim])
             raise
-
-
-def _range(claim: Claim) -> BlockRange:
-    return BlockRange(Pin(claim), {lease.pool.shape.window: range(lease.first, lease.stop) for lease in claim.leases})

@@ -16,6 +16,8 @@ _PLAIN = {int, float, bool, str}
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 # These say where a config came from or how to call the model, and change no key.
 _INCIDENTAL = {"transformers_version", "architectures", "dtype", "use_cache", "return_dict"}
+_TRAINING_ONLY = {"p", "dropout", "attention_dropout", "activation_dropout", "layerdrop"}
+_LARGEST_SETTING = 1024  # entries; a larger buffer is a mask or a table of positions
 
 
 def structure(model: Any, code: Code) -> list[object]:
@@ -45,6 +47,22 @@ def custom_code(model: Any, code: Code) -> str | None:
         if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in _tensors(state)):
             return f"a custom kind of tensor (in a {name})"
     return None
+
+
+def settings(model: Any, code: Code) -> dict[str, list[float]]:
+    """The numbers that a forward pass reads and no checkpoint holds, such as scales and rotary frequencies.
+
+    They vary with the library and, in their last bits, with the machine, so they are no part of the fingerprint.
+    """
+    found = {}
+    for path, module in model.named_modules():
+        for name in code.attributes - _TRAINING_ONLY:
+            if type(value := vars(module).get(name)) in (int, float):
+                found[f"{path}.{name}"] = [float(value)]
+        for name in module._non_persistent_buffers_set & code.attributes:
+            if (buffer := module._buffers.get(name)) is not None and buffer.numel() <= _LARGEST_SETTING:
+                found[f"{path}.{name}"] = buffer.flatten().tolist()
+    return found
 
 
 def _modules(model: Any) -> Iterator[tuple[nn.Module, dict[str, Any]]]:

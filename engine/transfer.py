@@ -1,6 +1,7 @@
 """Blocks as a safetensors file. docs/cache.md describes the format."""
 
 import hashlib
+import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from decodelab.engine.prefix import Prefix
 from decodelab.kernels.checksum import checksum
 
 FORMAT, VERSION = "decodelab blocks", "1"
+Settings = Mapping[str, Sequence[float]]
 
 
 class Part(NamedTuple):
@@ -30,7 +32,7 @@ class Part(NamedTuple):
     index_keys: Tensor  # [layers, tokens, index dim]
 
 
-def save(claim: Claim, spans: Sequence[range], path: str | os.PathLike[str]) -> None:
+def save(claim: Claim, spans: Sequence[range], settings: Settings, path: str | os.PathLike[str]) -> None:
     prefix, size, tensors, ends = claim.prefix, claim.cache.block_size, {}, [0]
     if prefix.fingerprint is None:
         raise CacheError("a model with hooks or custom modules has no fingerprint, so its blocks cannot be exported")
@@ -52,12 +54,14 @@ def save(claim: Claim, spans: Sequence[range], path: str | os.PathLike[str]) -> 
     with tempfile.TemporaryDirectory(dir=parent) as folder:  # a reader never sees half a file
         (whole := Path(folder) / "blocks").touch()
         mode = whole.stat().st_mode  # safetensors would make it private
-        save_file(tensors, whole, {**header, "checksum": _digest(tensors)})
+        save_file(tensors, whole, {**header, "settings": json.dumps(settings), "checksum": _digest(tensors)})
         whole.chmod(mode)
         whole.replace(path)
 
 
-def read(path: str | os.PathLike[str], cache: Cache, fingerprint: bytes) -> tuple[Prefix, list[Part]]:
+def read(
+    path: str | os.PathLike[str], cache: Cache, fingerprint: bytes, settings: Settings
+) -> tuple[Prefix, list[Part]]:
     """Everything is checked here, before any block is touched."""
 
     def refused(reason: str) -> BadExport:
@@ -73,10 +77,12 @@ def read(path: str | os.PathLike[str], cache: Cache, fingerprint: bytes) -> tupl
                 raise refused(f"it has the format version {header.get('version')}, and this release reads {VERSION}")
             if header.get("fingerprint") != fingerprint.hex():
                 raise refused("it comes from another model: the config, weights, dtype or adapter differ")
+            if edited := _first_difference(json.loads(header.get("settings", "{}")), settings):
+                raise refused(f"it comes from a model with another value of {edited}")
             if header.get("block_size") != str(cache.block_size):
                 raise refused(f"it has block_size={header.get('block_size')}, and this engine {cache.block_size}")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
+    except (SafetensorError, json.JSONDecodeError) as error:
         raise refused(f"it is truncated, or no safetensors file ({error})") from error
     if not tensors or header.get("checksum") != _digest(tensors):
         raise refused("it is damaged: its checksum does not match")
@@ -85,6 +91,14 @@ def read(path: str | os.PathLike[str], cache: Cache, fingerprint: bytes) -> tupl
         Part(int(tensors[f"{index}.start"]), tensors[f"{index}.entries"], tensors[f"{index}.index_keys"])
         for index in range(len(cache.pools))
     ]
+
+
+def _first_difference(theirs: Settings, ours: Settings) -> str | None:
+    """Another release of transformers may have other attributes, so only those that both have count."""
+    for name in sorted(theirs.keys() & ours.keys()):
+        if len(theirs[name]) != len(ours[name]) or not np.allclose(theirs[name], ours[name], rtol=1e-5, atol=0):
+            return name
+    return None
 
 
 def _digest(tensors: Mapping[str, Tensor]) -> str:

@@ -268,6 +268,22 @@ def sample_model():
     return model.to(DEVICE).eval()
 
 
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("layers.0.self_attn.scaling", lambda model: setattr(model.model.layers[0].self_attn, "scaling", 2.0)),
+        ("rotary_emb.inv_freq", lambda model: model.model.rotary_emb.inv_freq.mul_(0.999)),
+    ],
+)
+def test_an_export_is_refused_after_an_edit_that_no_checkpoint_holds(name, edit, tmp_path):
+    engine = Engine(sample_model(), block_size=4)
+    engine.generate([PROMPT], Greedy())
+    engine.cached_range(engine.block_hashes(PROMPT)[-1]).export(tmp_path / "blocks")
+    edit(engine.model)
+    with pytest.raises(BadExport, match=f"another value of model.{name}"):
+        engine.import_blocks(tmp_path / "blocks")
+
+
 def test_an_export_of_format_1_opens():
     engine = Engine(sample_model(), block_size=4)
     assert engine.import_blocks(Path(__file__).parents[1] / "samples" / "blocks_format_1.safetensors") == 4
