@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from decodelab.experiments import (
     agent,
+    attempts,
     benchmark,
     comparison,
     decode,
@@ -30,7 +31,7 @@ from decodelab.experiments import (
     speculation,
 )
 from decodelab.experiments.errors import UsageError, blaming_input, lack_of_room, printable
-from decodelab.experiments.folder import MERGED, FolderTaken, SavedRun, locked
+from decodelab.experiments.folder import MERGED, FolderTaken, SavedRun, locked, read_marks
 from decodelab.experiments.overrides import spell
 from decodelab.experiments.settings import ExperimentSettings, Invocation
 from decodelab.experiments.sweep import Outcome, Sweep
@@ -209,7 +210,17 @@ def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome
         return jobs + merges
     merged = {part.path for group in parts for part in group}
     whole = [folder for folder in finished if folder not in merged] + [Path(m.folder) for m in merges if m.finished]
+    if all(_left_as_it_was(one) for one in jobs + merges) and (root / comparison.PAGE).exists():
+        sweep.restore(root)
+        _say(f"note: another release finished this sweep, whose comparison stays in {root / comparison.PAGE}")
+        return jobs + merges
     return [*jobs, *merges, _attempt(0, root, root, partial(compare, whole))]
+
+
+def _left_as_it_was(outcome: Outcome) -> bool:
+    """Whether another release wrote its folder's `metrics.json`, and so this one has not."""
+    marks = read_marks(Path(outcome.folder)) if outcome.finished else []
+    return any(attempts.other_releases([mark | {"attempts": []}]) for mark in marks)
 
 
 def _publish(tracker: Tracker, folder: Path, sweep: Path | None, sound: bool) -> bool:

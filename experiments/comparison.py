@@ -17,7 +17,7 @@ from decodelab.experiments.folder import holds_run, read_run, render, replace_fi
 from decodelab.experiments.scores import SCORES, Scored, find_scored
 from decodelab.experiments.tables import Comparison, Group
 
-_TABLE, _PAIRED, _PAGE = "table.csv", "paired.csv", "comparison.html"
+_TABLE, _PAIRED, PAGE = "table.csv", "paired.csv", "comparison.html"
 _BY_WIDTH, _BY_COST = "quality_by_width.png", "quality_by_cost.png"
 _BESIDE_QUALITY = ("length", "logprob", "rows", "seconds")  # the terminal has no room for every metric
 _PRINTED_PAIRS = 3
@@ -64,7 +64,7 @@ def write(folder: Path, runs: Sequence[Scored]) -> list[Path]:
         parts=units.parts,
         spell_p=_spell_p,
     )
-    replace_file(folder / _PAGE, page)
+    replace_file(folder / PAGE, page)
 
     def spell(metric: str, value: float, low: float, high: float, change: bool = False) -> str:
         return units.spell(value, low, high, comparison.units.get(metric, ""), change)
@@ -91,8 +91,8 @@ def write(folder: Path, runs: Sequence[Scored]) -> list[Path]:
             ]
         )
     asked = [comparison.rescoring] if comparison.rescoring else []
-    print("", *map(printable, notes + asked), f"the whole table, plots and paired tests: {folder / _PAGE}", sep="\n")
-    return [folder / name for name in (_TABLE, _PAIRED, *pictures, _PAGE)]
+    print("", *map(printable, notes + asked), f"the whole table, plots and paired tests: {folder / PAGE}", sep="\n")
+    return [folder / name for name in (_TABLE, _PAIRED, *pictures, PAGE)]
 
 
 def _spell_p(p: float) -> str:

@@ -1,7 +1,6 @@
 """What follows once a run's outputs are whole: its counts, its scores, its report and its summary. Needs no model."""
 
 import itertools
-import json
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -34,8 +33,7 @@ def complete(folder: RunFolder, metrics: Mapping[str, Any], scorer: Scorer) -> b
             run = run.update({"scores": scorer.save(run.path, run.metrics, run.lines())})
     finally:  # a user's metric that fails costs nothing else
         first = sorted(failed + good, key=lambda line: int(line["id"]))
-        shown = [line | {"prompt": _readable(line["prompt"])} for line in (faulty + first)[:_PROMPTS]]
-        page = {"lines": shown, "most_outputs": _OUTPUTS, "most_characters": _CHARACTERS}
+        page = {"lines": (faulty + first)[:_PROMPTS], "most_outputs": _OUTPUTS, "most_characters": _CHARACTERS}
         page |= {"facts": summary.facts(run.metrics), "differences": differences}
         replace_file(run.path / REPORT, render("decode.html", metrics=run.metrics, **page))
     summary.show(run.metrics, [line for kind in kinds for line in kind], run.path)
@@ -52,21 +50,6 @@ def leave(run: SavedRun) -> bool:
         file=sys.stderr,
     )
     return _is_sound(run.metrics)
-
-
-def _readable(prompt: Any) -> Any:
-    """Each chat message with one text, in which whatever is not text stands as JSON."""
-
-    def spelt(part: Any) -> str:
-        text = part.get("text") if isinstance(part, dict) else part
-        return text if isinstance(text, str) else json.dumps(part, ensure_ascii=False)
-
-    def content(message: Mapping[str, Any]) -> str:
-        fields = (message.get("content"), message.get("tool_calls"))
-        parts = (part for one in fields if one is not None for part in (one if isinstance(one, list) else [one]))
-        return "".join(map(spelt, parts))
-
-    return prompt if isinstance(prompt, str) else [{"role": one["role"], "content": content(one)} for one in prompt]
 
 
 def _is_sound(metrics: Mapping[str, Any]) -> bool:

@@ -62,7 +62,7 @@ def run(invocation: Invocation) -> bool:
         "chat_template": job.chat,
         "eos_token_id": list(job.options.eos),
         "model_settings_not_applied": shipped.not_applied(model, job.config),
-        "model_size": model_size(model, job.strategy),
+        "model_size": model_size(model, job.strategy, plan.model.trust_remote_code),
         "shard": vars(job.shard) if job.shard.count > 1 else None,
         "resumed": len(done),
         **vars(progress),

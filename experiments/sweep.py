@@ -49,15 +49,17 @@ class Sweep:
 
     def check_free(self) -> None:
         """A multirun may repeat or extend an earlier one. Once a job has met another's run, the rest keep out too."""
-        if self.folder and (holds_run(self.folder) or (self._records / _FOREIGN).exists()):
+        if self.folder and holds_run(self.folder):
             raise FolderTaken(f"{self.folder} holds the files of a different run; choose another output_dir")
+        if self.folder and (self._records / _FOREIGN).exists():
+            raise FolderTaken((self._records / _FOREIGN).read_text(encoding="utf-8"))
 
     def record(self, outcome: Outcome) -> None:
         if self.folder:
             self._records.mkdir(parents=True, exist_ok=True)
             replace_file(self._records / f"{outcome.number}.json", [json.dumps(vars(outcome))])
             if outcome.foreign:
-                (self._records / _FOREIGN).touch()
+                (self._records / _FOREIGN).write_text(outcome.error or "", encoding="utf-8")
 
     def end(self) -> list[Outcome]:
         """The outcomes so far, in the jobs' order. Their records are deleted."""
@@ -66,10 +68,15 @@ class Sweep:
         outcomes = [Outcome(**json.loads(path.read_bytes())) for path in self._records.glob("*.json")]
         shutil.rmtree(self._records, ignore_errors=True)
         if any(outcome.foreign for outcome in outcomes):
-            (self.folder / SWEEP).unlink(missing_ok=True)
-            if self._earlier is not None:
-                replace_file(self.folder / SWEEP, [self._earlier])
+            self.restore(self.folder)
         return sorted(outcomes, key=lambda outcome: outcome.number)
+
+    def restore(self, folder: Path) -> None:
+        """Put back Hydra's account of the last multirun, since this one has changed nothing."""
+        if self._earlier is None:
+            (folder / SWEEP).unlink(missing_ok=True)
+        else:
+            replace_file(folder / SWEEP, [self._earlier])
 
 
 _latest: ContextVar[Sweep] = ContextVar("sweep")

@@ -16,22 +16,24 @@ _PER_SOURCE_TOKEN = re.compile(r"(^|\.)encoder\.|(EncDecAttention\.[kv]|encoder_
 _FOR_IMAGES = re.compile("vision_tower|multi_modal_projector")
 
 
-def model_size(model: Any, strategy: Strategy) -> dict[str, Any]:
+def model_size(model: Any, strategy: Strategy, trust_remote_code: bool = False) -> dict[str, Any]:
     """How many weights multiply one token of a prompt, and one row. A run stores this, to be scored without its model.
 
     A companion, such as a draft model, counts as if it read the same prompts and rows.
     """
     named = (one.model if isinstance(one, Companion) else one for one in strategy.companions().values())
-    models = [model, *(model if one is None else one if isinstance(one, nn.Module) else _shell(one) for one in named)]
+    given = (model if one is None else one for one in named)
+    models = [model, *(one if isinstance(one, nn.Module) else _shell(one, trust_remote_code) for one in given)]
     prompt, row = (round(sum(sizes)) for sizes in zip(*map(_weights, models), strict=True))
     return {"encoder_decoder": model.config.is_encoder_decoder, "prompt_weights": prompt, "row_weights": row}
 
 
-def _shell(name: Any) -> Any:
+def _shell(name: Any, trust_remote_code: bool) -> Any:
     """The model's shapes, without loading its weights a second time."""
-    config = AutoConfig.from_pretrained(name)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     with torch.device("meta"):
-        return (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_config(config)
+        return kind.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def _weights(model: Any) -> tuple[float, float]:

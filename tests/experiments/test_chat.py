@@ -15,6 +15,7 @@ from transformers.utils import chat_template_utils
 from decodelab import Engine
 from decodelab.experiments import chat, cli, comparison, resuming
 from decodelab.experiments.folder import read_run
+from tests import faults
 from tests.experiments.runs import files_in, kill_after, outputs
 from tests.models import byte_tokenizer, tiny
 
@@ -111,6 +112,15 @@ def test_few_shot_messages_may_call_tools_and_a_prefill_may_be_closed(command, t
     data = write_lines([{"role": "assistant", "content": "So"}]), "data.messages=shots.json"
     assert command(templated(TEMPLATE), *SHORT, *data, "generation.continue_final_message=false")[0] == 0
     assert set(prompts) == {"[user]When?|[assistant](getTime)|[assistant]So|[bot]"}
+
+
+def test_a_parity_report_reads_chats_as_a_run_does_and_shows_them(command, templated, prompts, monkeypatch):
+    faults.shifted_position(monkeypatch)
+    keys = "experiment=parity", "parity.only=[greedy,bans]", "generation.chat_template_kwargs.enable_thinking=false"
+    status, printed = command(templated(TEMPLATE), *keys, write_lines(*CHATS.values()))
+    assert (status, "Traceback" in printed) == (1, False)
+    assert set(prompts) == {text.replace("[bot]", "[bot]no thoughts") for text in CHATS}
+    assert "Hi there" in Path("out/report.html").read_text(encoding="utf-8")
 
 
 def test_a_long_prompt_is_cut_on_request_and_its_line_says_by_how_much(command):
@@ -288,6 +298,7 @@ def test_a_checkpoints_own_code_runs_only_on_request_and_nobody_is_asked(command
         status, printed = command(*keys)
         assert (status, "model.trust_remote_code=true" in printed) == (2, True)
     trusting = *plain, "model.trust_remote_code=true"
+    assert command(*trusting, "decoding=contrastive_decoding", "decoding.amateur=own", output_dir="both")[0] == 0
     assert (command(*trusting)[0], answers.tell()) == (0, 0)
     (folder / "own.py").write_text(REMOTE + "# edited")
     assert "it differs in: checkpoint" in command(*trusting)[1]

@@ -108,6 +108,17 @@ def test_shards_that_two_releases_decoded_apart_are_merged_only_on_request(comma
     assert command(*HALVES, *RUN, ACROSS)[0] == 0
 
 
+def test_a_sweep_is_left_whole_and_extended_only_on_request(command, upgrade):
+    command("-m", "seed=0", *RUN)
+    before = files_in("out")
+    upgrade("decodelab")
+    assert (command("-m", "seed=0", *RUN, "engine.block_size=8")[0], files_in("out")) == (0, before)
+    status, printed = command("-m", "seed=0,1,2", *RUN)
+    assert (status, printed.count(ACROSS), files_in("out")) == (2, 2, before)
+    assert command("-m", "seed=0,1", *RUN, ACROSS)[0] == 0
+    assert (made("out/0"), made("out/1")) == ([(decodelab.__version__, "0-3")], [("99.0", "0-3")])
+
+
 @pytest.mark.parametrize("package", ["decodelab", "transformers"])
 def test_a_finished_run_is_left_and_its_failed_prompts_are_tried_only_on_request(command, upgrade, package):
     Path("in.txt").write_text("a\n" + "b" * 90 + "\nc")
