@@ -114,7 +114,7 @@ def make_plan(invocation: Invocation) -> Plan:
     examples = read_examples(invocation.section("data", DataSettings))
     if shard.count > len(examples):
         raise ValueError(f"shard.count is {shard.count}, and there are only {len(examples)} prompts")
-    scorer.check(any(example.references for example in examples))
+    scorer.check([example.references for example in examples])
     folder = RunFolder(invocation.folder, _identity(invocation, model, examples))
     limit = parity.count(len(examples), invocation.sweep)
     return Plan(model, pool, strategy, given, examples[shard.index :: shard.count], limit, shard, scorer, folder)

@@ -25,7 +25,7 @@ def score(invocation: Invocation) -> bool:
         folders = [invocation.folder / str(n) for n in range(len(runs))] if len(runs) > 1 else [invocation.folder]
         for run, folder in zip(runs, folders, strict=True):
             _check_free(folder, run)
-            Scorer(config["metrics"]).check(any(line["references"] for line in _lines(run, examples)))
+            Scorer(config["metrics"]).check([line["references"] for line in _lines(run, examples)])
         for run, folder in zip(runs, folders, strict=True):
             folder.mkdir(parents=True, exist_ok=True)
             Scorer(config["metrics"]).save(folder, run.metrics, _lines(run, examples), source=run.path)

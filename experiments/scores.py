@@ -24,7 +24,7 @@ from decodelab.engine import checks
 from decodelab.experiments import bootstrap, metrics, units
 from decodelab.experiments.bootstrap import Estimate
 from decodelab.experiments.errors import UsageError
-from decodelab.experiments.folder import replace_file
+from decodelab.experiments.folder import EARLIER, holds_run, replace_file
 from decodelab.experiments.metrics import Item, Metric, Seconds
 
 FORMAT_VERSION = 2
@@ -52,9 +52,11 @@ class Scorer:
     def timed(self) -> bool:
         return any(isinstance(tally.metric, Seconds) for tally in self._tallies)
 
-    def check(self, has_references: bool) -> None:
-        if not has_references and (names := [tally.name for tally in self._tallies if tally.metric.needs_references]):
+    def check(self, references: Sequence[Sequence[str]]) -> None:
+        """Refuses, before any work, a run with these references for each prompt that could not be scored."""
+        if not any(references) and (names := [tally.name for tally in self._tallies if tally.metric.needs_references]):
             raise ValueError(f"there are no references for {', '.join(names)}; name them with data.references")
+        self._prepare(lambda: references)
 
     def save(
         self, folder: Path, run: Mapping[str, Any], lines: Iterable[Mapping[str, Any]], source: Path | None = None
@@ -312,7 +314,8 @@ def _scored_folders(path: Path) -> Iterator[Path]:
         yield path
         return
     for inner in sorted(filter(Path.is_dir, path.iterdir()), key=lambda one: (len(one.name), one.name)):  # 2 before 10
-        yield from _scored_folders(inner)
+        if not (inner.name == EARLIER and holds_run(path)):
+            yield from _scored_folders(inner)
 
 
 def facts(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:

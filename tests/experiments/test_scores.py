@@ -10,8 +10,9 @@ from decodelab.experiments import bootstrap
 from decodelab.experiments.analysis import paired_test
 from decodelab.experiments.bootstrap import Estimate
 from decodelab.experiments.errors import UsageError
+from decodelab.experiments.folder import read_run
 from decodelab.experiments.metrics import Metric
-from decodelab.experiments.scores import Scored, Scorer, facts
+from decodelab.experiments.scores import Scored, Scorer, facts, find_scored
 from tests.scored_runs import VALUE, line, save, target, valued
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -86,9 +87,9 @@ def test_a_wrong_metric_is_refused_before_any_work(section, message):
 
 
 def test_missing_references_are_noticed_before_any_work():
-    Scorer({"length": target("Length"), "bleu": None}).check(has_references=False)
+    Scorer({"length": target("Length"), "bleu": None}).check([[]])
     with pytest.raises(ValueError, match=r"no references for bleu; name them with data\.references"):
-        Scorer({"length": target("Length"), "bleu": target("Bleu")}).check(has_references=False)
+        Scorer({"length": target("Length"), "bleu": target("Bleu")}).check([[]])
 
 
 @pytest.mark.parametrize(
@@ -105,8 +106,16 @@ def test_a_metric_that_fails_is_named_with_the_prompt_and_the_earlier_scores_sta
     save(tmp_path, valued([1, 2]))
     before = [(tmp_path / name).read_text() for name in ("scores.json", "scores.jsonl")]
     with pytest.raises(UsageError, match=f"metrics.mine failed {message}"):
-        save(tmp_path, valued([1, second]), section)
+        Scorer(section).save(tmp_path, read_run(tmp_path).metrics, valued([1, second]))
     assert [(tmp_path / name).read_text() for name in ("scores.json", "scores.jsonl")] == before
+
+
+def test_scores_that_a_folder_has_set_aside_never_stand_for_its_run(tmp_path):
+    save(tmp_path, valued([1]))
+    with pytest.raises(UsageError):
+        save(tmp_path, valued([math.nan]))
+    with pytest.raises(ValueError, match="holds no scores"):
+        find_scored([tmp_path])
 
 
 def test_the_interval_of_a_mean_is_the_textbooks_over_the_prompts_that_have_a_value(tmp_path):

@@ -2,6 +2,7 @@
 
 import sys
 import unicodedata
+from pathlib import Path
 
 import pytest
 import sacrebleu
@@ -74,6 +75,18 @@ def test_without_mecab_bleu_names_the_extra_and_the_key(score, monkeypatch, case
 def test_bleu_is_refused_where_no_tokenizer_is_standard(score, cases):
     with pytest.raises(UsageError, match=r"no standard tokenizer.*set metrics\.m\.tokenize=char"):
         score(target("Bleu"), *cases)
+
+
+def test_a_run_is_refused_before_it_decodes_and_the_named_key_lets_it_through(command):
+    run = ["metrics=translation", "data.path=source.txt", "data.references=target.txt", "decoding=greedy"]
+    run += ["generation.max_new_tokens=2", "parity.limit=0"]
+    Path("source.txt").write_text("Hello")
+    Path("target.txt").write_text(THAI[0], encoding="utf-8")
+    status, printed = command(*run)
+    assert (status, "set metrics.bleu.tokenize=char" in printed, list(Path("out").glob("outputs*"))) == (2, True, [])
+    assert "tok:char" in command(*run, "metrics.bleu.tokenize=char")[1]
+    for key in ("metrics.bleu.trg_lang=zh", "+metrics.bleu.trg_lang=zh"):
+        assert "tok:zh" in command(*run, key)[1]
 
 
 @pytest.mark.parametrize("variant", ["rouge1", "rouge2", "rougeL", "rougeLsum"])
