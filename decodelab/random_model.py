@@ -26,7 +26,9 @@ def random_model(second: Any, tokenizer: Any, layers: int) -> tuple[Any, Any]:
     if second is None:
         vocab = 1 + _BYTES if tokenizer is None else len(tokenizer)
     else:
-        vocab = families.vocab_size(AutoConfig.from_pretrained(name) if second is name else second.config)
+        vocab = families.vocab_size(
+            AutoConfig.from_pretrained(name, trust_remote_code=False) if second is name else second.config
+        )
     tokenizer = _byte_tokenizer(vocab) if tokenizer is None else tokenizer
 
     eos = tokenizer.eos_token_id or 0

@@ -49,7 +49,7 @@ class Intake:
                 raise ValueError(f"{count} requests have the id {id!r}; a request without one has its position as id")
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else checks.integer("seed", seed, 0)
 
-        jobs = []
+        jobs, all_encoded = [], []
         for index, (id, request) in enumerate(zip(ids, requests, strict=True)):
             own = resolve(merged(options, request.options)) if request.options else shared()
             chosen, pinned = _checked_strategy(strategy if request.strategy is None else request.strategy)
@@ -82,6 +82,9 @@ class Intake:
             if not job.error:  # or its companions' prompts may be missing
                 prompts.check_used(request.options, encoded)
             jobs.append(job)
+            all_encoded += encoded
+        if not all(job.error for job in jobs):
+            prompts.check_used(options, all_encoded)
         callbacks.check(jobs)
         return jobs
 

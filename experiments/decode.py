@@ -154,5 +154,5 @@ def _compare(job: Job, pairs: Sequence[tuple[Example, Result]]) -> dict[str, Any
     found = spot_check.check(engine, results, parities)
     found = [spot_check.excused(one, job.folder.maker(one.id)) for one in found]
     races = shared.exact and job.shard.count == 1 and not any(e.options or result.error for e, result in pairs)
-    speed = spot_check.race(engine, job.generate, shared, results, found) if races else None
+    speed = spot_check.race(engine, job.generate_from_ids, shared, results, found) if races else None
     return {"parity": spot_check.describe(engine, results, found, parities), "speed": speed}

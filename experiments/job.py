@@ -10,7 +10,7 @@ from decodelab import Engine, Request, Result, Strategy
 from decodelab.engine import checks
 from decodelab.engine.callbacks import stop_criterion
 from decodelab.engine.loading import resolve_device
-from decodelab.engine.options import Options, merged
+from decodelab.engine.options import ENCODING_OPTIONS, Options, merged
 from decodelab.engine.resolve import Resolver
 from decodelab.experiments import chat, fingerprint, resuming, shipped
 from decodelab.experiments.data import Example, read_examples
@@ -101,6 +101,10 @@ class Job:
         seed = self.config["seed"]
         return self.engine.generate(requests, self.strategy, seed=seed, on_result=on_result, **self.given)
 
+    def generate_from_ids(self, requests: Sequence[Request]) -> list[Result]:
+        given = {name: value for name, value in self.given.items() if name not in ENCODING_OPTIONS}
+        return self.engine.generate(requests, self.strategy, seed=self.config["seed"], **given)
+
 
 def make_plan(invocation: Invocation) -> Plan:
     """Checks all that can be checked without the model."""
@@ -134,7 +138,7 @@ def prepare(invocation: Invocation, plan: Plan) -> Job:
     date = resuming.run_date(plan.folder, invocation)
     given = given if cause else chat.dated(given, date)
     options = (resolve := Resolver(engine.model, engine.tokenizer))(given)
-    first = Request(examples[0].text, record=examples[0].record)
+    first = Request(examples[0].model_input(not cause), record=examples[0].record)
     engine.stream([first], strategy, seed=0, **given).close()  # checks the strategy against the options
     notes = {"stop string": options.stop_strings, "template": [config["data"]["template"] or ""]}
     for name, text in ((name, text) for name, texts in notes.items() for text in texts if "\\n" in text):

@@ -167,6 +167,7 @@ class Case:
     def _race(self, parity: Parity, given: dict[str, Any], pairs: Sequence[tuple[Result, Check]]) -> dict[str, Any]:
         """Both sides on one batch. HF races only if it has the algorithm."""
         model, prompts = self._engine.model, [result.prompt_ids for result, _ in pairs]
+        given = {name: value for name, value in given.items() if name not in ENCODING_OPTIONS}  # the prompts are ids
         with Engine(model, self._engine.tokenizer, **dataclasses.asdict(self._plan.engine)) as engine:
 
             def ours() -> None:

@@ -19,7 +19,7 @@ from decodelab.engine.options import checked_options
 T = TypeVar("T")
 
 _CALLBACKS = ("logits_processor", "stopping_criteria")
-_FORCED = ("forced_bos_token_id", "forced_eos_token_id")  # single ids, which [] clears as it does the model's lists
+_FORCED = ("forced_bos_token_id", "forced_eos_token_id")  # [] clears these, as it does the model's bans
 
 
 @dataclass(frozen=True)

@@ -188,6 +188,7 @@ def test_white_space_before_a_rendered_bos_brings_no_second_one(space):
 def test_an_option_that_concerns_none_of_its_prompts_is_refused(name, value, prompt):
     engine, option = engine_for(llama()), {name: value}
     for call in (
+        lambda: engine.generate([prompt], Greedy(), **option),
         lambda: engine.generate([Request(prompt, **option), [HI]], Greedy()),
         lambda: engine.score([prompt], ["a"], **option),
         lambda: engine.block_hashes(prompt, **option),
