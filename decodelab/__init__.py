@@ -31,14 +31,17 @@ from decodelab.decoding.speculative import Speculative
 from decodelab.decoding.step_beam import StepBeam
 from decodelab.decoding.stochastic_beam import StochasticBeam
 from decodelab.drop_in import generate
-from decodelab.engine.callbacks import Processor
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
+from decodelab.engine.constants import KEEP
 from decodelab.engine.engine import Engine
 from decodelab.engine.errors import BadExport, CacheError, ChainTooShort, UnknownBlock, UnknownRequest, UnknownWindow
+from decodelab.engine.processor import Processor
 from decodelab.engine.ranges import BlockRange, Blocks
 from decodelab.engine.request import Request
 from decodelab.engine.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import KEEP, Bounds, Branches, Companion, Strategy
+from decodelab.engine.strategy import Companion, Strategy
 from decodelab.grammar import JsonSchema, Regex
 from decodelab.kernels.cut import Warp
 from decodelab.toy import toy_model

@@ -19,9 +19,10 @@ from decodelab.decoding.speculative import MOST_DEPTH, Speculative
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine import checks, families, patches, wrappers
 from decodelab.engine.batch_row import BatchRow
+from decodelab.engine.branches import Branches
 from decodelab.engine.engine import Engine
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Branches, Strategy
+from decodelab.engine.strategy import Strategy
 from decodelab.engine.twin import at_rest
 
 

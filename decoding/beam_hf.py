@@ -12,8 +12,10 @@ from decodelab.decoding.beam import check_widths
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 _BANNED = -1e30  # some processors ban with the lowest float, and HF's pool never takes such a hypothesis
 

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
+from decodelab.engine.constants import KEEP
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import KEEP, Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 
 @dataclass(frozen=True)

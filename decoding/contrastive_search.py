@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
+from decodelab.engine.constants import KEEP
 from decodelab.engine.request import Request
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import KEEP, Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 
 @dataclass(frozen=True)

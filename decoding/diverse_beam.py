@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 _EVERY_GROUP = -1
 

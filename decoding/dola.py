@@ -9,8 +9,8 @@ from torch.special import entr
 
 from decodelab.decoding.contrast import Contrast, plausible_contrast
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Bounds
 
 
 @dataclass(frozen=True)

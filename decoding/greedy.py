@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import checks
+from decodelab.engine.constants import KEEP
 from decodelab.engine.request import Prompt
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import KEEP
 
 
 @dataclass(frozen=True, kw_only=True)

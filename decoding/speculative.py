@@ -17,8 +17,10 @@ from decodelab.decoding.drafters import NO_TOKEN, Drafter, ModelDrafter, NgramDr
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 MOST_DEPTH, _MOST_NODES = 64, 1024
 

@@ -12,9 +12,12 @@ from decodelab.decoding import scorers
 from decodelab.decoding.beam import check_widths
 from decodelab.decoding.sampling import Sampling
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
+from decodelab.engine.constants import KEEP
 from decodelab.engine.request import Request
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import KEEP, Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 
 @dataclass(frozen=True)

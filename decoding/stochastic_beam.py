@@ -10,8 +10,10 @@ from torch import Tensor
 
 from decodelab.decoding.sampling import Sampling
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 
 @dataclass(frozen=True)

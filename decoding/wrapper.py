@@ -6,9 +6,11 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
 from decodelab.engine.request import Request
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Bounds, Branches, Strategy, identity
+from decodelab.engine.strategy import Strategy, identity
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,31 +10,17 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from decodelab.engine.families import unsupported
+from decodelab.engine.kv_spec import SOURCE, Shape, Window
 from decodelab.kernels.attention import Index
 from decodelab.kernels.backend import TORCH, Backend
 from decodelab.kernels.layout import Layout
 
 IMPLEMENTATION = "decodelab"  # it has no mask function, so a model makes no masks
 PROBING = "decodelab_probe"
-SOURCE: Literal["source"] = "source"
-Window = int | Literal["source"] | None
-"""Which pool: a sliding window's size, None for full attention, or SOURCE for an encoder's output."""
-
 # What the engine serves in another way, or what cannot change the result.
 _KNOWN = {"dropout", "position_bias", "indices", "position_ids", "cache_position", "use_cache", "return_dict"}
 _KNOWN |= {"output_attentions", "output_hidden_states", "output_router_logits"}
 _KNOWN |= {"sliding_window"}  # only flash attention reads it; the mask decides
-
-
-class Shape(NamedTuple):
-    """What the layers of one pool store for a token."""
-
-    window: Window
-    layers: int
-    heads: int
-    kv_heads: int
-    dim: int
-    index_dim: int  # of a sparse-attention indexer's key; else 0
 
 
 class View(NamedTuple):

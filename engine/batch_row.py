@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from decodelab.engine.job import Job
 from decodelab.engine.request import Request
+from decodelab.engine.request_spec import RequestSpec
 
 
 class BatchRow(Request):
@@ -21,9 +21,9 @@ class BatchRow(Request):
         super().__init__(self.decoder_prompt if source is None else source, **options)
 
 
-def shown_prompt(job: Job) -> np.ndarray:
+def shown_prompt(spec: RequestSpec) -> np.ndarray:
     """What processors and stop rules see ahead of the generated tokens."""
-    return job.request.ids if isinstance(job.request, BatchRow) else job.ids[len(job.source) :]
+    return spec.request.ids if isinstance(spec.request, BatchRow) else spec.ids[len(spec.source) :]
 
 
 def left_padding(request: Request) -> int:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from decodelab.engine.attention import SOURCE, Shape
 from decodelab.engine.blocks import BlockPool, blocks_for
+from decodelab.engine.kv_spec import SOURCE, Shape
 
 if TYPE_CHECKING:
     from decodelab.engine.claim import Claim

@@ -13,7 +13,8 @@ from transformers import StopStringCriteria
 
 from decodelab.engine.batch_row import shown_prompt
 from decodelab.engine.detokenizer import CHARACTER, Detokenizer
-from decodelab.engine.job import Job
+from decodelab.engine.processor import Processor
+from decodelab.engine.request_spec import RequestSpec
 from decodelab.engine.table import Fate, RowTable, hf_order
 
 _CERTAIN = 1e4
@@ -39,29 +40,6 @@ BUILT_IN = {
     "SuppressTokensLogitsProcessor": "suppress_tokens",
     "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
 }
-
-
-class Processor:
-    """A logit processor with a state for each row, which follows its tokens through forks and cuts.
-
-    A state is any Python value. It is computed once for each distinct path, and must never be changed in place.
-    """
-
-    def for_tokenizer(self, tokenizer: Any, stop_token_ids: tuple[int, ...]) -> "Processor":
-        """Before any work: the processor to use with this tokenizer, and these EOS and stop ids. It may refuse them."""
-        return self
-
-    def start(self, prompt_ids: list[int]) -> Any:
-        """The state before the first token."""
-        return None
-
-    def advance(self, state: Any, token: int) -> Any:
-        """A new state: that after one more token."""
-        return state
-
-    def __call__(self, states: list[Any], scores: Tensor) -> Tensor:
-        """`scores` [rows, vocab] processed, given each row's state."""
-        raise NotImplementedError(f"{type(self).__name__} must define __call__(states, scores)")
 
 
 @dataclass
@@ -98,64 +76,64 @@ def _completed(detokenizer: Detokenizer, strings: tuple[str, ...], ids: Tensor, 
     return torch.tensor(found, dtype=torch.bool, device=ids.device)
 
 
-def check(jobs: Sequence[Job]) -> None:
+def check(specs: Sequence[RequestSpec]) -> None:
     """Refuse the HF processors that would give wrong results without a word."""
-    users = Counter(id(inspect.unwrap(one)) for job in jobs for one in job.options.logits_processor)
-    for job in jobs:
-        for processor in map(inspect.unwrap, job.options.logits_processor):
+    users = Counter(id(inspect.unwrap(one)) for spec in specs for one in spec.options.logits_processor)
+    for spec in specs:
+        for processor in map(inspect.unwrap, spec.options.logits_processor):
             name, kinds = type(processor).__name__, {kind.__name__ for kind in type(processor).__mro__}
-            if kinds.intersection(_STATEFUL) and not job.bounds.as_in_hf:
-                strategy = type(job.strategy).__name__
+            if kinds.intersection(_STATEFUL) and not spec.bounds.as_in_hf:
+                strategy = type(spec.strategy).__name__
                 raise ValueError(f"logits_processor: {name} depends on HF's rows, which {strategy} does not keep")
             if kinds.intersection(_STATEFUL) and users[id(processor)] > 1:
                 raise ValueError(f"logits_processor: {name} is tied to one batch, so each prompt needs one of its own")
-            if (option := BUILT_IN.get(name)) and getattr(job.options, option) != getattr(type(job.options), option):
+            if (option := BUILT_IN.get(name)) and getattr(spec.options, option) != getattr(type(spec.options), option):
                 raise ValueError(f"logits_processor: {name} would replace {option}; give only one of them")
 
 
-def constrain(job: Job, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
-    if allowed := job.options.prefix_allowed_tokens_fn:
+def constrain(spec: RequestSpec, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
+    if allowed := spec.options.prefix_allowed_tokens_fn:
 
         def processor(ids: Tensor, values: Tensor) -> Tensor:
             mask, vocab = torch.full_like(values, -torch.inf), values.shape[1]
             for row, line in zip(ids, mask, strict=True):
-                tokens = torch.as_tensor(list(allowed(job.index, row)), dtype=torch.int64)
+                tokens = torch.as_tensor(list(allowed(spec.index, row)), dtype=torch.int64)
                 if ((tokens >= 0) & (tokens < vocab)).all():
                     line[tokens.to(line.device)] = 0
                 elif lost is None:
-                    job.fail(f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {vocab - 1})")
+                    spec.fail(f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {vocab - 1})")
                 else:
                     line.fill_(torch.nan)
             # As in HF, the function prevails where earlier bans would leave the request nothing.
             empty = (values + mask).isneginf().all(1, keepdim=True)
-            return mask.where(empty if job.bounds.lanes else empty.all(), values + mask)
+            return mask.where(empty if spec.bounds.lanes else empty.all(), values + mask)
 
-        _apply(job, [processor], rows, scores, lost)
-
-
-def process(job: Job, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
-    if job.options.logits_processor:
-        _apply(job, job.options.logits_processor, rows, scores, lost)
+        _apply(spec, [processor], rows, scores, lost)
 
 
-def stops(job: Job, rows: RowTable, parent: Tensor, token: Tensor, ask: Tensor | None) -> Tensor:
-    """Which candidates [n] the job's stop strings end, or its stopping criteria. Those see only what `ask` marks."""
-    stopped, criteria = torch.zeros_like(token, dtype=torch.bool), job.options.stopping_criteria
+def process(spec: RequestSpec, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
+    if spec.options.logits_processor:
+        _apply(spec, spec.options.logits_processor, rows, scores, lost)
+
+
+def stops(spec: RequestSpec, rows: RowTable, parent: Tensor, token: Tensor, ask: Tensor | None) -> Tensor:
+    """Which candidates [n] its stop strings end, or its stopping criteria. Those see only what `ask` marks."""
+    stopped, criteria = torch.zeros_like(token, dtype=torch.bool), spec.options.stopping_criteria
     if criteria:
         asked = slice(None) if ask is None else ask
-        stopped[asked] = _stopped(job, criteria, rows, parent[asked], token[asked])
-    if job.stop_strings:
-        stopped |= _stopped(job, [job.stop_strings], rows, parent, token)
+        stopped[asked] = _stopped(spec, criteria, rows, parent[asked], token[asked])
+    if spec.stop_strings:
+        stopped |= _stopped(spec, [spec.stop_strings], rows, parent, token)
     return stopped
 
 
-def _stopped(job: Job, criteria: Sequence[Callable], rows: RowTable, parent: Tensor, token: Tensor) -> Tensor:
+def _stopped(spec: RequestSpec, criteria: Sequence[Callable], rows: RowTable, parent: Tensor, token: Tensor) -> Tensor:
     # An unused candidate takes the first row's place, so that under HF's strategies all go in one call.
     parent, grows = parent.where(rows.fate[parent] <= Fate.PARKED, 0), token >= 0
     length, stopped = rows.length[parent] + grows, torch.zeros_like(grows)
     end = length.clamp(max=rows.tokens.shape[1] - 1)[:, None]
     paths = rows.tokens[parent].scatter_add(1, end, (token * grows)[:, None])
-    for which, ids in _by_length(job, paths, length):
+    for which, ids in _by_length(spec, paths, length):
         for criterion in criteria:
             verdict = criterion(ids, None)
             if verdict is None or (verdict := torch.as_tensor(verdict)).shape not in ((), (1,), which.shape):
@@ -164,31 +142,33 @@ def _stopped(job: Job, criteria: Sequence[Callable], rows: RowTable, parent: Ten
     return stopped
 
 
-def _apply(job: Job, processors: Sequence[Callable], rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
+def _apply(
+    spec: RequestSpec, processors: Sequence[Callable], rows: RowTable, scores: Tensor, lost: Tensor | None
+) -> None:
     """In place on `scores` [scored, vocab]. Where HF would hold a dead row, a copy of the first one stands in.
 
     With `lost` [scored], the rows are guesses that may never be taken. NaN there fails nothing, and marks its row.
     """
-    if job.bounds.as_in_hf:
+    if spec.bounds.as_in_hf:
         order, real = (
-            part[0] for part in hf_order(rows.fate[None], rows.branch[None], job.bounds.rows, job.bounds.lanes)
+            part[0] for part in hf_order(rows.fate[None], rows.branch[None], spec.bounds.rows, spec.bounds.lanes)
         )
     else:
         (order,) = (rows.fate == Fate.LIVE).nonzero(as_tuple=True)
         real = torch.ones_like(order, dtype=torch.bool)
-    for which, ids in _by_length(job, rows.tokens[order], rows.length[order]):
+    for which, ids in _by_length(spec, rows.tokens[order], rows.length[order]):
         values = _bounded(scores[order[which]])
         given, spoiled = values.isnan().any(1), torch.zeros_like(real[which])  # a model's NaN is no processor's fault
         for processor in processors:
             shape = values.shape
-            values = processor(_states(job, processor, ids) if isinstance(processor, Processor) else ids, values)
+            values = processor(_states(spec, processor, ids) if isinstance(processor, Processor) else ids, values)
             if not isinstance(values, Tensor) or values.shape != shape:
                 raise ValueError(
                     f"the logits processor {_name(processor)} must return a tensor of the shape {list(shape)}"
                 )
             spoiled |= values.isnan().any(1)
             if lost is None and (spoiled & real[which] & ~given).any():
-                job.fail(f"the scores hold NaN after the logits processor {_name(processor)}")
+                spec.fail(f"the scores hold NaN after the logits processor {_name(processor)}")
         if lost is not None:
             lost[order[which][real[which] & (spoiled | given)]] = True
             values = values.masked_fill((spoiled | given)[:, None], -torch.inf)
@@ -205,21 +185,21 @@ def _name(callback: Callable) -> str:
     return getattr(callback, "__name__", type(callback).__name__)
 
 
-def _by_length(job: Job, paths: Tensor, length: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _by_length(spec: RequestSpec, paths: Tensor, length: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """For each distinct length, its entries and their `input_ids` [entries, prompt + length]."""
-    if "prompt" not in job.memory:
-        job.memory["prompt"] = torch.tensor(shown_prompt(job), dtype=torch.int64, device=paths.device)
+    if "prompt" not in spec.memory:
+        spec.memory["prompt"] = torch.tensor(shown_prompt(spec), dtype=torch.int64, device=paths.device)
     for size in length.unique().tolist():
         (which,) = (length == size).nonzero(as_tuple=True)
-        yield which, torch.cat([job.memory["prompt"].expand(len(which), -1), paths[which, 1 : size + 1]], 1)
+        yield which, torch.cat([spec.memory["prompt"].expand(len(which), -1), paths[which, 1 : size + 1]], 1)
 
 
-def _states(job: Job, processor: Processor, ids: Tensor) -> list[Any]:
-    if id(processor) not in job.memory:
-        job.memory[id(processor)] = _State(processor.start(list(job.prompt)))
+def _states(spec: RequestSpec, processor: Processor, ids: Tensor) -> list[Any]:
+    if id(processor) not in spec.memory:
+        spec.memory[id(processor)] = _State(processor.start(list(spec.prompt)))
     states = []
-    for path in ids[:, len(shown_prompt(job)) :].tolist():
-        state = job.memory[id(processor)]
+    for path in ids[:, len(shown_prompt(spec)) :].tolist():
+        state = spec.memory[id(processor)]
         for token in path:
             if token not in state.after:
                 state.after[token] = _State(processor.advance(state.value, token))

@@ -1,4 +1,8 @@
-"""What can go wrong with block ranges and their files, each under a name that a caller can catch."""
+"""The engine's errors, each under a name that a caller can catch."""
+
+
+class BadPrompt(ValueError):
+    """A fault in one prompt, which fails only its request."""
 
 
 class CacheError(ValueError):

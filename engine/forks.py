@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
+from decodelab.engine.constants import KEEP
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import KEEP, Bounds, Branches
 from decodelab.engine.table import Fate, Lineage, RowTable, take
 from decodelab.kernels.layout import SCRATCH
 from decodelab.kernels.slots import Space, allocate, in_window

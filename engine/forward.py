@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from decodelab.engine.graphs import Tensors, pad_lines, padded_size, power_of_two
 from decodelab.engine.job import Job
 from decodelab.engine.runner import Batch, tiles_for
+from decodelab.engine.staging import Tensors, pad_lines, padded_size, power_of_two
 from decodelab.engine.table import Fate
 from decodelab.engine.workspace import Workspace, blocks_width, span_for
 

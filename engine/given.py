@@ -4,8 +4,9 @@ import math
 
 import torch
 
+from decodelab.engine.branches import Branches
+from decodelab.engine.constants import KEEP
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import KEEP, Branches
 
 
 def append_given(rows: Rows) -> Branches:
@@ -16,7 +17,7 @@ def append_given(rows: Rows) -> Branches:
 
 
 def _step(rows: Rows) -> Branches:
-    owed, branch = rows._job.owed, rows.branch.tolist()
+    owed, branch = rows._spec.owed, rows.branch.tolist()
     parent, token = [0] * (max(branch) + 1), [KEEP] * (max(branch) + 1)
     then = [owed.get(place, [])[1:] for place in range(len(token))]
     for row, place in enumerate(branch):

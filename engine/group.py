@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import details
+from decodelab.engine.branches import checked
 from decodelab.engine.forks import Record, Seats, fork
 from decodelab.engine.forward import Scored
 from decodelab.engine.given import append_given
-from decodelab.engine.graphs import Tensors, pad_lines, padded_size, power_of_two, stacked, upload
 from decodelab.engine.job import Job
 from decodelab.engine.logits import Logits
 from decodelab.engine.lookahead import Follower, Lookahead
 from decodelab.engine.processors import Rules
 from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import checked, identity
+from decodelab.engine.staging import Tensors, pad_lines, padded_size, power_of_two, stacked, upload
+from decodelab.engine.strategy import identity
 from decodelab.engine.tape import Tape
 from decodelab.engine.workspace import Workspace, blocks_width, span_for
 from decodelab.kernels.slots import Space

@@ -13,14 +13,16 @@ import torch
 
 from decodelab.engine import callbacks, checks, prompts
 from decodelab.engine.batch_row import BatchRow
+from decodelab.engine.bounds import Bounds
 from decodelab.engine.companions import Companions
 from decodelab.engine.detokenizer import Detokenizer
+from decodelab.engine.errors import BadPrompt
 from decodelab.engine.job import Job
 from decodelab.engine.options import Options, checked_options, merged
 from decodelab.engine.request import Prompt, Request
 from decodelab.engine.resolve import Resolver
 from decodelab.engine.runner import Runner
-from decodelab.engine.strategy import Bounds, Companion, Strategy, identity, selects
+from decodelab.engine.strategy import Companion, Strategy, identity, selects
 
 
 class Intake:
@@ -58,7 +60,18 @@ class Intake:
             if own.keep_cache and not runner.cache.pools:
                 raise ValueError('keep_cache has nothing to keep under backend="reference"')
             others = self._companions.of(chosen, model, runner)
-            job = Job(index, id, request, chosen, _bounds(chosen, own), own, own_seed, runner, others, self._tokenizer)
+            job = Job(
+                index=index,
+                id=id,
+                request=request,
+                strategy=chosen,
+                bounds=_bounds(chosen, own),
+                options=own,
+                seed=own_seed,
+                tokenizer=self._tokenizer,
+                runner=runner,
+                companions=others,
+            )
             if self._tokenizer is not None:
                 job.detokenizer = detokenizer(own.skip_special_tokens)
             elif not own.skip_special_tokens:
@@ -69,7 +82,7 @@ class Intake:
                 whole = prompts.encode(self._tokenizer, request.prompt, own)
                 job.prompt = _fitted(job, whole, _readers(job))
                 job.truncated_tokens = len(whole) - len(job.prompt)
-            except prompts.BadPrompt as error:
+            except BadPrompt as error:
                 job.fail(str(error))
             if own.decoder_start_token_id is not None and job.prompt:
                 start = request.decoder_prompt if isinstance(request, BatchRow) else [own.decoder_start_token_id]
@@ -109,8 +122,8 @@ def _fitted(job: Job, ids: list[int], readers: list[Runner]) -> list[int]:
     most = min(runner.model.context.tokens for runner in readers)
     try:
         return prompts.truncated(job.tokenizer, ids, side, most if job.runner.model.has_encoder else most - new)
-    except prompts.BadPrompt as error:
-        raise prompts.BadPrompt(f"max_new_tokens={new} leaves no room in the context of {most}: {error}") from error
+    except BadPrompt as error:
+        raise BadPrompt(f"max_new_tokens={new} leaves no room in the context of {most}: {error}") from error
 
 
 def _fault(job: Job) -> str | None:

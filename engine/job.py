@@ -1,48 +1,24 @@
-"""A request inside the engine: checked, tokenised, and with what the host knows of its progress."""
+"""A request as the scheduler sees it: its models, its rows and blocks, and its progress."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from decodelab.engine.blocks import blocks_for
 from decodelab.engine.cache import Pool
 from decodelab.engine.claim import Claim, Lease
-from decodelab.engine.detokenizer import Detokenizer
-from decodelab.engine.options import Options
-from decodelab.engine.request import Request
+from decodelab.engine.request_spec import RequestSpec
 from decodelab.engine.runner import Runner
-
-if TYPE_CHECKING:
-    from decodelab.engine.strategy import Bounds, Strategy
 
 REPLAY_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
 
 
-@dataclass(eq=False)
-class Job:
-    index: int  # its position in the call
-    id: str
-    request: Request
-    strategy: "Strategy"
-    bounds: "Bounds"
-    options: Options
-    seed: int
+@dataclass(eq=False, kw_only=True)
+class Job(RequestSpec):
     runner: Runner
     companions: Mapping[str, Runner]
-    tokenizer: Any
-    prompt: list[int] = field(default_factory=list)  # what the decoder starts from
-    source: list[int] = field(default_factory=list)  # what an encoder reads
-    ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `source` and then `prompt`
     companion_ids: dict[str, list[int]] = field(default_factory=dict)  # of those with a prompt of their own
-    truncated_tokens: int = 0
-    error: str | None = None
-    detokenizer: Detokenizer | None = None
-    stop_strings: Callable | None = None  # their matcher
-    memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks.py and text.py keep between steps
-    prepared: Any = None  # the strategy's own memory
-    owed: Mapping[int, list[int]] = field(default_factory=dict)  # given tokens, by the latest step's branch
 
     # Given on admission. A preempted job gives up its claims, and keeps its rows.
     rows: list[int] = field(default_factory=list)
@@ -60,18 +36,9 @@ class Job:
     scored: int = 0  # rows, in all steps
     cached_tokens: int = 0
 
-    def fail(self, reason: str) -> None:
-        """The first reason stands, since a later one is often its consequence."""
-        self.error = self.error or reason
-
     @property
     def runners(self) -> list[Runner]:
         return [self.runner, *self.companions.values()]
-
-    @property
-    def prompt_ids(self) -> list[int]:
-        """As the caller gave them."""
-        return self.source or self.prompt
 
     @property
     def capturable(self) -> bool:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from decodelab.engine.graphs import Tensors
 from decodelab.engine.logits import Logits
 from decodelab.engine.runner import Batch, Runner, tiles_for
+from decodelab.engine.staging import Tensors
 from decodelab.engine.table import Fate, RowTable, take
 from decodelab.kernels.layout import SCRATCH
 from decodelab.kernels.slots import Space

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.call import Call
+from decodelab.engine.constants import KEEP
 from decodelab.engine.forks import Fault, Record
 from decodelab.engine.forward import Forward
 from decodelab.engine.group import Group, group_key
@@ -17,7 +18,6 @@ from decodelab.engine.prefill import Prefill
 from decodelab.engine.replay import replay
 from decodelab.engine.result import Result, Stats
 from decodelab.engine.scheduler import Scheduler
-from decodelab.engine.strategy import KEEP
 from decodelab.engine.table import Fate
 from decodelab.engine.tape import Tape
 from decodelab.engine.tree import Step, Tree

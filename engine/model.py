@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import families, signature
-from decodelab.engine.attention import IMPLEMENTATION, PROBING, SOURCE, Context, Probe, Shape, Trial, View, Written
+from decodelab.engine.attention import IMPLEMENTATION, PROBING, Context, Probe, Trial, View, Written
 from decodelab.engine.fusion import Kit, Projection, fuse
 from decodelab.engine.hidden import decoder_layers, tapped
 from decodelab.engine.indexer import replace_indexers
+from decodelab.engine.kv_spec import SOURCE, Shape
 from decodelab.engine.patches import Code
 from decodelab.engine.seq2seq import Seq2Seq
 from decodelab.engine.twin import at_rest, in_place, refresh, twin

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from decodelab.engine.claim import Claim
-from decodelab.engine.graphs import Graphs, Tensors, pad_lines, power_of_two, upload
+from decodelab.engine.graphs import Graphs
 from decodelab.engine.runner import PagedRunner, Runner, tiles_for
+from decodelab.engine.staging import Tensors, pad_lines, power_of_two, upload
 
 CHUNK_SIZE = {"cuda": 4096, "cpu": 1024}  # tokens in one pass, which bounds the activations
 _CAPTURED = 512  # a pass of so few tokens would wait for the host's launches, so it is padded and runs from a graph

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import callbacks
-from decodelab.engine.job import Job
+from decodelab.engine.request_spec import RequestSpec
 from decodelab.engine.table import Fate, RowTable
 from decodelab.engine.tape import NONE
 from decodelab.kernels.backend import Backend
@@ -23,7 +23,7 @@ class Rules:
     columns: Mapping[str, Tensor]  # see tape.py
     most_groups: Mapping[str, int]
     table: RowTable  # [requests, width]
-    callers: Sequence[Job]  # a job for each request if they call Python, else none
+    callers: Sequence[RequestSpec]  # a request for each request if they call Python, else none
     guesses: bool = False  # whether the rows are ones that their requests may never take
 
     def of_request(self, request: int, width: int) -> "Rules":
@@ -86,17 +86,19 @@ class Rules:
                 history = part._history(scored)
             # The guesses at which a callback fails. They are emptied last, since a later rule may lift a ban.
             lost = torch.zeros_like(scores[..., 0], dtype=torch.bool) if part.guesses and self.callers else None
-            for request, job in enumerate(self.callers):
+            for request, spec in enumerate(self.callers):
                 callbacks.constrain(
-                    job, part._rows_of(request), scores[request], None if lost is None else lost[request]
+                    spec, part._rows_of(request), scores[request], None if lost is None else lost[request]
                 )
             force("forced_first", 0, part.table)
             if "forced_last" in columns:
                 force("forced_last", columns["max_new_tokens"][:, None] - 1, part.table)
             words("suppress_tokens")
             words("begin_suppress_tokens")
-            for request, job in enumerate(self.callers):
-                callbacks.process(job, part._rows_of(request), scores[request], None if lost is None else lost[request])
+            for request, spec in enumerate(self.callers):
+                callbacks.process(
+                    spec, part._rows_of(request), scores[request], None if lost is None else lost[request]
+                )
             if lost is not None:
                 scores[lost] = -torch.inf
 
@@ -106,11 +108,11 @@ class Rules:
         ended = self.backend.ends(
             table.tokens, table.length, columns["stops"], columns["max_new_tokens"], parent, token
         )
-        for request, job in enumerate(self.callers):
+        for request, spec in enumerate(self.callers):
             row = parent[request].clamp(0, table.length.shape[1] - 1)
             begun = (table.length[request, row] > 0) | (token[request] >= 0)
             asked = None if ask is None else ask[request]
-            ended[request] |= callbacks.stops(job, self._rows_of(request), row, token[request], asked) & begun
+            ended[request] |= callbacks.stops(spec, self._rows_of(request), row, token[request], asked) & begun
         return ended
 
     def _depths(self, scores: Tensor) -> Iterator["Rules"]:
@@ -120,8 +122,8 @@ class Rules:
         So it is in no part, and is left without a token. A request without such callbacks is all in the first part.
         """
         guarded = [
-            job.bounds._guesses and bool(job.options.logits_processor or job.options.prefix_allowed_tokens_fn)
-            for job in self.callers
+            spec.bounds._guesses and bool(spec.options.logits_processor or spec.options.prefix_allowed_tokens_fn)
+            for spec in self.callers
         ]
         if not any(guarded):
             yield self

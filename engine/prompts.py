@@ -6,13 +6,10 @@ from numbers import Integral
 from typing import Any
 
 from decodelab.engine import chat
+from decodelab.engine.errors import BadPrompt
 from decodelab.engine.options import Options
 
 _DEFAULTS = Options()
-
-
-class BadPrompt(ValueError):
-    """A fault in one prompt, which fails only its request."""
 
 
 def listed(name: str, values: Any, single: type | tuple[type, ...] = str) -> list[Any]:

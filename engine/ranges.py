@@ -9,9 +9,9 @@ from typing import Self
 from torch import Tensor
 
 from decodelab.engine import transfer
-from decodelab.engine.attention import Window
 from decodelab.engine.claim import Claim, Lease
 from decodelab.engine.errors import CacheError, UnknownWindow
+from decodelab.engine.kv_spec import Window
 
 
 class Pin:

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from decodelab.engine.claim import Claim
-from decodelab.engine.graphs import upload
 from decodelab.engine.job import REPLAY_DEPTH, Job
 from decodelab.engine.runner import Batch, Runner, tiles_for
+from decodelab.engine.staging import upload
 from decodelab.engine.table import Fate, RowTable
 
 

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from decodelab.engine import checks
-from decodelab.engine.callbacks import BUILT_IN, Processor
+from decodelab.engine.callbacks import BUILT_IN
 from decodelab.engine.families import vocab_size
 from decodelab.engine.options import MAX_WORD_TOKENS, Options, Word, checked_options
+from decodelab.engine.processor import Processor
 
 _ID_OPTIONS = (
     "eos_token_id",

@@ -3,26 +3,24 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from decodelab.engine import checks
-from decodelab.engine.job import Job
+from decodelab.engine.bounds import Bounds
 from decodelab.engine.logits import Logits
 from decodelab.engine.lookahead import Lookahead
 from decodelab.engine.model import Model
 from decodelab.engine.processors import Rules
 from decodelab.engine.request import Request
+from decodelab.engine.request_spec import RequestSpec
 from decodelab.engine.spelling import continuation
 from decodelab.engine.table import Fate, RowTable, hf_order
 from decodelab.engine.text import Reader, reader_of
 from decodelab.kernels.cut import Warp
 from decodelab.kernels.draw import Stream, gumbel
-
-if TYPE_CHECKING:
-    from decodelab.engine.strategy import Bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +43,8 @@ class Rows:
     _table: RowTable
     _scored: Logits | None
     _rules: Rules
-    _bounds: "Bounds"
-    _jobs: Sequence[Job] | None
+    _bounds: Bounds
+    _specs: Sequence[RequestSpec] | None
     _seen: Tensor | None  # [scored, vocab]: the latest processed scores, if a request asks for them
     _ahead: Lookahead
     _model: Model
@@ -109,17 +107,17 @@ class Rows:
     @property
     def request(self) -> Request:
         """The request as the caller gave it. Only in `step`."""
-        return self._job.request
+        return self._spec.request
 
     @property
     def prompt_ids(self) -> list[int]:
         """Only in `step`."""
-        return self._job.prompt_ids
+        return self._spec.prompt_ids
 
     @property
     def memory(self) -> Any:
         """What the strategy's `prepare_request` returned for the request. Only in `step`."""
-        return self._job.prepared
+        return self._spec.prepared
 
     def text(self, row: int, token: int = -1, *, finished: bool = False) -> str:
         """What a row adds to the prompt's text; with one more `token` unless that is KEEP. Only in `step`.
@@ -131,7 +129,7 @@ class Rows:
 
     def spell(self, row: int, text: str) -> list[int]:
         """The tokens that add just `text` to a row, as for `Branches.then`. Only in `step`."""
-        return continuation(self._reader.start.detokenizer, self._job.prompt + self._paths[row], text)
+        return continuation(self._reader.start.detokenizer, self._spec.prompt + self._paths[row], text)
 
     @property
     def layers(self) -> int:
@@ -143,12 +141,12 @@ class Rows:
 
     def prompt_hidden(self, layer: int) -> Tensor:
         """[tokens, hidden]: the same for the prompt up to its last token, which is the first row. Only in `step`."""
-        job, key = self._job, ("hidden", self._layer(layer))
-        if key not in job.memory:
-            source, prompt = (torch.tensor(ids, device=self.score.device).long() for ids in (job.source, job.prompt))
+        spec, key = self._spec, ("hidden", self._layer(layer))
+        if key not in spec.memory:
+            source, prompt = (torch.tensor(ids, device=self.score.device).long() for ids in (spec.source, spec.prompt))
             self._model.alone(source, prompt, states := self._model.empty_hidden(len(prompt)))
-            job.memory[key] = states[:-1, layer].to(torch.float32, copy=True)
-        return job.memory[key]
+            spec.memory[key] = states[:-1, layer].to(torch.float32, copy=True)
+        return spec.memory[key]
 
     def head(self, hidden: Tensor) -> Tensor:
         """[..., vocab], in float32: the model's output embeddings alone, applied to `hidden` [..., hidden]."""
@@ -323,7 +321,7 @@ class Rows:
 
     @cached_property
     def _singles(self) -> list["Rows"]:
-        if self._jobs is None:
+        if self._specs is None:
             raise RuntimeError("a capturable strategy cannot take its rows apart, since that waits for the device")
         if self._first:
             raise RuntimeError("the rows that extend gives cannot be taken apart")
@@ -340,7 +338,7 @@ class Rows:
                 self._logits.of_request(i, live),
                 self._rules.of_request(i, live + parked),
                 self._bounds,
-                self._jobs[i : i + 1],
+                self._specs[i : i + 1],
                 None if self._seen is None else self._seen[i, :live],
                 self._ahead,
                 self._model,
@@ -358,7 +356,7 @@ class Rows:
 
     @property
     def _reader(self) -> Reader:
-        if (reader := reader_of(self._job)) is None:
+        if (reader := reader_of(self._spec)) is None:
             raise ValueError(f"{type(self._job.strategy).__name__} reads text, which needs Engine(model, tokenizer)")
         return reader
 
@@ -410,7 +408,7 @@ class Rows:
         return Stream((zeros + seed).flatten(), position.flatten(), (zeros + lane).flatten(), purpose)
 
     @property
-    def _job(self) -> Job:
-        if self._jobs is None or self.score.ndim > 1:
+    def _spec(self) -> RequestSpec:
+        if self._specs is None or self.score.ndim > 1:
             raise RuntimeError("this belongs to one request: read it in step, or from rows.unbind()")
-        return self._jobs[0]
+        return self._specs[0]

@@ -11,9 +11,9 @@ from torch import Tensor
 from decodelab.engine.attention import View
 from decodelab.engine.cache import Cache
 from decodelab.engine.claim import Claim
-from decodelab.engine.graphs import Arrays, Tensors, stacked
 from decodelab.engine.model import Model, PagedModel
 from decodelab.engine.prefix import Prefix
+from decodelab.engine.staging import Arrays, Tensors, stacked
 from decodelab.kernels.layout import Layout
 
 

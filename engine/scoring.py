@@ -11,15 +11,19 @@ import torch
 from torch import Tensor
 
 from decodelab.engine import checks
+from decodelab.engine.bounds import Bounds
+from decodelab.engine.branches import Branches
+from decodelab.engine.constants import KEEP
 from decodelab.engine.detokenizer import Detokenizer
+from decodelab.engine.errors import BadPrompt
 from decodelab.engine.model import Model
 from decodelab.engine.options import ENCODING_OPTIONS, Options, checked_options
-from decodelab.engine.prompts import BadPrompt, as_ids, check_text, check_used, encode, listed, open_end
+from decodelab.engine.prompts import as_ids, check_text, check_used, encode, listed, open_end
 from decodelab.engine.request import Prompt, Request
 from decodelab.engine.result import Result
 from decodelab.engine.rows import Rows
 from decodelab.engine.spelling import continuation
-from decodelab.engine.strategy import KEEP, Bounds, Branches, Strategy
+from decodelab.engine.strategy import Strategy
 
 _OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
 _CHAIN = 32  # tokens of one continuation in a pass

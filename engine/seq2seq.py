@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from decodelab.engine.graphs import upload
+from decodelab.engine.staging import upload
 from decodelab.engine.t5 import fuse_blocks
 from decodelab.kernels.attention import SDPA_BACKENDS
 

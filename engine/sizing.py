@@ -8,8 +8,8 @@ import torch
 
 from decodelab.engine.blocks import blocks_for
 from decodelab.engine.cache import Pool
-from decodelab.engine.graphs import power_of_two
 from decodelab.engine.job import Job
+from decodelab.engine.staging import power_of_two
 
 _MEMORY_SHARE = 0.7  # of what is free, at most; the rest is for activations and logits
 _REUSE_BYTES = {"cuda": 2**32, "cpu": 2**30}  # in a pool, for a call's prompts beyond those that run at once

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from decodelab.engine.detokenizer import Detokenizer
-from decodelab.engine.prompts import BadPrompt
+from decodelab.engine.errors import BadPrompt
 
 _RECENT = 8  # characters
 # Texts that seldom share a token with what follows them. Tokenizers differ in which they have, and keep.

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from decodelab.engine.batch_row import left_padding, shown_prompt
-from decodelab.engine.graphs import power_of_two
-from decodelab.engine.job import Job
 from decodelab.engine.options import Word
+from decodelab.engine.request_spec import RequestSpec
+from decodelab.engine.staging import power_of_two
 from decodelab.kernels.history import pack_words
 
 NONE = -1
@@ -33,7 +33,7 @@ _IDLE: dict[str, object] = {
 
 
 class Columns(NamedTuple):
-    arrays: dict[str, np.ndarray]  # each [jobs, ...]
+    arrays: dict[str, np.ndarray]  # each [requests, ...]
     most_groups: dict[
         str, int
     ]  # of each word list, and the longest "text"; rounded up so that calls share their graphs
@@ -42,33 +42,35 @@ class Columns(NamedTuple):
 class Tape:
     """Holds each distinct word list of a call once, and the prompts that a processor reads."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, specs: Sequence[RequestSpec]) -> None:
         self._pieces, self._size = [np.zeros(1, np.int32)], 1
         self._lists: dict[Hashable, tuple[int, int]] = {}
-        self._lines = {job: self._line(job) for job in jobs}
+        self._lines = {spec: self._line(spec) for spec in specs}
         self.array = np.concatenate(self._pieces)
 
-    def columns(self, jobs: Sequence[Job]) -> Columns:
-        lines = [self._lines[job] for job in jobs]
+    def columns(self, specs: Sequence[RequestSpec]) -> Columns:
+        lines = [self._lines[spec] for spec in specs]
         used = [name for name in _IDLE if any(name in line for line in lines)]
         arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
         if "repetition" in used:
             arrays["unpadded"] = np.array([line["unpadded"] for line in lines])
-        forced = [job.options.forced_eos_token_id or () for job in jobs]
+        forced = [spec.options.forced_eos_token_id or () for spec in specs]
         if widest := max(map(len, forced)):  # a short list repeats its ids
             arrays["forced_last"] = np.array([np.resize(ids or NONE, widest) for ids in forced])
         if arrays:
             arrays["prompt"] = np.array([line["prompt"] for line in lines])
-        arrays["stops"] = np.array([job.options.stop_ids or (NONE,) for job in jobs])  # a group's jobs have as many
-        arrays["max_new_tokens"] = np.array([job.options.max_new_tokens for job in jobs])
+        arrays["stops"] = np.array(
+            [spec.options.stop_ids or (NONE,) for spec in specs]
+        )  # a group's requests have as many
+        arrays["max_new_tokens"] = np.array([spec.options.max_new_tokens for spec in specs])
         most = {name: power_of_two(max(256, int(arrays[name][:, 1].max()))) for name in used if name in WORD_LISTS}
-        if jobs[0].bounds.reads_prompt:
+        if specs[0].bounds.reads_prompt:
             arrays["text"] = np.array([line["text"] for line in lines])
             most["text"] = power_of_two(max(64, int(arrays["text"][:, 1].max())))
         return Columns(arrays, most)
 
-    def _line(self, job: Job) -> dict[str, object]:
-        options, prompt = job.options, shown_prompt(job)
+    def _line(self, spec: RequestSpec) -> dict[str, object]:
+        options, prompt = spec.options, shown_prompt(spec)
         size = len(prompt)
         line: dict[str, object] = {}
         if options.frequency_penalty or options.presence_penalty:
@@ -82,10 +84,10 @@ class Tape:
         if options.bad_words_ids:
             earliest = size if options.bad_words_scope == "output" else 0
             line["bad_words"] = [*self._list(options.bad_words_ids, banned=True), 0, _ALWAYS, earliest]
-        start, skipped = self._add(prompt) if line else 0, left_padding(job.request)
+        start, skipped = self._add(prompt) if line else 0, left_padding(spec.request)
         line["prompt"], line["unpadded"] = [start, size], [start + skipped, size - skipped]
-        if job.bounds.reads_prompt:
-            line["text"] = [self._add(job.ids), len(job.ids)]
+        if spec.bounds.reads_prompt:
+            line["text"] = [self._add(spec.ids), len(spec.ids)]
 
         # HF forces a BOS only where the whole sequence so far is one token, and then suppresses the token after it.
         forces_bos = options.forced_bos_token_id is not None and size == 1

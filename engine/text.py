@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from decodelab.engine.detokenizer import Cursor, Detokenizer
-from decodelab.engine.job import Job
+from decodelab.engine.request_spec import RequestSpec
 
 FinishReason = Literal["eos", "stop", "length"]
 
@@ -22,19 +22,19 @@ class _Stretch:
 
 
 class Reader:
-    """Reads the outputs of a job that has a tokenizer.
+    """Reads the outputs of a request that has a tokenizer.
 
     Stop strings are looked for where HF's matcher sees them: in the prompt's end and the output together, with special
     tokens spelt out.
     """
 
-    def __init__(self, job: Job, detokenizer: Detokenizer) -> None:
-        self._detokenizer, self.stops = detokenizer, job.options.stop_strings
-        self.start = detokenizer.after([] if job.source or detokenizer.outputs_stand_alone else job.prompt)
+    def __init__(self, spec: RequestSpec, detokenizer: Detokenizer) -> None:
+        self._detokenizer, self.stops = detokenizer, spec.options.stop_strings
+        self.start = detokenizer.after([] if spec.source or detokenizer.outputs_stand_alone else spec.prompt)
         self._root = _Stretch(self.start, "")
         if self.stops:
-            self.spelt_start = detokenizer.spelt.after(job.prompt)
-            self.prompt_end = detokenizer.spelt.ending(job.prompt, max(map(len, self.stops)))
+            self.spelt_start = detokenizer.spelt.after(spec.prompt)
+            self.prompt_end = detokenizer.spelt.ending(spec.prompt, max(map(len, self.stops)))
 
     def growing(self, ids: Sequence[int]) -> str:
         """The whole text of a path that will be asked for again, with more tokens."""
@@ -95,16 +95,16 @@ class Stream:
         return max(next(begun, 0), 0 if found is None else len(new) - found)
 
 
-def reader_of(job: Job) -> Reader | None:
+def reader_of(spec: RequestSpec) -> Reader | None:
     """None without a tokenizer."""
-    if job.detokenizer is not None and Reader not in job.memory:
-        job.memory[Reader] = Reader(job, job.detokenizer)
-    return job.memory.get(Reader)
+    if spec.detokenizer is not None and Reader not in spec.memory:
+        spec.memory[Reader] = Reader(spec, spec.detokenizer)
+    return spec.memory.get(Reader)
 
 
-def finished(job: Job, ids: list[int]) -> tuple[str | None, FinishReason]:
+def finished(spec: RequestSpec, ids: list[int]) -> tuple[str | None, FinishReason]:
     """An output's text and its finish reason."""
-    options, reader = job.options, reader_of(job)
+    options, reader = spec.options, reader_of(spec)
     text, stopped = reader.final(ids) if reader else (None, False)
     if ids and ids[-1] in options.eos:
         return text, "eos"

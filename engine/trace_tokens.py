@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from decodelab.engine.constants import KEEP
 from decodelab.engine.detokenizer import BROKEN, Cursor, added
-from decodelab.engine.strategy import KEEP
 
 if TYPE_CHECKING:
     from decodelab.engine.trace import Trace

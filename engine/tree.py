@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from decodelab.engine import details, trace_tokens
+from decodelab.engine.constants import KEEP
 from decodelab.engine.job import Job
 from decodelab.engine.result import Output
-from decodelab.engine.strategy import KEEP
 from decodelab.engine.table import Fate
 from decodelab.engine.text import finished, reader_of
 from decodelab.engine.trace import Trace

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from decodelab.engine.graphs import Graphs, padded_size, power_of_two
+from decodelab.engine.graphs import Graphs
 from decodelab.engine.job import Job
 from decodelab.engine.model import Model
+from decodelab.engine.staging import padded_size, power_of_two
 from decodelab.engine.table import RowTable
 
 _ROWS = {"cuda": 1024, "cpu": 256}  # in a step, unless one request is wider; more would not use the device better

@@ -11,7 +11,7 @@ import transformers as hf
 from torch import Tensor
 
 from decodelab import Warp
-from decodelab.engine.graphs import power_of_two
+from decodelab.engine.staging import power_of_two
 from decodelab.experiments.workloads import VOCAB, bad_words
 from decodelab.kernels import backend
 from decodelab.kernels.draw import Stream

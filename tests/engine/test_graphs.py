@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Sampling, Speculative
-from decodelab.engine.graphs import padded_size
 from decodelab.engine.group import Group
 from decodelab.engine.model import PagedModel
+from decodelab.engine.staging import padded_size
 from tests.models import FAMILIES, blurred, shared, tiny
 from tests.references import assert_matches, assert_right, assert_same, hf_outputs, random_prompt
 

@@ -1,0 +1,18 @@
+"""What a pool of the cache holds."""
+
+from typing import Literal, NamedTuple
+
+SOURCE: Literal["source"] = "source"
+Window = int | Literal["source"] | None
+"""Which pool: a sliding window's size, None for full attention, or SOURCE for an encoder's output."""
+
+
+class Shape(NamedTuple):
+    """What the layers of one pool store for a token."""
+
+    window: Window
+    layers: int
+    heads: int
+    kv_heads: int
+    dim: int
+    index_dim: int  # of a sparse-attention indexer's key; else 0

@@ -1,0 +1,28 @@
+"""The base class for a logit processor that has a state."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+class Processor:
+    """A logit processor with a state for each row, which follows its tokens through forks and cuts.
+
+    A state is any Python value. It is computed once for each distinct path, and must never be changed in place.
+    """
+
+    def for_tokenizer(self, tokenizer: Any, stop_token_ids: tuple[int, ...]) -> "Processor":
+        """Before any work: the processor to use with this tokenizer, and these EOS and stop ids. It may refuse them."""
+        return self
+
+    def start(self, prompt_ids: list[int]) -> Any:
+        """The state before the first token."""
+        return None
+
+    def advance(self, state: Any, token: int) -> Any:
+        """A new state: that after one more token."""
+        return state
+
+    def __call__(self, states: list[Any], scores: Tensor) -> Tensor:
+        """`scores` [rows, vocab] processed, given each row's state."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(states, scores)")
