@@ -11,7 +11,6 @@ if not (Path(__file__).parent / "engine").is_dir():
         "then use the `decodelab` command, or Python, from another folder"
     )
 
-from decodelab.checking import StrategyReport, check_strategy
 from decodelab.decoding.beam_hf import BeamHF
 from decodelab.decoding.beam_legacy import BeamLegacy
 from decodelab.decoding.best_first import BestFirst
@@ -30,21 +29,29 @@ from decodelab.decoding.smc import SMC
 from decodelab.decoding.speculative import Speculative
 from decodelab.decoding.step_beam import StepBeam
 from decodelab.decoding.stochastic_beam import StochasticBeam
-from decodelab.drop_in import generate
-from decodelab.engine.bounds import Bounds
-from decodelab.engine.branches import Branches
-from decodelab.engine.constants import KEEP
-from decodelab.engine.engine import Engine
-from decodelab.engine.errors import BadExport, CacheError, ChainTooShort, UnknownBlock, UnknownRequest, UnknownWindow
-from decodelab.engine.processor import Processor
-from decodelab.engine.ranges import BlockRange, Blocks
-from decodelab.engine.request import Request
-from decodelab.engine.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
-from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Companion, Strategy
+from decodelab.engine.base.constants import KEEP
+from decodelab.engine.base.errors import (
+    BadExport,
+    CacheError,
+    ChainTooShort,
+    UnknownBlock,
+    UnknownRequest,
+    UnknownWindow,
+)
+from decodelab.engine.core.engine import Engine
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.kv.ranges import BlockRange, Blocks
+from decodelab.engine.processors.processor import Processor
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Companion, Strategy
+from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
 from decodelab.grammar import JsonSchema, Regex
-from decodelab.kernels.cut import Warp
-from decodelab.toy import toy_model
+from decodelab.hf.drop_in import generate
+from decodelab.kernels.topk_topp import Warp
+from decodelab.testing.check_strategy import StrategyReport, check_strategy
+from decodelab.testing.toy import toy_model
 
 __version__ = "0.2.0"
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decodelab.engine.processor import Processor
+from decodelab.engine.processors.processor import Processor
 
 # With free whitespace, a weak model can write it for ever. A schema's "x-guidance" key overrides these.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -1,6 +1,6 @@
 """What the beam searches have in common."""
 
-from decodelab.engine import checks
+from decodelab.engine.base import checks
 
 
 def check_widths(num_beams: int, num_return_sequences: int) -> None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from decodelab.decoding.beam import check_widths
-from decodelab.engine.bounds import Bounds
-from decodelab.engine.branches import Branches
-from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Strategy
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Strategy
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from decodelab.decoding.beam_hf import BeamHF
 from decodelab.decoding.phrases import Phrase, check_field, checked_phrases, phrases_in, spelt
-from decodelab.engine import checks
-from decodelab.engine.request import Request
-from decodelab.engine.rows import Rows
+from decodelab.engine.base import checks
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.rows import Rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,8 @@ from torch import Tensor
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.wrapper import Wrapper
-from decodelab.engine.branches import Branches
-from decodelab.engine.rows import Rows
-from decodelab.kernels.cut import Warp
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows, Warp
 
 _IMPOSSIBLE = -1e30  # stands for log 0 below a ratio, where infinity would make NaN
 

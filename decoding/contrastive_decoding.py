@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from decodelab.decoding.contrast import Contrast, plausible_contrast
-from decodelab.engine import checks
-from decodelab.engine.request import Request
-from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Companion
+from decodelab.engine.base import checks
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Companion
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decodelab.engine import checks
-from decodelab.engine.bounds import Bounds
-from decodelab.engine.branches import Branches
-from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Strategy
+from decodelab.engine.base import checks
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Strategy
 
 _EVERY_GROUP = -1
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.special import entr
 
 from decodelab.decoding.contrast import Contrast, plausible_contrast
-from decodelab.engine import checks
-from decodelab.engine.bounds import Bounds
-from decodelab.engine.rows import Rows
+from decodelab.engine.base import checks
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.protocol.rows import Rows
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from decodelab.engine import checks
-from decodelab.engine.rows import Rows
+from decodelab.engine.base import checks
+from decodelab.engine.protocol.rows import Rows
 
 NO_TOKEN = -1
 LONGEST_MATCH = 64

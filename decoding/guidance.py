@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from decodelab.decoding.contrast import Contrast, log_ratio
-from decodelab.engine import checks
-from decodelab.engine.request import Prompt, Request
-from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Companion
+from decodelab.engine.base import checks
+from decodelab.engine.inputs.request import Prompt, Request
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Companion
 
 
 @dataclass(frozen=True)

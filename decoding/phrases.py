@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from decodelab.engine import checks
+from decodelab.engine.base import checks
 
 Phrase = str | Sequence[int]
 """Text or token ids."""

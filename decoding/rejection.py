@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from decodelab.decoding.drafters import NO_TOKEN
-from decodelab.engine.constants import KEEP
-from decodelab.engine.rows import Rows
+from decodelab.engine.base.constants import KEEP
+from decodelab.engine.protocol.rows import Rows
 
 _DRAFT, _ACCEPT, _RESIDUAL = 1, 2, 3
 

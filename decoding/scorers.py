@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodelab.engine import checks
-from decodelab.engine.constants import KEEP
-from decodelab.engine.request import Prompt
-from decodelab.engine.rows import Rows
+from decodelab.engine.base import checks
+from decodelab.engine.base.constants import KEEP
+from decodelab.engine.inputs.request import Prompt
+from decodelab.engine.protocol.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True)

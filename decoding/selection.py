@@ -11,9 +11,9 @@ from torch import Tensor
 from decodelab.decoding import scorers
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.wrapper import Wrapper
-from decodelab.engine.request import Request
-from decodelab.engine.result import Output
-from decodelab.engine.strategy import Strategy
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.results.result import Output
 
 
 @dataclass(frozen=True)

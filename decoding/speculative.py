@@ -16,11 +16,11 @@ from decodelab.decoding import rejection
 from decodelab.decoding.drafters import NO_TOKEN, Drafter, ModelDrafter, NgramDrafter
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
-from decodelab.engine import checks
-from decodelab.engine.bounds import Bounds
-from decodelab.engine.branches import Branches
-from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Strategy
+from decodelab.engine.base import checks
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Strategy
 
 MOST_DEPTH, _MOST_NODES = 64, 1024
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from decodelab.decoding import scorers
 from decodelab.decoding.beam import check_widths
 from decodelab.decoding.sampling import Sampling
-from decodelab.engine import checks
-from decodelab.engine.bounds import Bounds
-from decodelab.engine.branches import Branches
-from decodelab.engine.constants import KEEP
-from decodelab.engine.request import Request
-from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Strategy
+from decodelab.engine.base import checks
+from decodelab.engine.base.constants import KEEP
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Strategy
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from decodelab.engine.bounds import Bounds
-from decodelab.engine.branches import Branches
-from decodelab.engine.request import Request
-from decodelab.engine.rows import Rows
-from decodelab.engine.strategy import Strategy, identity
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Strategy, identity
 
 
 @dataclass(frozen=True)

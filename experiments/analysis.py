@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from decodelab import Trace
-from decodelab.engine import checks
-from decodelab.experiments import traces
-from decodelab.experiments.folder import read_run
-from decodelab.experiments.scores import PROMPT_SCORES, SCORES, Scored, find_scored
-from decodelab.experiments.tables import Comparison
+from decodelab.engine.base import checks
+from decodelab.experiments.runs import traces
+from decodelab.experiments.runs.folder import read_run
+from decodelab.experiments.scoring.scores import PROMPT_SCORES, SCORES, Scored, find_scored
+from decodelab.experiments.scoring.tables import Comparison
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,7 +92,7 @@ def plot(table: pd.DataFrame, x: str, y: str, ax: "Axes | None" = None) -> "Axes
     """Two columns of `load_table`'s result, or of some of its rows, with a curve for each series and error bars."""
     from matplotlib import pyplot
 
-    from decodelab.experiments import plots
+    from decodelab.experiments.scoring import plots
 
     columns = list(table.columns)
     if "seeds" not in columns or table.empty:

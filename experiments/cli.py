@@ -18,33 +18,29 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from decodelab.experiments import (
-    agent,
-    attempts,
-    benchmark,
-    comparison,
-    decode,
-    import_paths,
-    parity_report,
-    saved,
-    shards,
-    speculation,
-)
-from decodelab.experiments.errors import UsageError, blaming_input, lack_of_room, printable
-from decodelab.experiments.folder import MERGED, FolderTaken, SavedRun, locked, read_marks
-from decodelab.experiments.overrides import spell
-from decodelab.experiments.settings import ExperimentSettings, Invocation
+from decodelab.experiments.bench import command as benchmark
+from decodelab.experiments.bench import spec_bench
+from decodelab.experiments.config import strategy_paths, wandb_agent
+from decodelab.experiments.config.errors import UsageError, blaming_input, lack_of_room, printable
+from decodelab.experiments.config.overrides import spell
+from decodelab.experiments.config.settings import ExperimentSettings, Invocation
+from decodelab.experiments.decode import command as decode
+from decodelab.experiments.decode import shards
+from decodelab.experiments.parity import command as parity_report
+from decodelab.experiments.runs import attempts
+from decodelab.experiments.runs.folder import MERGED, FolderTaken, SavedRun, locked, read_marks
+from decodelab.experiments.runs.tracking import Tracker
+from decodelab.experiments.scoring import commands, comparison
 from decodelab.experiments.sweep import Outcome, Sweep
-from decodelab.experiments.tracking import Tracker
 
 _EXPERIMENTS: dict[str, Callable[[Invocation], bool]] = {
     "decode": decode.run,
     "parity": parity_report.run,
     "benchmark": benchmark.run,
-    "speculation": speculation.run,
-    "score": saved.score,
-    "compare": saved.compare,
-    "humaneval": saved.humaneval,
+    "speculation": spec_bench.run,
+    "score": commands.score,
+    "compare": commands.compare,
+    "humaneval": commands.humaneval,
 }
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
@@ -67,8 +63,8 @@ def main() -> None:
         sweep.record(outcome)
 
     try:
-        sys.argv[1:] = map(_opened, agent.expand(sys.argv[1:]))
-        unimported = import_paths.offer(sys.argv[1:])
+        sys.argv[1:] = map(_opened, wandb_agent.expand(sys.argv[1:]))
+        unimported = strategy_paths.offer(sys.argv[1:])
         job()
         outcomes = here if sweep.folder is None else _conclude(sweep, sweep.folder, here)
         status = max((outcome.status for outcome in outcomes), default=0)
@@ -118,7 +114,7 @@ def _set_up_process() -> None:
 
 def _explained(error: Exception, unimported: Mapping[str, str]) -> str:
     for path, cause in unimported.items():
-        if isinstance(error, MissingConfigException) and error.missing_cfg_file == f"{import_paths.GROUP}/{path}":
+        if isinstance(error, MissingConfigException) and error.missing_cfg_file == f"{strategy_paths.GROUP}/{path}":
             return f"decoding={path} is no config's name, and cannot be imported as module.Name: {cause}"
     return f"{error}{_advice(error)}"
 
@@ -129,7 +125,7 @@ def _advice(error: Exception) -> str:
         return f"\nIf the value of {key} is text, Hydra needs inner quotes: {shlex.quote(f'{key}={spell(value)}')}"
     if isinstance(error, MissingConfigException) and "launcher/submitit" in str(error):
         return "\nSubmitit's launchers need the extra `slurm`: run pip install '.[slurm]' in a clone"
-    if isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith(f"{import_paths.GROUP}/"):
+    if isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith(f"{strategy_paths.GROUP}/"):
         return "\nA strategy of your own goes by its import path, as in decoding=mine.MyStrategy"
     return ""
 

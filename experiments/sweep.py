@@ -12,7 +12,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from decodelab.experiments.folder import SWEEP, FolderTaken, holds_run, replace_file
+from decodelab.experiments.runs.folder import SWEEP, FolderTaken, holds_run, replace_file
 
 _FOREIGN = "foreign"
 

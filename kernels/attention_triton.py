@@ -14,7 +14,7 @@ from torch import Tensor
 
 from decodelab.kernels.card_triton import early, roomy, tile_values, wait
 from decodelab.kernels.layout import Layout
-from decodelab.kernels.nodes_triton import MOST_TOKENS, list_nodes
+from decodelab.kernels.tree_mask_triton import MOST_TOKENS, list_nodes
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _MAX_SPLITS = 16

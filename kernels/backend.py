@@ -10,12 +10,12 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from decodelab.kernels.cut import Cut, Warp
-from decodelab.kernels.draw import Stream
+from decodelab.kernels.gumbel_sample import Stream
 from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.linear import Linear, Packed
 from decodelab.kernels.slots import Allocation, Space
+from decodelab.kernels.topk_topp import Cut, Warp
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ _FILES = {
     "ngrams": ("ban_ngrams",),
     "penalties": ("penalise",),
     "force": ("force",),
-    "cut": ("find_cut",),
-    "draw": ("draw", "uniform"),
+    "topk_topp": ("find_cut",),
+    "gumbel_sample": ("draw", "uniform"),
     "slots": ("allocate",),
     "checksum": ("checksum",),
 }

@@ -1,4 +1,4 @@
-"""A step's forks: one launch for the branches, and one for each pool. engine/forks.py has the torch version.
+"""A step's forks: one launch for the branches, and one for each pool. engine/step/fork.py has the torch version.
 
 The numbers of the fates and the order of the faults are those of the engine's `Fate` and `Fault`.
 """

@@ -9,7 +9,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from decodelab import Request
-from decodelab.kernels.draw import Stream, gumbel, uniform
+from decodelab.kernels.gumbel_sample import Stream, gumbel, uniform
 from tests.models import VOCAB
 from tests.references import random_prompt
 

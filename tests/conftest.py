@@ -12,7 +12,7 @@ import importlib.util
 import pytest
 from hypothesis import settings
 
-from decodelab.engine.loop import Loop
+from decodelab.engine.core.loop import Loop
 from decodelab.kernels import backend
 from tests import interpreter
 

@@ -7,8 +7,8 @@ import torch
 
 from decodelab import BeamHF, Greedy, Sampling
 from decodelab.decoding import rejection
-from decodelab.engine.model import PagedModel
-from decodelab.engine.processors import Rules
+from decodelab.engine.models.model import PagedModel
+from decodelab.engine.processors.pipeline import Rules
 
 
 def wrong_length_penalty(monkeypatch):

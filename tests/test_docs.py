@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import decodelab
-from decodelab.engine.options import OPTION_NAMES
+from decodelab.engine.inputs.options import OPTION_NAMES
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

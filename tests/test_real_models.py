@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import decodelab
 from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Speculative
-from decodelab.engine.options import checked_options
-from decodelab.engine.resolve import Resolver
-from decodelab.experiments.data import read_prompts
-from decodelab.experiments.parity import Parity
-from decodelab.experiments.settings import DataSettings
+from decodelab.engine.core.resolve_options import Resolver
+from decodelab.engine.inputs.options import checked_options
+from decodelab.experiments.config.settings import DataSettings
+from decodelab.experiments.data.examples import read_prompts
+from decodelab.experiments.parity.verdicts import Parity
 from tests.models import DEVICE
 from tests.references import assert_matches, assert_same, close, hf_outputs, shrinking_beam
 

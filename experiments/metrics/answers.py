@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from decodelab.engine import checks
+from decodelab.engine.base import checks
 from decodelab.experiments.metrics.extractors import last_number
 from decodelab.experiments.metrics.metric import Item, Metric
 

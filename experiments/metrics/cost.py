@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from decodelab import Strategy
-from decodelab.engine.strategy import Companion
+from decodelab.engine.protocol.strategy import Companion
 from decodelab.experiments.metrics.metric import Item, Metric, Ratio
 
 _PER_SOURCE_TOKEN = re.compile(r"(^|\.)encoder\.|(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)\b")

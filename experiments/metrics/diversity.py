@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from decodelab.engine import checks
+from decodelab.engine.base import checks
 from decodelab.experiments.metrics.metric import Item, Metric
 from decodelab.experiments.metrics.words import spaced
 

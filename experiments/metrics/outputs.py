@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from decodelab.engine import checks
+from decodelab.engine.base import checks
 from decodelab.experiments.metrics.metric import Item, Metric, Ratio
 
 

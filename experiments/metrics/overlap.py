@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
-from decodelab.engine import checks
+from decodelab.engine.base import checks
 from decodelab.experiments.metrics import words
 from decodelab.experiments.metrics.metric import Item, Metric
 

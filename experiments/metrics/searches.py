@@ -4,11 +4,11 @@ from statistics import fmean
 from typing import Any
 
 from decodelab.decoding.phrases import check_field, phrases_in
-from decodelab.engine import checks
-from decodelab.experiments.folder import read_run
+from decodelab.engine.base import checks
+from decodelab.experiments.hf.reference import tolerance
 from decodelab.experiments.metrics.metric import Item, Metric
 from decodelab.experiments.metrics.words import Stemmed
-from decodelab.experiments.reference import tolerance
+from decodelab.experiments.runs.folder import read_run
 
 _RESCALING = ("sequence_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "logits_processor")
 _INCIDENTAL = ("model.device", "generation.trace", "generation.logprobs", "generation.logprobs_of")

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from decodelab import Engine
-from decodelab.experiments import comparison, loaded
-from decodelab.experiments.folder import find_runs, read_run
-from decodelab.experiments.reference import HF
+from decodelab.experiments.hf.reference import HF
+from decodelab.experiments.runs import engine_cache
+from decodelab.experiments.runs.folder import find_runs, read_run
+from decodelab.experiments.scoring import comparison
 from tests import faults
-from tests.experiments.runs import assert_same_lines, files_in, outputs
+from tests.experiments.commands import assert_same_lines, files_in, outputs
 
 SHORT = "generation.max_new_tokens=5", "data.limit=5"
 SAMPLING = "decoding=sampling", "decoding.n=2", *SHORT
@@ -56,7 +57,7 @@ def calls_of(monkeypatch, owner, name):
 
 @pytest.mark.usefixtures("no_comparison")
 def test_jobs_share_the_model_and_hfs_outputs(command, monkeypatch):
-    loaded.unload()
+    engine_cache.unload()
     loads, generates = calls_of(monkeypatch, Engine, "from_pretrained"), calls_of(monkeypatch, HF, "generate")
     sweep = "seed=0,1", "decoding.num_beams=2,3", "parity.limit=2"
     assert command("-m", *sweep, *SHORT)[0] == 0
@@ -68,7 +69,7 @@ def test_jobs_share_the_model_and_hfs_outputs(command, monkeypatch):
 @pytest.mark.usefixtures("no_comparison")
 def test_jobs_share_the_prefix_cache_unless_they_are_timed(command):
     def prefilled(*keys):
-        loaded.unload()
+        engine_cache.unload()
         assert command("-m", "seed=0,1", *SAMPLING, *keys)[0] == 0
         return [(run.metrics["engine"]["prefill_tokens"], run.metrics["shared_cache"]) for run in find_runs("out")]
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from decodelab import KEEP, Bounds, Branches, Engine, Greedy, Speculative, Strategy
-from decodelab.engine import forks
-from decodelab.engine.table import Fate, RowTable
+from decodelab.engine.state.row_table import Fate, RowTable
+from decodelab.engine.step import fork
 from decodelab.kernels import backend
 from decodelab.kernels.slots import Space
 from tests.models import DEVICE, VOCAB, shared
@@ -42,12 +42,12 @@ class Erratic(Strategy):
 
 
 MISTAKES = [  # a fault, and the field, branch and value of each change that leads to it
-    (forks.Fault.CHAIN, [(0, 4, 7 + 4)]),
-    (forks.Fault.CHAIN, [(0, 4, 7 + 2), (0, 5, 7 + 4), (2, 5, 0.0)]),
-    (forks.Fault.CHAIN, [(1, 4, KEEP)]),
-    (forks.Fault.CHAIN, [(3, 4, True)]),
-    (forks.Fault.PARENT, [(0, 4, 99)]),
-    (forks.Fault.PARENT, [(0, 4, 7 + 3), (2, 3, -math.inf)]),
+    (fork.Fault.CHAIN, [(0, 4, 7 + 4)]),
+    (fork.Fault.CHAIN, [(0, 4, 7 + 2), (0, 5, 7 + 4), (2, 5, 0.0)]),
+    (fork.Fault.CHAIN, [(1, 4, KEEP)]),
+    (fork.Fault.CHAIN, [(3, 4, True)]),
+    (fork.Fault.PARENT, [(0, 4, 99)]),
+    (fork.Fault.PARENT, [(0, 4, 7 + 3), (2, 3, -math.inf)]),
 ]
 
 
@@ -90,11 +90,11 @@ class Tangled(Strategy):
 @pytest.fixture
 def faults(triton, monkeypatch):
     """Every fork is made both ways, and compared. This gets each request's faults at each step."""
-    fused, found = forks._fused, []
+    fused, found = fork._fused, []
 
     def both(kernels, rows, branches, spaces, offers, seats):
         twin = seats._replace(table=RowTable(*map(torch.clone, seats.table)), finished=seats.finished.clone())
-        wanted = forks._in_torch(rows, branches, spaces, offers, twin)
+        wanted = fork._in_torch(rows, branches, spaces, offers, twin)
         order, record = fused(kernels, rows, branches, spaces, offers, seats)
         assert torch.equal(record.faults, wanted[1].faults)
         sound = ~record.faults.any(1) & (seats.rows[:, 0] > 0)
@@ -102,7 +102,7 @@ def faults(triton, monkeypatch):
             assert torch.equal(ours[sound], theirs[sound])
         given = *rows._table[:3:2], rows.stop_token_ids, rows.max_new_tokens, branches.parent, branches.token
         assert torch.equal(triton.ends(*given), backend.TORCH.ends(*given))
-        found.extend({fault for fault, has in zip(forks.Fault, one, strict=True) if has} for one in record.faults)
+        found.extend({fault for fault, has in zip(fork.Fault, one, strict=True) if has} for one in record.faults)
         return order, record
 
     def outcome(order, record, seats):
@@ -111,7 +111,7 @@ def faults(triton, monkeypatch):
         return order, *record[:4], *table, seats.finished[seats.rows[:, 0]]
 
     mixed = dataclasses.replace(backend.TORCH, forks=triton.forks, allocate=triton.allocate)
-    monkeypatch.setattr(forks, "_fused", both)
+    monkeypatch.setattr(fork, "_fused", both)
     monkeypatch.setattr(backend, "choose", lambda device: mixed)
     return found
 
@@ -127,7 +127,7 @@ def test_the_fused_fork_and_stop_rules_are_torchs(family, width, requests, fault
 def test_so_are_they_with_chains_and_a_companion(family, other, faults):
     strategy = Tangled(shared(other), random.Random(0))
     results = Engine(shared(family), block_size=3).generate([[i, 2] for i in range(8)], strategy, max_new_tokens=12)
-    wanted = [fault for fault, _ in MISTAKES] + [forks.Fault.LENGTH] * 2
+    wanted = [fault for fault, _ in MISTAKES] + [fork.Fault.LENGTH] * 2
     for result, fault in zip(results, wanted, strict=True):
         assert fault.value.format(strategy="Tangled") in result.error
     assert sum(map(bool, faults)) == 8

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from decodelab.kernels.backend import TORCH, choose
-from decodelab.kernels.cut import Warp
-from decodelab.kernels.draw import Stream, gumbel, uniform
+from decodelab.kernels.gumbel_sample import Stream, gumbel, uniform
+from decodelab.kernels.topk_topp import Warp
 from tests.models import DEVICE, DTYPES
 from tests.statistics import p_value
 

@@ -1,0 +1,212 @@
+"""`decodelab.generate`: the arguments and the result of `model.generate`, from the engine."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig
+
+from decodelab.decoding.beam_hf import BeamHF
+from decodelab.decoding.drafters import LONGEST_MATCH, NgramDrafter
+from decodelab.decoding.greedy import Greedy
+from decodelab.decoding.sampling import Sampling
+from decodelab.decoding.speculative import MOST_DEPTH, Speculative
+from decodelab.decoding.wrapper import Wrapper
+from decodelab.engine.base import checks
+from decodelab.engine.core.engine import Engine
+from decodelab.engine.inputs.batch_row import BatchRow
+from decodelab.engine.models import patches, support, wrappers
+from decodelab.engine.models.shallow_copy import at_rest
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Strategy
+from decodelab.hf import inputs as hf_inputs
+from decodelab.hf import outputs as hf_outputs
+from decodelab.hf import processors as hf_processors
+from decodelab.hf import settings as hf_settings
+from decodelab.hf import stopping as hf_stopping
+
+
+def generate(
+    model: Any,
+    inputs: Tensor | None = None,
+    generation_config: GenerationConfig | None = None,
+    logits_processor: Sequence[Callable] | None = None,
+    stopping_criteria: Sequence[Callable] | None = None,
+    prefix_allowed_tokens_fn: Callable[[int, Tensor], list[int]] | None = None,
+    synced_gpus: bool | None = None,
+    assistant_model: Any = None,
+    streamer: Any = None,
+    negative_prompt_ids: Tensor | None = None,
+    negative_prompt_attention_mask: Tensor | None = None,
+    custom_generate: str | Callable | None = None,
+    **kwargs: Any,
+) -> Any:
+    """What `model.generate` does, in its place or as its `custom_generate`. docs/generate.md lists the arguments."""
+    # The model's inputs stay among the kwargs: HF would pass a named parameter twice to a `custom_generate`.
+    if inputs is not None and kwargs.get("input_ids") is not None:
+        raise ValueError("pass the prompts as inputs or as input_ids, not both")
+    arguments = kwargs | {
+        "input_ids": kwargs.get("input_ids") if inputs is None else inputs,
+        "logits_processor": logits_processor,
+        "stopping_criteria": stopping_criteria,
+        "prefix_allowed_tokens_fn": prefix_allowed_tokens_fn,
+        "synced_gpus": synced_gpus,
+        "assistant_model": assistant_model,
+        "streamer": streamer,
+        "negative_prompt_ids": negative_prompt_ids,
+        "negative_prompt_attention_mask": negative_prompt_attention_mask,
+        "custom_generate": None if custom_generate is generate else custom_generate,
+    }
+    inner = support.unwrapped(model)
+    engine = _engine_for(inner)
+    if not patches.is_shipped(inner.prepare_inputs_for_generation):
+        raise ValueError(
+            "unsupported model: its prepare_inputs_for_generation is not transformers' own, and the engine never calls "
+            "it. Change the inputs in its forward method instead; an Engine runs the model without that step"
+        )
+    shipped = getattr(model, "generation_config", inner.generation_config)  # a PeftModel may have one of its own
+    settings = hf_settings.resolve(inner, shipped, generation_config, arguments)
+    return _run(engine, inner, settings, announced=hf_settings.is_prepared(generation_config))
+
+
+def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: bool) -> Any:
+    """If the prompts are `announced`, HF has already given them to the streamer."""
+    beams, each = (checks.integer(name, settings.get(name, 1), 1) for name in ("num_beams", "num_return_sequences"))
+    batch, has_encoder = hf_inputs.read(model, settings), model.config.is_encoder_decoder
+    front, filler = batch.decoder.ids, _filler(settings, beams)
+    stopping = hf_stopping.arrange(model, settings, front.shape[1])
+    processors = hf_processors.arrange(model, settings, batch, stopping)
+    requests = _requests(batch, processors.python, has_encoder)
+    strategy = _speculative(settings, _strategy(settings, beams, processors.sampling))
+    if settings.get("remove_invalid_values"):
+        strategy = _InvalidLogits(base=strategy)
+
+    full = bool(settings.get("return_dict_in_generate"))
+    options = {
+        **stopping.options,
+        **processors.options,
+        **{name: full and bool(settings.get(name)) for name in ("output_scores", "output_logits")},
+        "decoder_start_token_id": requests[0].decoder_prompt[0] if has_encoder else None,
+        "trace": full and beams > 1,  # for beam_indices
+    }
+    seed = None if settings.get("do_sample") else 0  # as in HF, only sampling moves torch's generator
+    if (streamer := settings.get("streamer")) is None:
+        results = engine.generate(requests, strategy, seed=seed, **options)
+    elif beams > 1:
+        raise ValueError("streamer cannot be used with beam search, as in HF")
+    else:
+        if not announced:
+            streamer.put(front.repeat_interleave(each, 0).cpu())
+        try:
+            events = engine.stream(requests, strategy, seed=seed, **options)
+            with contextlib.closing(events):
+                results = hf_outputs.feed(streamer, events, len(requests), each, filler)
+        finally:
+            streamer.end()  # or a reader in another thread would wait for good
+    for row, result in enumerate(results):
+        if result.error or (beams == 1 and len(result.outputs) < each):
+            raise ValueError(f"row {row} of input_ids: {result.error or 'every continuation of a sample was banned'}")
+    return hf_outputs.assemble(front, results, settings, each, filler, has_encoder)
+
+
+class _Kept:
+    """A model's engine. Only the model holds it, since a hook or a patch may lead from the engine back to the model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.engine = weakref.ref(model), Engine(weakref.proxy(model))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A deep copy or a pickle of the model has None in its place."""
+        return type(None), ()
+
+
+def _engine_for(model: Any) -> Engine:
+    with at_rest():
+        kept = vars(model).get(wrappers.ENGINE)
+        if kept is None or kept.model() is not model:  # a shallow copy has its original's
+            kept = vars(model)[wrappers.ENGINE] = _Kept(model)
+        return kept.engine
+
+
+def _requests(batch: hf_inputs.Batch, processors: Sequence[Sequence[Callable]], has_encoder: bool) -> list[BatchRow]:
+    inputs, input_padding, ids, padding = (part.cpu().numpy() for part in (*batch.inputs, *batch.decoder))
+    return [
+        BatchRow(
+            ids[row],
+            padding[row],
+            inputs[row][~input_padding[row]].tolist() if has_encoder else None,
+            **({"logits_processor": own} if own else {}),
+        )
+        for row, own in enumerate(processors)
+    ]
+
+
+def _filler(settings: Mapping[str, Any], beams: int) -> int:
+    """What short rows are filled with. HF's beam search takes a pad id of 0 for a missing one."""
+    eos, pad = (hf_settings.special_ids(settings, name) for name in ("eos_token_id", "pad_token_id"))
+    if beams == 1:
+        return (*pad, *eos, 0)[0]
+    if not eos:
+        return -1
+    return pad[0] if pad and pad[0] else eos[0]
+
+
+def _strategy(settings: Mapping[str, Any], beams: int, sampling: Sampling | None) -> Greedy | Sampling | BeamHF:
+    if sampling is not None and beams == 1:
+        return sampling
+    beam = BeamHF(
+        beams, **{name: settings[name] for name in hf_settings.BEAM[1:] if name in settings}, sampling=sampling
+    )
+    return beam if beams > 1 else Greedy()
+
+
+def _speculative(settings: Mapping[str, Any], base: Greedy | Sampling | BeamHF) -> Strategy:
+    """`base`, with a draft if one is asked for."""
+    asked = [
+        name
+        for name in ("assistant_model", "prompt_lookup_num_tokens")
+        if not hf_settings.is_off(name, settings.get(name))
+    ]
+    if not asked:
+        return base
+    if len(asked) > 1:
+        raise ValueError("pass assistant_model or prompt_lookup_num_tokens, not both")
+    if isinstance(base, BeamHF):
+        raise ValueError(f"{asked[0]} cannot be used with beam search; HF would ignore it")
+    if not hf_settings.is_off("guidance_scale", settings.get("guidance_scale")):
+        raise ValueError(f"{asked[0]} cannot be used with guidance_scale, which cannot take back a rejected guess")
+    if asked == ["prompt_lookup_num_tokens"]:
+        longest = checks.integer(
+            "max_matching_ngram_size", settings.get("max_matching_ngram_size", NgramDrafter.max_size), 1, LONGEST_MATCH
+        )
+        return Speculative(NgramDrafter(longest), checks.integer(asked[0], settings[asked[0]], 1, MOST_DEPTH), base)
+    assistant = settings["assistant_model"]
+    own = hf_settings.stated(support.unwrapped(assistant).generation_config)
+    if "num_assistant_tokens" in own:  # HF's heuristic schedule leaves its latest depth there
+        own["num_assistant_tokens"] = min(int(own["num_assistant_tokens"]), MOST_DEPTH)
+    own |= settings
+    depth = checks.integer(
+        "num_assistant_tokens", own.get("num_assistant_tokens", Speculative.num_draft_tokens), 1, MOST_DEPTH
+    )
+    schedules = ("constant", "heuristic", "heuristic_transient")
+    schedule = checks.choice(
+        "num_assistant_tokens_schedule", own.get("num_assistant_tokens_schedule", "constant"), schedules
+    )
+    return Speculative(assistant, depth, base, adaptive=schedule != "constant")
+
+
+@dataclass(frozen=True)
+class _InvalidLogits(Wrapper):
+    """For `remove_invalid_values`. A processor mends logits that hold NaN or infinity, so they fail no request."""
+
+    def step_batch(self, rows: Rows) -> Branches:
+        normaliser = rows._logits.normaliser  # by which the engine tells such logits after the step
+        normaliser.nan_to_num_(math.nan, math.nan, math.nan)  # as in HF, such a row has no log-probabilities
+        branches = self.base.step_batch(rows)
+        normaliser.nan_to_num_(0.0)
+        return replace(branches, score=branches.score.nan_to_num(0.0, 0.0, -math.inf))

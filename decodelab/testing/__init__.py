@@ -1,0 +1,1 @@
+"""Tools for trying a strategy out: `check_strategy`, and small models."""

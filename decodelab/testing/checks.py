@@ -1,0 +1,226 @@
+"""The checks of `check_strategy`, and what each tells the author."""
+
+import copy
+import gc
+import inspect
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decodelab.decoding.greedy import Greedy
+from decodelab.engine.core.resolve_options import Resolver
+from decodelab.engine.inputs.options import Options
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.results.result import Output, Result
+from decodelab.testing.harness import Bench, Failed
+
+_TOLERANCE = 1e-3  # of scores and extras
+_NUDGES = 2  # that a difference must outlast
+_PROCESS = "Choose from the scores that rows.process returns, and give the score -inf to a branch that they ban"
+_ENDS = "Finish the branches that rows.ends marks"
+
+
+class Skipped(Exception):
+    pass
+
+
+class Trial:
+    """The checks, in their order. Each says what held, or raises `Failed` or `Skipped`."""
+
+    def __init__(self, strategy: Strategy, requests: list[Request], model: Any, tokenizer: Any) -> None:
+        self.name, self._bench = type(strategy).__name__, Bench(strategy, requests, model, tokenizer)
+        self._resolve, self._kept = Resolver(model, tokenizer), list[int]()
+        self._bench.engine.stream(requests, Greedy(), seed=0).close()  # a wrong argument is no fault of the strategy
+
+    def runs(self) -> str:
+        for result in self._bench.batched:
+            if result.error:
+                raise Failed(f"failed the request {result.id!r}: {result.error}")
+        self._kept.append(_tensor_bytes(self._bench.strategy))
+        return "it finishes every request, within its Bounds"
+
+    def repeats(self) -> str:
+        bench = self._bench
+        bench.engine.clear_cache()  # so that even the rounding is the same
+        again = bench.run(bench.requests)
+        self._kept.append(_tensor_bytes(bench.strategy))
+        if difference := _difference(bench.batched, again, "at first", "then"):
+            raise Failed(
+                f"does not repeat itself under the same seed: {difference}. Take random numbers from rows.draw, "
+                "rows.uniform or rows.gumbel, and keep state in request_state or rows.memory, never on self"
+            )
+        return "the same seed gives the same results"
+
+    def batching(self) -> str:
+        if len(self._bench.requests) < 2:
+            raise Skipped("it takes at least two prompts")
+        advice = "Keep no state on self, and in step_batch let nothing cross the [requests] axis"
+        return "a request gives the same alone and in a batch" + self._compare(Bench.alone, "alone", advice)
+
+    def cache(self) -> str:
+        advice = "Use the logits and hidden states of live rows only: the others are arbitrary"
+        return "it gives the same with and without a cache" + self._compare(Bench.cache_free, "without a cache", advice)
+
+    def preemption(self) -> str:
+        advice = "Requests in a batch are not all at the same step, and do not keep their places in it"
+        note = self._compare(Bench.preempted, "when preempted", advice)
+        if not (count := self._bench.engine.stats.preemptions):
+            raise Skipped("the requests ended before any could be preempted")
+        return f"it gives the same through {count} preemption{'s' * (count > 1)}{note}"
+
+    def bans(self) -> str:
+        """Ban what it chose before: a token, and a pair of tokens. And for one request, everything."""
+        requests = []
+        for request, ranked in self._choices():
+            words = [ranked[0][-1:], *[pair for pair in ranked if len(pair) == 2 and ranked[0][-1] not in pair][:1]]
+            requests.append(_varied(request, bad_words_ids=(*request.options.get("bad_words_ids", ()), *words)))
+        results = self._strained(requests, "with some tokens banned")
+        for request, result in zip(requests, results, strict=True):
+            for output, word in ((o, word) for o in result.outputs for word in self._options(request).bad_words_ids):
+                ids = output.token_ids
+                if any(tuple(ids[start : start + len(word)]) == word for start in range(len(ids))):
+                    raise Failed(f"wrote {ids}, although {list(word)} was banned. {_PROCESS}")
+
+        (result,) = self._bench.run([_varied(self._bench.requests[0], logits_processor=(_ban_all,))])
+        for output in (output for output in result.outputs if output.token_ids):
+            raise Failed(f"wrote {output.token_ids}, although every token was banned. {_PROCESS}")
+        if not any(result.outputs for result in results):
+            raise Skipped("no output was left to look at, with some of its tokens banned")
+        return "it writes no banned token or phrase"
+
+    def limits(self) -> str:
+        """Make a token that it wrote before an EOS, and then a stopping criterion's. And allow just one token."""
+        bench, chosen = self._bench, [(request, ranked[0][-1]) for request, ranked in self._choices(inner=True)]
+        early = [_varied(request, eos_token_id=(token,), ignore_eos=False) for request, token in chosen]
+        stopped = [_varied(request, stopping_criteria=(partial(_ends_with, token),)) for request, token in chosen]
+        short = _varied(bench.requests[0], max_new_tokens=1, min_new_tokens=0)
+        for request, result in zip(bench.requests, bench.batched, strict=True):
+            _check_ends(result, self._options(request).stop_ids, "an EOS")
+        for (_, token), result in zip(chosen, self._strained(early, "with another EOS"), strict=True):
+            _check_ends(result, [token], "an EOS")
+        for (_, token), result in zip(chosen, self._strained(stopped, "with a stopping criterion"), strict=True):
+            _check_ends(result, [token], "where a stopping criterion ends it")
+        self._strained([short], "with max_new_tokens=1")  # the engine fails a request that passes its length
+        return "its outputs end at an EOS, a stop rule or max_new_tokens"
+
+    def memory(self) -> str:
+        if held := sum(pool.blocks.held for pool in self._bench.engine.pools):
+            raise Failed(f"left {held} blocks of the cache held after its requests had ended")
+        if len(self._kept) < 2:
+            raise Skipped("it must run twice first")
+        if (growth := self._kept[1] - self._kept[0]) > 0:
+            raise Failed(
+                f"keeps tensors after its requests have ended: {growth:,} more bytes with each call. Keep them in "
+                "row_state, request_state or rows.memory, which end with the request"
+            )
+        return "it leaves no block of the cache held, and piles up no tensors"
+
+    def _options(self, request: Request) -> Options:
+        return self._resolve(request.options)
+
+    def _compare(self, way: Callable[[Bench], list[Result]], label: str, advice: str) -> str:
+        """A near tie that rounding flips goes away if the model is nudged. A fault stays."""
+        if not (difference := _difference(self._bench.batched, way(self._bench), "in the batch", label)):
+            return ""
+        for bench in map(self._bench.nudged, range(_NUDGES)):
+            if not _difference(bench.batched, way(bench), "", ""):
+                return ", apart from rounding at a near tie"
+        raise Failed(f"gives another result {label}: {difference}. {advice}")
+
+    def _choices(self, inner: bool = False) -> Iterator[tuple[Request, list[tuple[int, ...]]]]:
+        """Each request with the tokens that it wrote, each after the one before. With `inner`, none that came last.
+
+        The likeliest come first, since a token that the strategy forces is seldom among those.
+        """
+        for request, result in zip(self._bench.requests, self._bench.batched, strict=True):
+            ranked = sorted(
+                (-logprob, tuple(output.token_ids[max(0, place - 1) : place + 1]))
+                for output in result.outputs
+                for place, logprob in enumerate(output.token_logprobs[: -1 if inner else None])
+                if output.token_ids[place] not in self._options(request).stop_ids
+            )
+            if ranked:
+                yield request, [pair for _, pair in ranked]
+
+    def _strained(self, requests: Sequence[Request], how: str) -> list[Result]:
+        """Under a ban or a limit, a sound strategy may refuse a request, or be left with nothing."""
+        results = self._bench.run(requests)
+        for result in results:
+            if result.error and result.stats.steps and "finished nothing" not in result.error:
+                raise Failed(f"failed a request {how}: {result.error}")
+        return results
+
+
+def _varied(request: Request, **options: object) -> Request:
+    varied = copy.copy(request)
+    varied.options = {**request.options, **options}
+    return varied
+
+
+def _check_ends(result: Result, stops: Sequence[int], meaning: str) -> None:
+    for ids in (output.token_ids for output in result.outputs):
+        for token in (token for token in ids[:-1] if token in stops):
+            raise Failed(f"wrote {ids}, and so went on past the token {token}, which is {meaning}. {_ENDS}")
+
+
+def _ban_all(ids: Tensor, scores: Tensor) -> Tensor:
+    return torch.full_like(scores, -math.inf)
+
+
+def _ends_with(token: int, ids: Tensor, scores: None) -> Tensor:
+    return ids[:, -1] == token
+
+
+def _difference(first: Sequence[Result], second: Sequence[Result], here: str, there: str) -> str | None:
+    for one, other in zip(first, second, strict=True):
+        subject = f"the request {one.id!r}"
+        if bool(one.error) != bool(other.error):
+            return f"{subject} fails only {here if one.error else there} ({one.error or other.error})"
+        if len(one.outputs) != len(other.outputs):
+            return f"{subject} has {len(one.outputs)} outputs {here}, and {len(other.outputs)} {there}"
+        for ours, theirs in zip(one.outputs, other.outputs, strict=True):
+            for name, a, b in _fields(ours, theirs):
+                if a != b and (name == "tokens" or not _close(a, b)):
+                    return f"output {ours.index} of {subject} has the {name} {a} {here}, and {b} {there}"
+    return None
+
+
+def _fields(one: Output, other: Output) -> Iterator[tuple[str, Any, Any]]:
+    yield "tokens", one.token_ids, other.token_ids
+    yield "score", one.score, other.score
+    # An extra that only a neighbour gave shows as zeros.
+    yield from ((f"extra {name!r}", v, other.extras[name]) for name, v in one.extras.items() if name in other.extras)
+
+
+def _close(a: Any, b: Any) -> bool:
+    try:
+        return np.shape(a) == np.shape(b) and np.allclose(a, b, _TOLERANCE, _TOLERANCE, equal_nan=True)
+    except (TypeError, ValueError):  # no numbers
+        return False
+
+
+def _tensor_bytes(strategy: Strategy) -> int:
+    """Of the tensors that it can reach: through its attributes, its class's, and the containers that its code names."""
+    total, seen, waiting = 0, set[int](), list[Any]([strategy])
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(kind := type(value), Tensor):
+            total += value.numel() * value.element_size()
+        elif inspect.isfunction(value):
+            named = [value.__globals__.get(name) for name in value.__code__.co_names]
+            waiting += [one for one in named if type(one) in (list, dict, set, deque)]
+            waiting += [*(value.__closure__ or ()), *(value.__defaults__ or ())]
+        elif issubclass(kind, type):
+            waiting += [*vars(value).values(), *value.__bases__] if issubclass(value, Strategy) else []
+        elif not (inspect.ismodule(value) or inspect.isframe(value)):
+            waiting += gc.get_referents(value)
+    return total

@@ -1,0 +1,111 @@
+"""The ways in which `check_strategy` runs a strategy: batched, alone, without a cache, preempted and nudged."""
+
+import math
+import os
+import traceback
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from decodelab.engine.core.call import Call
+from decodelab.engine.core.engine import Engine
+from decodelab.engine.core.loop import Loop
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.models import support
+from decodelab.engine.models.shallow_copy import twin
+from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.results.result import Result
+from decodelab.engine.scheduling.job import Job
+from decodelab.engine.scheduling.scheduler import Scheduler
+
+_BLOCK_SIZE = 4
+_NUDGE = 1e-3  # its relative size, far above rounding
+
+
+class Failed(Exception):
+    """Its text follows the strategy's name."""
+
+
+class _Preempting(Scheduler):
+    """Acts now and then as if the pool were short, which under loose `Bounds` no real pool would be.
+
+    After steps 1, 4, 9 and so on, all jobs but the oldest sit out a step, and so also fall out of step with it.
+    """
+
+    def __init__(self, plain: Scheduler) -> None:
+        vars(self).update(vars(plain))
+        self._steps, self._room = 0, math.inf
+
+    def supply(self) -> bool:
+        return len(self.running) <= self._room and super().supply()
+
+    def admit(self) -> list[Job]:
+        admitted = [] if self.running and self._room < math.inf else super().admit()
+        self._steps += 1
+        self._room = int(len(self.running) > 1) if math.isqrt(self._steps) ** 2 == self._steps else math.inf
+        return admitted
+
+
+class _Rig(Engine):
+    """An engine that can be told to preempt, and that shows what its caches hold."""
+
+    preempts = False
+    pools: Sequence[Any] = ()
+
+    def _start(self, call: Call) -> Loop | None:
+        if loop := super()._start(call):
+            self.pools = [pool for runner in loop.runners for pool in runner.cache.pools]
+            if self.preempts:
+                loop._scheduler = _Preempting(loop._scheduler)
+        return loop
+
+
+class Bench:
+    """One strategy, its requests and a model, run in different ways."""
+
+    def __init__(self, strategy: Strategy, requests: list[Request], model: Any, tokenizer: Any) -> None:
+        self.strategy, self.requests, self.model, self.tokenizer = strategy, requests, model, tokenizer
+        self.engine = _Rig(model, tokenizer, block_size=_BLOCK_SIZE)
+
+    def run(self, requests: Sequence[Request], engine: Engine | None = None) -> list[Result]:
+        try:
+            return (engine or self.engine).generate(requests, self.strategy, seed=0)
+        except Exception as error:
+            raise Failed(f"raised {type(error).__name__}{_origin(self.strategy, error)}: {error}") from error
+
+    @cached_property
+    def batched(self) -> list[Result]:
+        return self.run(self.requests)
+
+    def alone(self) -> list[Result]:
+        return [result for request in self.requests for result in self.run([request])]
+
+    def cache_free(self) -> list[Result]:
+        return self.run(self.requests, Engine(self.model, self.tokenizer, backend="reference"))
+
+    def preempted(self) -> list[Result]:
+        self.engine.preempts = True
+        try:
+            return self.run(self.requests)
+        finally:
+            self.engine.preempts = False
+
+    def nudged(self, seed: int) -> "Bench":
+        """With slightly other embeddings, in and out. The caller's model stays as it is."""
+        model, generator = twin(support.unwrapped(self.model)), torch.Generator().manual_seed(seed)
+        for part in (*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules()):
+            for name, weight in list(part.named_parameters(recurse=False)):
+                noise = torch.randn(weight.shape, generator=generator, device="cpu").to(weight)
+                setattr(part, name, torch.nn.Parameter(weight.detach() * (1 + _NUDGE * noise)))
+        return Bench(self.strategy, self.requests, model, self.tokenizer)
+
+
+def _origin(strategy: Strategy, error: Exception) -> str:
+    """The last line of the strategy's own methods that `error` passed through."""
+    own = {getattr(member, "__code__", None) for member in vars(type(strategy)).values()}
+    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code in own]
+    return "".join(
+        f" in {code.co_name} ({os.path.basename(code.co_filename)}, line {line})" for code, line in places[-1:]
+    )

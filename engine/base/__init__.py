@@ -1,0 +1,1 @@
+"""Argument checks, errors, copies to the device and CUDA graphs."""

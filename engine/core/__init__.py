@@ -1,0 +1,1 @@
+"""`Engine` and its loop: from a call's arguments to jobs, and from their steps to results."""

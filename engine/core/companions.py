@@ -1,0 +1,111 @@
+"""The further models that strategies ask for: loading them, and checking that their tokens mean the same."""
+
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from decodelab.engine.models import support
+from decodelab.engine.models.loading import load_model, load_tokenizer
+from decodelab.engine.protocol.strategy import Companion, Strategy
+from decodelab.engine.runner.runner import Runner
+
+_PADDING = 512  # vocabularies that differ by more are not one vocabulary, padded
+
+
+class _Known(NamedTuple):
+    model: Any
+    runner: Runner
+    main: tuple[object, ...]  # the main model, as far as the checks and the loading depend on it
+
+
+class Companions:
+    """Each has a cache of its own, and stays until a call asks for others."""
+
+    def __init__(
+        self, tokenizer: Any, make_runner: Callable[[Any], Runner], paged: bool, trust_remote_code: bool
+    ) -> None:
+        self._tokenizer, self._make_runner, self._paged = tokenizer, make_runner, paged
+        self._trusted = trust_remote_code
+        self._known: dict[Hashable, _Known] = {}
+        self._current: dict[Hashable, Runner] = {}  # found to be true in this call
+        self._changed = False
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [known.runner for known in self._known.values()]
+
+    def begin(self) -> None:
+        """A call begins, and any model may have changed."""
+        self._known = {key: self._known[key] for key in self._current} or self._known
+        self._current = {}
+
+    def clear(self) -> None:
+        self._known, self._current = {}, {}
+
+    def take_changed(self) -> bool:
+        """Whether there has been a new runner since the last time, which older graphs do not know."""
+        changed, self._changed = self._changed, False
+        return changed
+
+    def of(self, strategy: Strategy, model: Any, main: Runner) -> dict[str, Runner]:
+        found = {}
+        for name, given in strategy.companions().items():
+            if isinstance(given, Companion):
+                given = model if given.model is None else given.model
+            key = name, os.fspath(given) if isinstance(given, str | os.PathLike) else id(given)
+            if key not in self._current:
+                self._current[key] = self._refreshed(key, f"the {name} model", given, model, main)
+            found[name] = self._current[key]
+        return found
+
+    def _refreshed(self, key: Hashable, label: str, given: Any, model: Any, main: Runner) -> Runner:
+        named, state = isinstance(given, str | os.PathLike), (main.model.device, main.model.dtype, main.model.vocab)
+        known = self._known.get(key)
+        if given is model and (known is None or known.main != state):
+            other = model
+        elif known is None or known.main != state:
+            other, theirs, trusted = given, None, self._trusted
+            if named:
+                dtype, device = main.model.dtype, main.model.device
+                other = load_model(given, dtype, device, None, self._paged, trust_remote_code=trusted)
+                theirs = load_tokenizer(given, None, trust_remote_code=trusted)
+            ours, theirs = self._tokenizer or _tokenizer_of(model, trusted), theirs or _tokenizer_of(other, trusted)
+            _check_tokens(label, model, support.unwrapped(other), ours, theirs)
+        elif known.runner.model.follows(support.unwrapped(other := known.model)):
+            return known.runner
+        runner = self._make_runner(support.unwrapped(other))
+        if runner.model.device != main.model.device:
+            raise ValueError(f"{label} is on {runner.model.device}, and the main one on {main.model.device}")
+        if runner.model.has_encoder != main.model.has_encoder:
+            raise ValueError(f"{label} and the main one must both be encoder-decoders, or neither")
+        self._known[key], self._changed = _Known(other, runner, state), True
+        return runner
+
+
+def _tokenizer_of(model: Any, trusted: bool) -> Any:
+    """The one that lies where the model was loaded from, if any."""
+    name = getattr(model, "name_or_path", "")
+    try:
+        return load_tokenizer(name, None, trust_remote_code=trusted) if name else None
+    except OSError:
+        return None
+
+
+def _check_tokens(label: str, model: Any, other: Any, ours: Any, theirs: Any) -> None:
+    """Either tokenizer may have added tokens that the other lacks. Without them, only the sizes can be compared."""
+    sizes = support.vocab_size(model.config), support.vocab_size(other.config)
+    if ours is not None and theirs is not None:
+        first, second = ({id: piece for piece, id in one.get_vocab().items()} for one in (ours, theirs))
+        for token in range(max(ours.vocab_size, theirs.vocab_size, min(len(first), len(second)))):
+            if first.get(token) != second.get(token):
+                raise ValueError(
+                    f"{label} has another tokenizer: its id {token} is {second.get(token)!r}, and the main model's "
+                    f"{first.get(token)!r}"
+                )
+    elif abs(sizes[0] - sizes[1]) > min(_PADDING, *sizes) or (
+        ours is not None and sizes[1] < min(ours.vocab_size, sizes[0])
+    ):
+        raise ValueError(
+            f"{label} has another tokenizer: its vocabulary has {sizes[1]} tokens and the main model's {sizes[0]}, "
+            "which padding does not explain"
+        )

@@ -1,0 +1,162 @@
+"""`Engine.score`: given continuations as branches of their prompt's tree, so that the prompt is computed once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodelab.engine.base import checks
+from decodelab.engine.base.constants import KEEP
+from decodelab.engine.base.errors import BadPrompt
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.inputs.options import ENCODING_OPTIONS, Options, checked_options
+from decodelab.engine.inputs.prompts import as_ids, check_text, check_used, encode, listed, open_end
+from decodelab.engine.inputs.request import Prompt, Request
+from decodelab.engine.models.model import Model
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.results.result import Result
+from decodelab.engine.text.detokenizer import Detokenizer
+from decodelab.engine.text.spelling import continuation
+
+_OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
+_CHAIN = 32  # tokens of one continuation in a pass
+_ROWS = 128  # of one prompt in a pass, unless it has more continuations than that
+
+
+@dataclass(frozen=True, eq=False)
+class _Follow(Strategy):
+    """Hangs the next stretch of each continuation on its tip. A last token needs no pass of its own."""
+
+    continuations: Mapping[str | None, Sequence[list[int]]]  # for each request id
+    count: int
+    chain: int
+
+    def bounds(self, max_new_tokens: int) -> Bounds:
+        return Bounds(
+            rows=self.count * self.chain, outputs=self.count, chain=self.chain, nodes=self.count * max_new_tokens
+        )
+
+    def request_state(self) -> Mapping[str, Tensor]:
+        return {"tips": torch.zeros(self.count, dtype=torch.int64)}  # each one's last row; -1 once it is done
+
+    def step(self, rows: Rows) -> Branches:
+        tips, lengths = rows.request_state["tips"].tolist(), rows.length.tolist()
+        branches: list[tuple[int, int, int, bool]] = []  # parent, token, continuation, finished
+        live = 0
+        for which, tokens in enumerate(self.continuations[rows.request.id]):
+            if (parent := tips[which]) < 0:
+                continue
+            rest = tokens[lengths[parent] :]
+            if len(rest) <= 1:
+                branches.append((parent, rest[0] if rest else KEEP, which, True))
+                tips[which] = -1
+            for token in rest[:-1][: self.chain]:
+                branches.append((parent, token, which, False))
+                parent, tips[which], live = rows.width + len(branches) - 1, live, live + 1
+        parents, chosen, order, finished = map(torch.tensor, zip(*branches, strict=True))
+        return Branches(parents, chosen, -order.float(), finished, request_state={"tips": torch.tensor(tips)})
+
+
+def score(
+    model: Model,
+    tokenizer: Any,
+    prompts: Iterable[Prompt] | str,
+    continuations: Iterable[Any] | str,
+    options: Mapping[str, object],
+    generate: Callable[..., list[Result]],
+) -> list[Result]:
+    """Each output's score is its log-probability."""
+    options = checked_options(options, _OPTIONS)
+    prompts, continuations = listed("prompts", prompts), listed("continuations", continuations)
+    if len(prompts) != len(continuations):
+        raise ValueError(
+            f"continuations needs an entry for each of the {len(prompts)} prompts, and has {len(continuations)}"
+        )
+    check_used(options, prompts)
+    ids: list[list[int]] = []
+    following: list[list[list[int]]] = []
+    faults: dict[int, str] = {}
+    detokenizer, encoding = Detokenizer(tokenizer, skip_special_tokens=True), Options(**options)
+    for place, (prompt, own) in enumerate(zip(prompts, continuations, strict=True)):
+        try:
+            start, end = encode(tokenizer, prompt, encoding), open_end(prompt, encoding)
+            tokens = [_continuation(model, detokenizer, end, start, one) for one in _several(own)]
+        except BadPrompt as error:
+            start, tokens, faults[place] = [], [[]], str(error)  # a request without a prompt fails
+        ids.append(start)
+        following.append(tokens)
+    remaining = {name: value for name, value in options.items() if name not in ENCODING_OPTIONS}
+    results = _scored(model, ids, following, partial(generate, **remaining))
+    return [replace(result, error=faults.get(place, result.error)) for place, result in enumerate(results)]
+
+
+def _several(continuations: Any) -> list[Any]:
+    """One prompt's continuations as a list. A string or a list of ids is one."""
+    continuations = continuations.tolist() if hasattr(continuations, "tolist") else continuations
+    if not isinstance(continuations, Sequence):
+        raise TypeError(f"a continuation must be a string or a list of token ids, not {continuations!r:.60}")
+    one = isinstance(continuations, str) or all(isinstance(token, Integral) for token in continuations)
+    return [continuations] if one else list(continuations)
+
+
+def _continuation(model: Model, detokenizer: Detokenizer, end: str, start: list[int], given: Any) -> list[int]:
+    """The tokens of `given` after `start`, which are those of a prompt whose text ends with `end`."""
+    if (ids := as_ids(given)) is None:
+        if not isinstance(given, str):
+            raise TypeError(f"a continuation must be a string or a list of token ids, not {given!r:.80}")
+        check_text(detokenizer.tokenizer, given, "a continuation")
+        if not given or not start or not 0 <= min(start) <= max(start) < model.input_vocab:  # such a prompt fails
+            return []
+        if model.has_encoder:
+            ids = detokenizer.tokenizer(text_target=given, add_special_tokens=False, verbose=False)["input_ids"]
+        else:
+            ids = continuation(detokenizer, start, _dropped_space(detokenizer, end, start) + given)
+    for token in (min(ids, default=0), max(ids, default=0)):
+        checks.integer("each id in continuations", token, 0, model.vocab - 1)
+    return ids
+
+
+def _dropped_space(detokenizer: Detokenizer, end: str, start: list[int]) -> str:
+    """The white space at the `end` of a prompt, if its tokenizer or chat template has left it out of `start`."""
+    space = end[len(end.rstrip()) :]
+    return "" if not space or detokenizer.ending(start, 1)[-1:].isspace() else space
+
+
+def _scored(
+    model: Model,
+    prompts: Sequence[list[int]],
+    continuations: Sequence[Sequence[list[int]]],
+    generate: Callable[[list[Request]], list[Result]],
+) -> list[Result]:
+    """Equal prompts go as one request. One that does not fit goes alone, or it would fail or cut its equals too."""
+    places: dict[tuple[int | None, tuple[int, ...]], list[int]] = defaultdict(list)
+    for place, prompt in enumerate(prompts):
+        fits = (1 if model.has_encoder else len(prompt)) + max(map(len, continuations[place])) <= model.context.tokens
+        places[None if fits else place, tuple(prompt)].append(place)
+    given: dict[str | None, list[list[int]]] = {}
+    strategies: dict[int, _Follow] = {}
+    requests = []
+    for (_, ids), sharing in places.items():
+        own = given[str(sharing[0])] = [tokens for place in sharing for tokens in continuations[place]]
+        follow = strategies.setdefault(len(own), _Follow(given, len(own), max(1, min(_CHAIN, _ROWS // len(own)))))
+        requests.append(Request(ids, follow, id=str(sharing[0]), max_new_tokens=max(1, *map(len, own))))
+
+    results: dict[int, Result] = {}
+    for sharing, result in zip(places.values(), generate(requests), strict=True):
+        found = iter(result.outputs)
+        for place in sharing:
+            outputs = [
+                replace(output, id=f"{index}_{place}", index=index, score=output.logprob, finish_reason="length")
+                for index, output in zip(range(len(continuations[place])), found, strict=False)
+            ]
+            longest = max((len(output.token_ids) for output in outputs), default=0)
+            stats = replace(result.stats, n=len(outputs), longest=longest)
+            results[place] = replace(result, id=str(place), outputs=outputs, stats=stats)
+    return [results[place] for place in range(len(prompts))]

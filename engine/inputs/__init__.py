@@ -1,0 +1,1 @@
+"""What a caller gives: requests, prompts and options."""

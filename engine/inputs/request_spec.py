@@ -1,0 +1,48 @@
+"""A request once it is checked and tokenised, as processors and strategies need it."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.inputs.options import Options
+from decodelab.engine.inputs.request import Request
+from decodelab.engine.text.detokenizer import Detokenizer
+
+if TYPE_CHECKING:
+    from decodelab.engine.protocol.strategy import Strategy
+
+
+@dataclass(eq=False, kw_only=True)
+class RequestSpec:
+    """It knows nothing of scheduling, which `Job` adds."""
+
+    index: int  # its position in the call
+    id: str
+    request: Request
+    strategy: "Strategy"
+    bounds: Bounds
+    options: Options
+    seed: int
+    tokenizer: Any
+    prompt: list[int] = field(default_factory=list)  # what the decoder starts from
+    source: list[int] = field(default_factory=list)  # what an encoder reads
+    ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `source` and then `prompt`
+    truncated_tokens: int = 0
+    error: str | None = None
+    detokenizer: Detokenizer | None = None
+    stop_strings: Callable | None = None  # their matcher
+    memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks.py and text.py keep between steps
+    prepared: Any = None  # the strategy's own memory
+    owed: Mapping[int, list[int]] = field(default_factory=dict)  # given tokens, by the latest step's branch
+
+    def fail(self, reason: str) -> None:
+        """The first reason stands, since a later one is often its consequence."""
+        self.error = self.error or reason
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """As the caller gave them."""
+        return self.source or self.prompt

@@ -1,0 +1,1 @@
+"""The paged KV cache: pools, their allocator, block tables, the prefix cache and exports."""

@@ -1,0 +1,104 @@
+"""Who holds which block of one pool, and which prefix each block holds. No tensors here."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+from decodelab.engine.kv.block_hash import Prefix
+
+
+class BlockPool:
+    """Blocks 1 to `size`; block 0 is scratch.
+
+    A block is held, idle or free. An idle one is in the reuse tree with no holder, and is taken when none is free.
+    The tree is a table of keys, each a hash of a whole prefix, so it needs no pointers.
+    """
+
+    def __init__(self) -> None:
+        self.size = self.peak = 0
+        self.repair(())
+
+    def repair(self, held: Iterable[int]) -> None:
+        """Forget everything but these references, whatever state an interrupt has left."""
+        self._holders = dict(Counter(held))
+        self._free = [block for block in range(self.size, 0, -1) if block not in self._holders]
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._key: dict[int, bytes] = {}
+        self.tree: dict[bytes, int] = {}
+        self.prefix: dict[int, Prefix] = {}  # of each block in the tree: a sequence that passes through it
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def count_held(self, blocks: Iterable[int]) -> int:
+        return sum(map(self._holders.__contains__, blocks))
+
+    def grow(self, size: int) -> None:
+        self._free[:0] = range(size, self.size, -1)
+        self.size = size
+
+    def take(self) -> int:
+        if not self._free:
+            self._evict(next(iter(self._idle)))
+        self._holders[block := self._free.pop()] = 1
+        self.peak = max(self.peak, len(self._holders))
+        return block
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """One more reference to each of these blocks of the tree."""
+        holders, idle = self._holders, self._idle
+        for block in blocks:
+            if block in holders:
+                holders[block] += 1
+            else:
+                holders[block] = 1
+                del idle[block]
+        self.peak = max(self.peak, len(holders))
+
+    def publish(self, block: int, key: bytes, prefix: Prefix) -> None:
+        """Put a held block into the tree, unless another has its key."""
+        if self.tree.setdefault(key, block) == block:
+            self._key[block], self.prefix[block] = key, prefix
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """They will be evicted in this order."""
+        holders = self._holders
+        for block in blocks:
+            if (others := holders.pop(block) - 1) > 0:
+                holders[block] = others
+            elif block in self._key:
+                self._idle[block] = None
+            else:
+                self._free.append(block)
+
+    def forget(self) -> None:
+        """Empty the tree. Held blocks stay with their holders."""
+        self._free.extend(self._idle)
+        self._idle, self._key, self.tree, self.prefix = OrderedDict(), {}, {}, {}
+
+    def check(self, held: Iterable[int]) -> None:
+        """Raise unless the references are `held`, every block is in exactly one place, and the tree is sound."""
+        if self._holders != Counter(held):
+            raise AssertionError("the references do not add up")
+        if sorted([*self._holders, *self._idle, *self._free]) != list(range(1, self.size + 1)):
+            raise AssertionError("a block is lost or held twice")
+        if self.tree != {key: block for block, key in self._key.items()} or self.prefix.keys() != self._key.keys():
+            raise AssertionError("a block and its key disagree")
+        if not self._idle.keys() <= self._key.keys() or not self._key.keys().isdisjoint(self._free):
+            raise AssertionError("an idle block has no key, or a free one has")
+
+    def _evict(self, block: int) -> None:
+        del self._idle[block], self.tree[self._key.pop(block)], self.prefix[block]
+        self._free.append(block)
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)

@@ -1,0 +1,107 @@
+"""Blocks as a safetensors file. docs/cache.md describes the format."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from decodelab.engine.base.errors import BadExport, CacheError
+from decodelab.engine.kv.block_hash import Prefix
+from decodelab.engine.kv.block_table import Claim
+from decodelab.engine.kv.pool import Cache
+from decodelab.kernels.checksum import checksum
+
+FORMAT, VERSION = "decodelab blocks", "1"
+Settings = Mapping[str, Sequence[float]]
+
+
+class Part(NamedTuple):
+    """Of one pool."""
+
+    start: int  # the first token's place
+    entries: Tensor  # [layers, 2, tokens, kv heads, dim]
+    index_keys: Tensor  # [layers, tokens, index dim]
+
+
+def save(claim: Claim, spans: Sequence[range], settings: Settings, path: str | os.PathLike[str]) -> None:
+    prefix, size, tensors, ends = claim.prefix, claim.cache.block_size, {}, [0]
+    if prefix.fingerprint is None:
+        raise CacheError("a model with hooks or custom modules has no fingerprint, so its blocks cannot be exported")
+    for index, (lease, span) in enumerate(zip(claim.leases, spans, strict=True)):
+        start = min(span.start, len(lease.keys)) * size
+        place = np.arange(start, min(min(span.stop, len(lease.keys)) * size, lease.length))
+        slots = torch.from_numpy(lease.prompt[place // size] * size + place % size).to(lease.pool.entries.device)
+        tensors[f"{index}.start"] = torch.tensor([start if len(place) else 0], device="cpu")
+        tensors[f"{index}.entries"] = lease.pool.entries[:, :, slots].contiguous().cpu()
+        tensors[f"{index}.index_keys"] = lease.pool.index_keys[:, slots].contiguous().cpu()
+        ends += [] if lease.pool.is_source else (place[-1:] + 1).tolist()
+    tensors |= {
+        "tokens": torch.from_numpy(prefix.tokens[: max(ends)].copy()),
+        "source": torch.from_numpy(prefix.source.copy()),
+    }
+    header = {"format": FORMAT, "version": VERSION, "fingerprint": prefix.fingerprint.hex(), "block_size": str(size)}
+    if not (parent := Path(path).parent).is_dir():
+        raise FileNotFoundError(f"cannot export to {os.fspath(path)}: there is no folder {parent}")
+    with tempfile.TemporaryDirectory(dir=parent) as folder:  # a reader never sees half a file
+        (whole := Path(folder) / "blocks").touch()
+        mode = whole.stat().st_mode  # safetensors would make it private
+        save_file(tensors, whole, {**header, "settings": json.dumps(settings), "checksum": _digest(tensors)})
+        whole.chmod(mode)
+        whole.replace(path)
+
+
+def read(
+    path: str | os.PathLike[str], cache: Cache, fingerprint: bytes, settings: Settings
+) -> tuple[Prefix, list[Part]]:
+    """Everything is checked here, before any block is touched."""
+
+    def refused(reason: str) -> BadExport:
+        return BadExport(f"cannot import {os.fspath(path)}: {reason}")
+
+    Path(path).open("rb").close()  # a missing file gets Python's own error
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            if header.get("format") != FORMAT:
+                raise refused("it is a safetensors file, but not an export of blocks")
+            if header.get("version") != VERSION:
+                raise refused(f"it has the format version {header.get('version')}, and this release reads {VERSION}")
+            if header.get("fingerprint") != fingerprint.hex():
+                raise refused("it comes from another model: the config, weights, dtype or adapter differ")
+            if edited := _first_difference(json.loads(header.get("settings", "{}")), settings):
+                raise refused(f"it comes from a model with another value of {edited}")
+            if header.get("block_size") != str(cache.block_size):
+                raise refused(f"it has block_size={header.get('block_size')}, and this engine {cache.block_size}")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise refused(f"it is truncated, or no safetensors file ({error})") from error
+    if not tensors or header.get("checksum") != _digest(tensors):
+        raise refused("it is damaged: its checksum does not match")
+    prefix = Prefix(tensors["source"].numpy(), tensors["tokens"].numpy(), cache.block_size, fingerprint)
+    return prefix, [
+        Part(int(tensors[f"{index}.start"]), tensors[f"{index}.entries"], tensors[f"{index}.index_keys"])
+        for index in range(len(cache.pools))
+    ]
+
+
+def _first_difference(theirs: Settings, ours: Settings) -> str | None:
+    """Another release of transformers may have other attributes, so only those that both have count."""
+    for name in sorted(theirs.keys() & ours.keys()):
+        if len(theirs[name]) != len(ours[name]) or not np.allclose(theirs[name], ours[name], rtol=1e-5, atol=0):
+            return name
+    return None
+
+
+def _digest(tensors: Mapping[str, Tensor]) -> str:
+    names = sorted(tensors)
+    described = repr([(name, list(tensors[name].shape), str(tensors[name].dtype)) for name in names]).encode()
+    return hashlib.sha256(described + checksum([tensors[name] for name in names]).numpy().tobytes()).hexdigest()

@@ -1,0 +1,81 @@
+"""One model's keys and values: a pool for each attention window, and who has a claim on them."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from decodelab.engine.kv.allocator import BlockPool, blocks_for
+from decodelab.engine.kv.spec import SOURCE, Shape
+
+if TYPE_CHECKING:
+    from decodelab.engine.kv.block_table import Claim
+
+
+class Pool:
+    def __init__(self, shape: Shape, block_size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.block_size, self.blocks = shape, block_size, BlockPool()
+        self.is_source = shape.window == SOURCE
+        self.window = shape.window if isinstance(shape.window, int) else None
+        self.entries = torch.empty((shape.layers, 2, 0, shape.kv_heads, shape.dim), dtype=dtype, device=device)
+        self.index_keys = torch.empty((shape.layers, 0, shape.index_dim), dtype=dtype, device=device)
+        per_layer = 2 * shape.kv_heads * shape.dim + shape.index_dim
+        self.block_bytes = block_size * shape.layers * per_layer * dtype.itemsize
+
+    def first_needed(self, position: int) -> int:
+        """The oldest block that the token at `position` sees."""
+        return 0 if self.window is None else max(0, position - self.window + 1) // self.block_size
+
+    def prompt_blocks(self, tokens: int) -> int:
+        """The fewest blocks in which so many tokens can be computed, and then attended to."""
+        count = blocks_for(tokens, self.block_size)
+        return count if self.window is None else min(count, blocks_for(self.window - 1, self.block_size) + 1)
+
+    def grow(self, blocks: int, through_host: bool) -> None:
+        """Keeps what it holds. With `through_host`, the old tensors leave the device before the new ones come."""
+        device, slots, kept = self.entries.device, (blocks + 1) * self.block_size, self.entries.shape[2]
+        if through_host:
+            self.entries, self.index_keys = self.entries.cpu(), self.index_keys.cpu()
+        try:
+            # Ranges hand out views, which the caller must be able to use in any mode.
+            with torch.inference_mode(False):
+                entries = self.entries.new_empty(
+                    (*self.entries.shape[:2], slots, *self.entries.shape[3:]), device=device
+                )
+                index_keys = entries.new_empty((self.shape.layers, slots, self.shape.index_dim))
+            entries[:, :, :kept], index_keys[:, :kept] = self.entries, self.index_keys
+            self.entries, self.index_keys = entries, index_keys
+            self.blocks.grow(blocks)
+        finally:
+            self.entries, self.index_keys = self.entries.to(device), self.index_keys.to(device)
+
+
+class Cache:
+    def __init__(self, shapes: Iterable[Shape], block_size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.block_size = block_size
+        self.pools = [Pool(shape, block_size, dtype, device) for shape in shapes]
+        self.tails = [pool for pool in self.pools if not pool.is_source]  # they come first
+        self.claims: set[Claim] = set()  # the open ones
+        self.dropped: deque[Claim] = deque()  # to be closed; any thread may add to it, at any time
+
+    def tidy(self) -> None:
+        while self.dropped:
+            self.dropped.popleft().close()
+
+    def forget(self) -> None:
+        for pool in self.pools:
+            pool.blocks.forget()
+
+    def repair(self, lost: Iterable["Claim"]) -> None:
+        """After an exception: drop the `lost` claims, and the tree, which may name blocks that were never written."""
+        self.claims.difference_update(list(lost))
+        for index, pool in enumerate(self.pools):
+            pool.blocks.repair(self._references(index))
+
+    def check(self) -> None:
+        for index, pool in enumerate(self.pools):
+            pool.blocks.check(self._references(index))
+
+    def _references(self, index: int) -> list[int]:
+        return [block for claim in self.claims for block in claim.leases[index].blocks()]

@@ -1,0 +1,1 @@
+"""Adapting transformers' models to paged attention and fused layers."""

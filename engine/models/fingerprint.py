@@ -1,0 +1,135 @@
+"""Noticing that a model has changed: its structure, which is quick to read, and a fingerprint of its weights."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from decodelab.engine.models import wrappers
+from decodelab.engine.models.patches import Code
+from decodelab.kernels.backend import Backend
+
+_STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.")
+_PLAIN = {int, float, bool, str}
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+# These say where a config came from or how to call the model, and change no key.
+_INCIDENTAL = {"transformers_version", "architectures", "dtype", "use_cache", "return_dict"}
+_TRAINING_ONLY = {"p", "dropout", "attention_dropout", "activation_dropout", "layerdrop"}
+_LARGEST_SETTING = 1024  # entries; a larger buffer is a mask or a table of positions
+
+
+def structure(model: Any, code: Code) -> list[object]:
+    """All that the copy and its graphs depend on: the config, the modules' settings, and their tensors' places."""
+    parts: list[object] = [repr([item for item in vars(model.config).items() if not item[0].startswith("_")])]
+    parts.append(_has_global_hooks())
+    for module, state in _modules(model):
+        settings = [value for name, value in state.items() if type(value) in _PLAIN and name != "training"]
+        functions = [state[name] for name in code.attributes.intersection(state) if callable(state[name])]
+        parts.append((id(module), module.__class__, settings, functions, _has_hooks(state), _adapter_state(module)))
+        parts += [(type(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in _tensors(state)]
+    return parts
+
+
+def custom_code(model: Any, code: Code) -> str | None:
+    """What there is in the model whose behaviour may hang on any Python state, and so is not told by its structure."""
+    if code.patches:
+        return f"a patch ({code.patches[0]})"
+    if _has_global_hooks():
+        return "a global forward hook"
+    for module, state in _modules(model):
+        name = module.__class__.__name__
+        if not module.__class__.__module__.startswith(_STOCK):
+            return f"a custom module ({name})"
+        if _has_hooks(state):
+            return f"a forward hook (on a {name})"
+        if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in _tensors(state)):
+            return f"a custom kind of tensor (in a {name})"
+    return None
+
+
+def settings(model: Any, code: Code) -> dict[str, list[float]]:
+    """The numbers that a forward pass reads and no checkpoint holds, such as scales and rotary frequencies.
+
+    They vary with the library and, in their last bits, with the machine, so they are no part of the fingerprint.
+    """
+    found = {}
+    for path, module in model.named_modules():
+        for name in code.attributes - _TRAINING_ONLY:
+            if type(value := vars(module).get(name)) in (int, float):
+                found[f"{path}.{name}"] = [float(value)]
+        for name in module._non_persistent_buffers_set & code.attributes:
+            if (buffer := module._buffers.get(name)) is not None and buffer.numel() <= _LARGEST_SETTING:
+                found[f"{path}.{name}"] = buffer.flatten().tolist()
+    return found
+
+
+def _modules(model: Any) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+    """Each with its attributes. This is quicker than `model.modules()`, which names each one."""
+    modules = [model]
+    for module in modules:
+        state = wrappers.own_state(module)
+        modules += [wrappers.inner(child) for child in state["_modules"].values() if child is not None]
+        yield module, state
+
+
+def _tensors(state: dict[str, Any]) -> list[Tensor]:
+    return [tensor for tensor in (*state["_parameters"].values(), *state["_buffers"].values()) if tensor is not None]
+
+
+def _has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def _has_hooks(state: dict[str, Any]) -> bool:
+    """transformers' own only record outputs."""
+    hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
+    return bool(hooks) and not all(str(getattr(hook, "__module__", "")).startswith(_STOCK) for hook in hooks)
+
+
+def _adapter_state(module: nn.Module) -> str:
+    return repr([getattr(module, name, None) for name in _ADAPTER_STATE]) if "_disable_adapters" in vars(module) else ""
+
+
+class Fingerprint:
+    """Of a model's config, adapters and weights; the same in every process and on every device.
+
+    The weights are read at every use, since a tensor's version counter misses fused AdamW and edits through `.data`.
+    Cache exports store the result, so the recipe must not change.
+    """
+
+    def __init__(self, model: Any, backend: Backend) -> None:
+        saved, named = model.state_dict().keys(), sorted([*model.named_parameters(), *model.named_buffers()])
+        tensors = [(name, tensor) for name, tensor in named if name in saved]
+        self._tensors, self._backend = [tensor for _, tensor in tensors], backend
+        self._derived = [tensor for name, tensor in named if name not in saved]
+        described = [
+            dict(_chosen(model.config.to_dict(), type(model.config)().to_dict())),
+            [[name, str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors],
+            sorted({str(tensor.dtype) for tensor in self._derived if tensor.is_floating_point()}),
+            list(filter(None, map(_adapter_state, model.modules()))),
+        ]
+        self._settings = json.dumps(described, sort_keys=True, default=str).encode()
+        self._latest = b"", b""  # a checksum, and its fingerprint
+
+    def start(self) -> list[Tensor]:
+        """The checksums, which a GPU goes on to compute while the host does other work."""
+        return [self._backend.checksum(tensors) for tensors in (self._tensors, self._derived) if tensors]
+
+    def __call__(self, started: list[Tensor] | None = None) -> tuple[bytes, bytes]:
+        """The fingerprint, and a checksum of the buffers that no checkpoint holds, such as rotary frequencies.
+
+        Those vary with the library and the machine, so they stay apart.
+        """
+        weights, *derived = (total.cpu().numpy().tobytes() for total in started or self.start())
+        if weights != self._latest[0]:
+            self._latest = weights, hashlib.sha256(self._settings + weights).digest()[:16]
+        return self._latest[1], b"".join(derived)
+
+
+def _chosen(config: dict[str, Any], defaults: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Only what differs from the class's defaults, so that a field which transformers adds changes nothing."""
+    for name, value in config.items():
+        if name not in _INCIDENTAL and not str(name).startswith("_") and value != defaults.get(name):
+            yield str(name), dict(_chosen(value, defaults.get(name) or {})) if isinstance(value, dict) else value

@@ -1,0 +1,186 @@
+"""Replacements, in the engine's copy of a model, for the modules that surround the matmuls.
+
+A module is replaced if its forward method is, instruction for instruction, that of a Llama, Mistral or Qwen, and if the
+replacement reproduces a trial run of it. The trial alone would miss a rule that acts only at large values or late
+positions, and the code alone a difference in what it calls, such as another rotary embedding.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from decodelab.engine.models.attention import Context
+from decodelab.kernels.backend import Backend
+from decodelab.kernels.linear import Linear, Packed
+
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+
+
+class Kit(NamedTuple):
+    """What the replacements compute with."""
+
+    backend: Backend
+    packed: Packed | None
+
+
+def fuse(module: nn.Module, kit: Kit, trial: Callable[[], object]) -> None:
+    """Replace parts of `module`, which must have no custom code. `trial` runs it on a few tokens.
+
+    A projection with an adapter is left as it is, and so is the module around it.
+    """
+    known = _replacements()
+    by_class = {kind: known.get(_code(kind)) for kind in {type(part) for part in module.modules()}}
+    candidates = {part: ours for part in module.modules() if (ours := by_class[type(part)])}
+    calls: dict[nn.Module, tuple[tuple, dict, Any]] = {}
+
+    def note(part: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
+        calls[part] = args, kwargs, output
+
+    if candidates:
+        with ExitStack() as hooks:
+            for part in candidates:
+                hooks.enter_context(part.register_forward_hook(note, with_kwargs=True))
+            trial()
+
+    chosen: dict[nn.Module, Any] = {}
+    for part, call in calls.items():  # a module's call ends after those of its children
+        plain = all(type(one) is nn.Linear or "SiLU" in type(one).__name__ or one in chosen for one in part.children())
+        if plain and _reproduces(candidates[part](part, Kit(kit.backend, None)), part, *call):
+            chosen[part] = candidates[part]
+    _replace(module, kit, chosen)
+
+
+def _replace(module: nn.Module, kit: Kit, chosen: dict[nn.Module, Any]) -> None:
+    for name, child in list(module.named_children()):
+        if type(child) in (nn.Linear, Conv1D):
+            setattr(module, name, Projection(child, kit))
+        elif child in chosen:
+            setattr(module, name, chosen[child](child, kit))
+        elif not type(child).__module__.startswith("peft."):
+            _replace(child, kit, chosen)
+
+
+def _code(kind: Any) -> tuple[object, ...]:
+    code = inspect.unwrap(kind.forward).__code__
+    return code.co_code, code.co_names, tuple(value for value in code.co_consts if value != kind.forward.__doc__)
+
+
+def _replacements() -> dict[tuple[object, ...], Any]:
+    """Made anew each time, since any of these classes may have been given another forward method."""
+    roles, found = {"RMSNorm": Norm, "MLP": _GatedMLP, "Attention": _Attention, "DecoderLayer": _Layer}, {}
+    for family in _FAMILIES:
+        file = import_module("transformers.models.{0}.modeling_{0}".format(family.lower()))
+        for role, ours in roles.items():
+            kind = getattr(file, family + role)
+            code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+            if code and (code.co_filename, code.co_qualname) == (file.__file__, f"{family}{role}.forward"):
+                found[_code(kind)] = ours
+    return found
+
+
+def _reproduces(replacement: nn.Module, part: nn.Module, args: tuple, kwargs: dict, output: Any) -> bool:
+    own = [value.clone() if isinstance(value, Tensor) else value for value in args]
+    with torch.inference_mode():
+        ours = replacement(*own, **kwargs)
+    ours, theirs = (value[0] if isinstance(value, tuple) else value for value in (ours, output))
+    return agree(ours, theirs, next(part.parameters()).dtype)
+
+
+def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    """Within what rounding to `dtype` explains."""
+    return bool((ours.float() - theirs.float()).norm() <= max(1e-4, 8 * torch.finfo(dtype).eps) * theirs.float().norm())
+
+
+def _linear(layer: Any) -> Linear:
+    """Views of the layer's own tensors. GPT-2's Conv1D stores its weight the other way round."""
+    weight = layer.weight.detach()
+    return Linear(
+        weight.T if isinstance(layer, Conv1D) else weight, None if layer.bias is None else layer.bias.detach()
+    )
+
+
+class Projection(nn.Module):
+    """A linear layer."""
+
+    def __init__(self, layer: Any, kit: Kit) -> None:
+        super().__init__()
+        self.kit, self._layer = kit, _linear(layer)
+        self.weight = self._layer.weight  # some models read its dtype
+        self.out: Tensor | None = None  # where `forward` writes, if anywhere
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(x.flatten(0, -2), out=self.out).unflatten(0, x.shape[:-1])
+
+    def project(self, x: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+        return self.kit.backend.project(x, self._layer, self.kit.packed, out, add)
+
+
+class Norm(nn.Module):
+    def __init__(self, norm: Any, kit: Kit) -> None:
+        super().__init__()
+        self._weight, self._eps, self._backend = norm.weight.detach(), norm.variance_epsilon, kit.backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._backend.rms_norm(x, self._weight, self._eps)
+
+
+class _GatedMLP(nn.Module):
+    def __init__(self, mlp: Any, kit: Kit) -> None:
+        super().__init__()
+        self._kit, self._gate, self._up = kit, _linear(mlp.gate_proj), _linear(mlp.up_proj)
+        self._down = Projection(mlp.down_proj, kit)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """With a `residual` [rows, hidden], the result is added to that, in place."""
+        gated = self._kit.backend.project_gated(x.flatten(0, -2), self._gate, self._up, self._kit.packed)
+        return self._down.project(gated, out=residual, add=residual is not None).view(x.shape)
+
+
+class _Attention(nn.Module):
+    def __init__(self, attention: Any, kit: Kit) -> None:
+        super().__init__()
+        self._kit, self._out = kit, Projection(attention.o_proj, kit)
+        self._qkv = _linear(attention.q_proj), _linear(attention.k_proj), _linear(attention.v_proj)
+        self._norms = [Norm(getattr(attention, name), kit) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+        self._dim, self._scale = attention.head_dim, attention.scaling
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        paged: Context,
+        residual: Tensor | None = None,
+        **_: Any,
+    ) -> tuple[Tensor, None]:
+        """`hidden_states` is [1, tokens, hidden], and the rotary cosine and sine are [1, tokens, dim]."""
+        projected = self._kit.backend.project_qkv(hidden_states[0], *self._qkv, self._kit.packed)
+        q, k, v = (heads.view(len(heads), -1, self._dim) for heads in projected)
+        if self._norms:
+            q, k = self._norms[0](q), self._norms[1](k)
+        cos, sin = position_embeddings
+        attended = paged.attend(q, (k, v), self._scale, rotary=(cos[0], sin[0]))
+        return self._out.project(attended.flatten(1), out=residual, add=residual is not None)[None], None
+
+
+class _Layer(nn.Module):
+    """The matmuls add their results to the residual stream themselves."""
+
+    def __init__(self, layer: Any, kit: Kit) -> None:
+        super().__init__()
+        self._first, self._second = (
+            Norm(n, kit).forward for n in (layer.input_layernorm, layer.post_attention_layernorm)
+        )
+        self._attention, self._mlp = _Attention(layer.self_attn, kit).forward, _GatedMLP(layer.mlp, kit).forward
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], paged: Context, **_: Any
+    ) -> Tensor:
+        residual = hidden_states[0]
+        self._attention(self._first(hidden_states), position_embeddings, paged, residual)
+        return self._mlp(self._second(hidden_states), residual)

@@ -1,0 +1,149 @@
+"""Loading a model and its tokenizer by name."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.utils import has_file
+
+from decodelab.engine.base import checks
+from decodelab.engine.models.support import check_paged
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def resolve_device(device: str | torch.device | None) -> torch.device:
+    """None is the GPU if there is one."""
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = str(device).partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise ValueError(f"device must be cpu, cuda or cuda:N, not {device!r}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device {device} is not available: torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device(device)
+
+
+def resolve_dtype(dtype: str | torch.dtype) -> torch.dtype | Literal["auto"]:
+    name = str(dtype).removeprefix("torch.")
+    if name not in (*_DTYPES, "auto"):
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)} or auto, not {dtype!r}")
+    return _DTYPES.get(name, "auto")
+
+
+def _auto_dtype(stated: torch.dtype | None, device: torch.device) -> torch.dtype | Literal["auto"]:
+    """The checkpoint's own on a GPU that has it. Where its config states none, transformers looks at the weights."""
+    if device.type == "cpu":
+        return torch.float32
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if stated == torch.float16 or (has_bfloat16 and stated in (torch.bfloat16, None)):
+        return stated or "auto"
+    return torch.float32
+
+
+def load_model(
+    name: str | os.PathLike[str],
+    dtype: str | torch.dtype,
+    device: str | torch.device | None,
+    revision: str | None,
+    paged: bool = True,
+    *,
+    trust_remote_code: bool = False,
+) -> Any:
+    dtype, device = resolve_dtype(dtype), resolve_device(device)
+    # Given None, transformers would ask on standard input.
+    source = {"revision": revision, "trust_remote_code": checks.boolean("trust_remote_code", trust_remote_code)}
+    try:
+        config = AutoConfig.from_pretrained(name, **source)
+    except (OSError, ValueError) as error:
+        _refuse_untrusted("config", name, error)
+        where = "the folder holds no usable config.json" if Path(name).is_dir() else "no such folder or hub model"
+        raise OSError(f"cannot load the model {str(name)!r}: {where} ({str(error).splitlines()[0]})") from error
+    if paged:
+        check_paged(config)  # before any weights are downloaded
+    dtype = _auto_dtype(config.dtype, device) if dtype == "auto" else dtype
+    with _reading("weights", name):
+        model, report = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_pretrained(
+            name, config=config, dtype=dtype, output_loading_info=True, **source
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the model {str(name)!r} lacks weights, which would be random: {', '.join(missing):.200}")
+    return model.to(device)
+
+
+def load_adapter(model: Any, name: str | os.PathLike[str]) -> Any:
+    """`model` inside PEFT's wrapper, with which the caller can switch the adapter off or load another."""
+    try:
+        from peft import PeftConfig, PeftModel, load_peft_weights
+    except ImportError as error:
+        raise ImportError("adapter= needs PEFT: install decodelab with the extra [peft]") from error
+    with _reading("adapter", name), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")  # they would be random
+        config = PeftConfig.from_pretrained(os.fspath(name))
+        _resize_vocabulary(model, config, load_peft_weights(os.fspath(name), device="cpu"))
+        return PeftModel.from_pretrained(model, os.fspath(name), config=config).eval()
+
+
+def _resize_vocabulary(model: Any, adapter: Any, weights: Mapping[str, torch.Tensor]) -> None:
+    """To the size at which the adapter was tuned. Its tokenizer cannot tell, since embeddings are often padded."""
+    embeddings = model.get_input_embeddings(), model.get_output_embeddings()
+    size, indices = len(embeddings[0].weight), getattr(adapter, "trainable_token_indices", None) or []
+    # The rows that the adapter brings for each matrix; tied embeddings are one matrix.
+    saved: dict[torch.Tensor, int] = {}
+    trained: dict[torch.Tensor, set[int]] = {module.weight: set() for module in embeddings}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, torch.nn.Embedding | torch.nn.Linear) and module.weight in trained:
+            whole = re.compile(rf"base_model\.model\.{re.escape(path)}(\.token_adapter)?(\.base_layer)?\.weight")
+            for key in filter(whole.fullmatch, weights):
+                saved[module.weight] = len(weights[key])
+            if isinstance(indices, Mapping):
+                trained[module.weight].update(*(own for layer, own in indices.items() if path.endswith(layer)))
+            elif module is embeddings[0]:
+                trained[module.weight].update(indices)
+    tuned = max(saved.values(), default=max(size, *(max(own, default=0) + 1 for own in trained.values())))
+    if any(matrix not in saved and not own.issuperset(range(size, tuned)) for matrix, own in trained.items()):
+        raise ValueError(
+            f"it was tuned with {tuned} tokens where the model has {size}, and lacks some of their embeddings, which "
+            "would be random; save it with save_embedding_layers=True"
+        )
+    if tuned != size:
+        model.resize_token_embeddings(tuned, mean_resizing=False)
+
+
+def has_tokenizer(name: str | os.PathLike[str]) -> bool:
+    """Whether one was saved in this folder or hub repository."""
+    return has_file(name, "tokenizer_config.json")
+
+
+def load_tokenizer(name: str | os.PathLike[str], revision: str | None, *, trust_remote_code: bool = False) -> Any:
+    """None for a folder that holds no tokenizer; transformers would make up an empty one."""
+    if Path(name).is_dir() and not any([*Path(name).glob("tokenizer*"), *Path(name).glob("vocab*")]):
+        return None
+    trust_remote_code = checks.boolean("trust_remote_code", trust_remote_code)
+    with _reading("tokenizer", name):
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def _refuse_untrusted(part: str, name: str | os.PathLike[str], error: Exception) -> None:
+    """transformers has no class for this refusal, but names the argument in it."""
+    if isinstance(error, ValueError) and "trust_remote_code" in str(error):
+        raise OSError(
+            f"cannot load the {part} of {str(name)!r} without running the Python code that comes with it. If you trust "
+            "that code, pass trust_remote_code=True (in a config, model.trust_remote_code=true)"
+        ) from error
+
+
+@contextmanager
+def _reading(part: str, name: str | os.PathLike[str]) -> Iterator[None]:
+    """A damaged file raises whatever its parser likes."""
+    try:
+        yield
+    except Exception as error:
+        _refuse_untrusted(part, name, error)
+        raise OSError(f"cannot load the {part} of {str(name)!r}: {type(error).__name__}: {error}") from error

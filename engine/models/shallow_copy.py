@@ -1,0 +1,103 @@
+"""A second set of module objects around a model's own tensors, which the engine may change as it likes."""
+
+import copy
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from decodelab.engine.models import wrappers
+
+_ORIGINAL = "_decodelab_original"
+_SEEN = "_decodelab_seen"  # the original's settings, as the twin last took them
+_OWN = {*vars(nn.Module()), "config", "max_seq_len_cached"}  # what a twin has for itself
+_lending = threading.RLock()
+
+
+def twin(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
+    """In evaluation mode, with configs of its own, and with another implementation of `attention` if one is given."""
+    configs: dict[int, Any] = {}
+
+    def own(config: Any) -> Any:
+        if id(config) not in configs:
+            mine = configs[id(config)] = copy.copy(config)
+            for name in mine.sub_configs:
+                if getattr(mine, name, None) is not None:
+                    setattr(mine, name, own(getattr(config, name)))
+            mine._attn_implementation_internal = attention or config._attn_implementation
+            mine.output_hidden_states = mine.output_attentions = mine.output_router_logits = False
+        return configs[id(config)]
+
+    def copied(module: Any) -> Any:
+        module = wrappers.inner(module)
+        result = object.__new__(module.__class__)
+        state = vars(result)
+        state.update(wrappers.own_state(module), training=False)
+        state.update(_buffers=dict(module._buffers), _parameters=dict(module._parameters))
+        state.setdefault(_ORIGINAL, module)
+        state.setdefault(_SEEN, _settings(module))
+        state["_modules"] = {name: None if child is None else copied(child) for name, child in module._modules.items()}
+        state.update({name: copy.copy(value) for name, value in state.items() if name.startswith("_forward_")})
+        for name in ("_forward_hooks", "_forward_pre_hooks"):
+            state[name] = OrderedDict((key, _as_on(module, hook)) for key, hook in state[name].items() if hooks)
+        if hasattr(state.get("config"), "sub_configs"):
+            state["config"] = own(state["config"])
+        return result
+
+    with at_rest():
+        return copied(model)
+
+
+def refresh(module: Any) -> None:
+    """Give the twin `module` the attributes that have since been set on its original, for custom code to read."""
+    with at_rest():
+        for part in module.modules():
+            if (original := _original(part)) is not part:
+                state, seen, now = vars(part), vars(part)[_SEEN], _settings(original)
+                state.update({name: value for name, value in now.items() if seen.get(name, seen) is not value})
+                state[_SEEN] = now
+
+
+def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the twin `module` through the objects that it was copied from, which have its attributes meanwhile.
+
+    A patch may tell the layers apart by identity, or call a method that is bound to the caller's own module.
+    """
+    with _lending, ExitStack() as loans:
+        for part in module.modules():
+            if (original := _original(part)) is not part:
+                children = {name: _original(child) for name, child in part._modules.items()}
+                lent = vars(part) | {"_modules": children}
+                loans.callback(_end_loan, original, vars(original), part, lent)
+                original.__dict__ = lent
+        return _original(module)(*args, **kwargs)
+
+
+def at_rest() -> threading.RLock:
+    """While this is held, no other thread has lent attributes to any model."""
+    return _lending
+
+
+def _original(module: Any) -> Any:
+    return None if module is None else vars(module).get(_ORIGINAL, module)
+
+
+def _settings(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in wrappers.own_state(module).items() if name not in _OWN}
+
+
+def _end_loan(original: Any, state: dict[str, Any], part: Any, lent: dict[str, Any]) -> None:
+    """What a patch has left on its module stays. A rotary embedding's length belongs with the twin's buffers."""
+    original.__dict__ = state
+    for name, value in lent.items():
+        if name not in ("_modules", "max_seq_len_cached") and vars(part).get(name, lent) is not value:
+            state[name] = vars(part)[name] = value
+
+
+def _as_on(module: Any, hook: Callable) -> Callable:
+    """A hook may look its module up, or leave something on it, so it gets the one that it was put on."""
+    return functools.wraps(hook, updated=())(lambda _, *given: hook(module, *given))

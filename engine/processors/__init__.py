@@ -1,0 +1,1 @@
+"""Logit processors and stop rules, built in and the user's own."""

@@ -1,0 +1,116 @@
+"""The requests' options as numbers for the device: a line of columns for each, and one tape for what is ragged."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from decodelab.engine.base.staging import power_of_two
+from decodelab.engine.inputs.batch_row import left_padding, shown_prompt
+from decodelab.engine.inputs.options import Word
+from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.kernels.history import pack_words
+
+NONE = -1
+WORD_LISTS = ("sequence_bias", "bad_words", "min_new_tokens", "suppress_tokens", "begin_suppress_tokens")
+_ALWAYS = 2**40
+
+
+def _bits(*numbers: float) -> list[int]:
+    """Floats travel among integers, as their bits."""
+    return np.array(numbers, np.float64).view(np.int64).tolist()
+
+
+# What a column holds for a request that does not use it. A column that no request of a group uses is left out.
+_IDLE: dict[str, object] = {
+    **dict.fromkeys(WORD_LISTS, [0] * 5),
+    "counts": _bits(1, 0, 0),
+    "repetition": _bits(1, 0, 0),
+    "ngram": 0,
+    "forced_first": [NONE],
+}
+
+
+class Columns(NamedTuple):
+    arrays: dict[str, np.ndarray]  # each [requests, ...]
+    most_groups: dict[
+        str, int
+    ]  # of each word list, and the longest "text"; rounded up so that calls share their graphs
+
+
+class Tape:
+    """Holds each distinct word list of a call once, and the prompts that a processor reads."""
+
+    def __init__(self, specs: Sequence[RequestSpec]) -> None:
+        self._pieces, self._size = [np.zeros(1, np.int32)], 1
+        self._lists: dict[Hashable, tuple[int, int]] = {}
+        self._lines = {spec: self._line(spec) for spec in specs}
+        self.array = np.concatenate(self._pieces)
+
+    def columns(self, specs: Sequence[RequestSpec]) -> Columns:
+        lines = [self._lines[spec] for spec in specs]
+        used = [name for name in _IDLE if any(name in line for line in lines)]
+        arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
+        if "repetition" in used:
+            arrays["unpadded"] = np.array([line["unpadded"] for line in lines])
+        forced = [spec.options.forced_eos_token_id or () for spec in specs]
+        if widest := max(map(len, forced)):  # a short list repeats its ids
+            arrays["forced_last"] = np.array([np.resize(ids or NONE, widest) for ids in forced])
+        if arrays:
+            arrays["prompt"] = np.array([line["prompt"] for line in lines])
+        arrays["stops"] = np.array(
+            [spec.options.stop_ids or (NONE,) for spec in specs]
+        )  # a group's requests have as many
+        arrays["max_new_tokens"] = np.array([spec.options.max_new_tokens for spec in specs])
+        most = {name: power_of_two(max(256, int(arrays[name][:, 1].max()))) for name in used if name in WORD_LISTS}
+        if specs[0].bounds.reads_prompt:
+            arrays["text"] = np.array([line["text"] for line in lines])
+            most["text"] = power_of_two(max(64, int(arrays["text"][:, 1].max())))
+        return Columns(arrays, most)
+
+    def _line(self, spec: RequestSpec) -> dict[str, object]:
+        options, prompt = spec.options, shown_prompt(spec)
+        size = len(prompt)
+        line: dict[str, object] = {}
+        if options.frequency_penalty or options.presence_penalty:
+            line["counts"] = _bits(1, options.frequency_penalty, options.presence_penalty)
+        if options.repetition_penalty != 1:
+            line["repetition"] = _bits(options.repetition_penalty, 0, 0)
+        if options.no_repeat_ngram_size:
+            line["ngram"] = options.no_repeat_ngram_size
+        if options.sequence_bias:
+            line["sequence_bias"] = [*self._list(options.sequence_bias), 0, _ALWAYS, 0]
+        if options.bad_words_ids:
+            earliest = size if options.bad_words_scope == "output" else 0
+            line["bad_words"] = [*self._list(options.bad_words_ids, banned=True), 0, _ALWAYS, earliest]
+        start, skipped = self._add(prompt) if line else 0, left_padding(spec.request)
+        line["prompt"], line["unpadded"] = [start, size], [start + skipped, size - skipped]
+        if spec.bounds.reads_prompt:
+            line["text"] = [self._add(spec.ids), len(spec.ids)]
+
+        # HF forces a BOS only where the whole sequence so far is one token, and then suppresses the token after it.
+        forces_bos = options.forced_bos_token_id is not None and size == 1
+        if forces_bos:
+            line["forced_first"] = [options.forced_bos_token_id]
+        for name, tokens, since, until in (
+            ("min_new_tokens", options.eos, 0, options.min_new_tokens),
+            ("suppress_tokens", options.suppress_tokens, 0, _ALWAYS),
+            ("begin_suppress_tokens", options.begin_suppress_tokens, int(forces_bos), forces_bos + 1),
+        ):
+            if tokens and until:
+                line[name] = [*self._list(tuple((token,) for token in tokens), banned=True), since, until, 0]
+        return line
+
+    def _list(self, words: tuple, banned: bool = False) -> tuple[int, int]:
+        """The start and the number of groups of `words`: (word, bias) pairs, or plain words that are `banned`."""
+        if (place := self._lists.get(words)) is None:
+            pairs: Sequence[tuple[Word, float]] = [(word, -math.inf) for word in words] if banned else words
+            piece, groups = pack_words(pairs)
+            place = self._lists[words] = self._add(piece), groups
+        return place
+
+    def _add(self, piece: np.ndarray) -> int:
+        self._pieces.append(piece)
+        self._size += len(piece)
+        return self._size - len(piece)

@@ -1,0 +1,1 @@
+"""What a strategy sees of a step, and what it returns."""

@@ -1,0 +1,97 @@
+"""The protocol between the engine and a decoding strategy. docs/strategies.md is its manual."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor
+
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.inputs.request import Prompt, Request
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.results.result import Output
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A model whose cache follows a request's tree, from a prompt of its own if it has one."""
+
+    model: Any = None
+    """A model or its name. None is the engine's own."""
+    prompt: Callable[[Request, list[int]], Prompt] | None = None
+    """From the request and its prompt's tokens to the companion's prompt."""
+
+
+class Strategy:
+    """A decoding algorithm: it owns its width, its finishing and its ranking, and never sees the cache.
+
+    Write a frozen dataclass with `bounds`, and either `step` or `step_batch`.
+    """
+
+    @property
+    def capturable(self) -> bool:
+        """True promises that `step_batch` has fixed shapes, asks the host nothing and has no side effects."""
+        return False
+
+    def __init_subclass__(cls) -> None:
+        if "step" in vars(cls) and "step_batch" not in vars(cls) and cls.step_batch is not Strategy.step_batch:
+            raise TypeError(f"{cls.__name__}.step would never run, since it inherits a step_batch; override that")
+
+    def bounds(self, max_new_tokens: int) -> Bounds:
+        raise NotImplementedError(f"{type(self).__name__} must define bounds(max_new_tokens)")
+
+    def split_seed(self) -> tuple[Self, int | None]:
+        """For a strategy that can pin `rows.seed`: itself without the seed, and the seed.
+
+        Requests whose strategies differ only in their seeds then take their steps together.
+        """
+        return self, None
+
+    def companions(self) -> Mapping[str, Any]:
+        """For `rows.companion` and `rows.extend`: each a model, its name or a `Companion`, with the same tokenizer."""
+        return {}
+
+    def prepare_request(self, request: Request, tokenizer: Any) -> Any:
+        """What `rows.memory` will be for this request. A ValueError fails the request, with that message."""
+        return None
+
+    def select_outputs(self, outputs: list[Output], request: Request) -> list[Output]:
+        """The last word on a request's outputs: which it returns, in what order, and with what scores and extras."""
+        return outputs
+
+    def row_state(self) -> Mapping[str, Tensor]:
+        """The first row's state, which follows forks. Its shapes and dtypes hold for every row."""
+        return {}
+
+    def request_state(self) -> Mapping[str, Tensor | Callable[[int], Tensor]]:
+        """A request's state at its start: tensors, or functions of the vocabulary's size that make them.
+
+        Its shapes and dtypes hold for every step.
+        """
+        return {}
+
+    def step(self, rows: Rows) -> Branches:
+        """One step of one request."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(rows) or step_batch(rows)")
+
+    def step_batch(self, rows: Rows) -> Branches:
+        """One step of all the running requests that have this strategy."""
+        return Branches.stack([self.step(one) for one in rows.unbind()], rows)
+
+
+def identity(strategy: Strategy) -> Hashable | None:
+    """Equal for strategies that are interchangeable; None if that cannot be told.
+
+    Equality alone will not do: a plain subclass of a dataclass inherits one that overlooks its own attributes.
+    """
+    key = strategy, *getattr(strategy, "__dict__", {}).items()
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key
+
+
+def selects(strategy: Strategy) -> bool:
+    return type(strategy).select_outputs is not Strategy.select_outputs

@@ -1,0 +1,1 @@
+"""What a caller gets: results, their texts, and traces."""

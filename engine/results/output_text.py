@@ -1,0 +1,112 @@
+"""An output's text, and why it ended."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.engine.text.detokenizer import Cursor, Detokenizer
+
+FinishReason = Literal["eos", "stop", "length"]
+
+_STRETCH = 16  # tokens
+
+
+@dataclass
+class _Stretch:
+    """Some tokens of a path, decoded once for all the paths that go through them."""
+
+    cursor: Cursor  # at its end
+    text: str
+    after: dict[tuple[int, ...], "_Stretch"] = field(default_factory=dict)
+
+
+class Reader:
+    """Reads the outputs of a request that has a tokenizer.
+
+    Stop strings are looked for where HF's matcher sees them: in the prompt's end and the output together, with special
+    tokens spelt out.
+    """
+
+    def __init__(self, spec: RequestSpec, detokenizer: Detokenizer) -> None:
+        self._detokenizer, self.stops = detokenizer, spec.options.stop_strings
+        self.start = detokenizer.after([] if spec.source or detokenizer.outputs_stand_alone else spec.prompt)
+        self._root = _Stretch(self.start, "")
+        if self.stops:
+            self.spelt_start = detokenizer.spelt.after(spec.prompt)
+            self.prompt_end = detokenizer.spelt.ending(spec.prompt, max(map(len, self.stops)))
+
+    def growing(self, ids: Sequence[int]) -> str:
+        """The whole text of a path that will be asked for again, with more tokens."""
+        stretch, texts, whole = self._root, [], len(ids) - len(ids) % _STRETCH
+        for start in range(0, whole, _STRETCH):
+            if (tokens := tuple(ids[start : start + _STRETCH])) not in stretch.after:
+                stretch.after[tokens] = _Stretch(*stretch.cursor.advance(tokens))
+            stretch = stretch.after[tokens]
+            texts.append(stretch.text)
+        return "".join(texts) + stretch.cursor.rest(ids[whole:])
+
+    def final(self, ids: list[int]) -> tuple[str, bool]:
+        """The text, cut before a stop string, and whether there was one."""
+        if not self.stops or (start := self.first_stop(self.prompt_end, self.spelt_start.rest(ids))) is None:
+            return self.start.rest(ids), False
+        # From the last skipped token on, the text ends as the spelt one does.
+        for place in reversed([place for place, token in enumerate(ids) if self._detokenizer.skips(token)]):
+            if len(self.spelt_start.rest(ids[: place + 1])) <= start:
+                break
+            ids = ids[:place]
+        text, excess = self.start.rest(ids), max(0, len(self.spelt_start.rest(ids)) - start)
+        return text[: max(0, len(text) - excess)], True
+
+    def first_stop(self, before: str, new: str) -> int | None:
+        """Where the first stop string that ends in `new` begins; below 0 if that is in `before`."""
+        whole = before + new
+        starts = [whole.find(stop, max(0, len(before) - len(stop) + 1)) for stop in self.stops]
+        return min((start - len(before) for start in starts if start >= 0), default=None)
+
+
+class Stream:
+    """One output's text, in pieces that no later token can change or cut off."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._cursor = reader, reader.start
+        self.sent = 0  # characters
+        self._held, self._stopped = "", False
+        if reader.stops:
+            self._spelt, self._recent = reader.spelt_start, reader.prompt_end
+
+    def piece(self, ids: Sequence[int]) -> str:
+        """After the further tokens `ids`."""
+        if self._stopped:
+            return ""
+        self._cursor, new = self._cursor.advance(ids)
+        text = self._held + new
+        free = max(0, len(text) - self._doubtful(ids)) if self._reader.stops else len(text)
+        self._held, self.sent = text[free:], self.sent + free
+        return text[:free]
+
+    def _doubtful(self, ids: Sequence[int]) -> int:
+        """How many of the last characters a stop string may take. With skipped tokens among them, it takes fewer."""
+        stops, (self._spelt, new) = self._reader.stops, self._spelt.advance(ids)
+        found = self._reader.first_stop(self._recent, new)
+        self._recent = recent = (self._recent + new)[-max(map(len, stops)) :]
+        begun = (size for size in range(len(recent), 0, -1) if any(stop.startswith(recent[-size:]) for stop in stops))
+        self._stopped = found is not None
+        return max(next(begun, 0), 0 if found is None else len(new) - found)
+
+
+def reader_of(spec: RequestSpec) -> Reader | None:
+    """None without a tokenizer."""
+    if spec.detokenizer is not None and Reader not in spec.memory:
+        spec.memory[Reader] = Reader(spec, spec.detokenizer)
+    return spec.memory.get(Reader)
+
+
+def finished(spec: RequestSpec, ids: list[int]) -> tuple[str | None, FinishReason]:
+    """An output's text and its finish reason."""
+    options, reader = spec.options, reader_of(spec)
+    text, stopped = reader.final(ids) if reader else (None, False)
+    if ids and ids[-1] in options.eos:
+        return text, "eos"
+    stopped = stopped or len(ids) < options.max_new_tokens or ids[-1] in options.stop_token_ids
+    return text, "stop" if stopped else "length"

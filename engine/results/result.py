@@ -1,0 +1,113 @@
+"""What a call returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from decodelab.engine.results.trace import Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenDetails:
+    """One generated token in the distribution that it came from: raw or processed, as `logprobs_of` says."""
+
+    logprob: float
+    rank: int
+    """1 for the likeliest; equal tokens share a rank."""
+    entropy: float
+    """In nats."""
+    top: list[tuple[int, float]]
+    """The likeliest tokens and their log-probabilities, best first, without banned ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    id: str
+    """`{index}_{request id}`."""
+    index: int
+    """Which sample it is; for a search, its rank from 0."""
+    token_ids: list[int]
+    """The generated tokens, with the EOS if one came."""
+    text: str | None
+    """What it adds to the prompt's text, up to a stop string. None if the engine has no tokenizer."""
+    score: float
+    """What the strategy ranks by."""
+    logprob: float
+    """The model's own, before any processor: the sum of `token_logprobs`."""
+    token_logprobs: list[float]
+    finish_reason: Literal["eos", "stop", "length"]
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What the strategy attached: numbers, or lists of numbers."""
+    details: list[TokenDetails] | None = None
+    """For each token, with the option `logprobs`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestStats:
+    n: int
+    """Outputs."""
+    longest: int
+    """The longest output's tokens."""
+    prompt_tokens: int
+    cached_tokens: int = field(compare=False)
+    """Prompt tokens that were in the cache already."""
+    time_to_first_token: float | None = field(compare=False)
+    """Seconds from the start of the call to the end of the request's first step; None if it never ran."""
+    steps: int = 0
+    """Passes of the model that it took part in, the prefill aside."""
+    rows: int = 0
+    """Its rows in all of those."""
+    truncated_tokens: int = 0
+    """What `truncate_prompt` dropped; `prompt_tokens` counts what was left."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    id: str
+    prompt_ids: list[int]
+    outputs: list[Output] = field(default_factory=list)
+    """In the order of their indices; empty if there is an error."""
+    error: str | None = None
+    stats: RequestStats
+    trace: Trace | None = None
+    scores: tuple[Tensor, ...] | None = field(default=None, compare=False, repr=False)
+    """With `output_scores`: each step's processed scores [rows, vocab], with the rows in HF's order."""
+    logits: tuple[Tensor, ...] | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """What is new in one output since its last event."""
+
+    request_id: str
+    index: int
+    text: str | None
+    token_ids: list[int]
+    finish_reason: Literal["eos", "stop", "length"] | None = None
+    """Set when this output has ended."""
+    finished: bool = False
+    """True once for each request, on its last event, which also has its `result`."""
+    error: str | None = None
+    """Why this output was pruned or, on the last event, why the request failed."""
+    result: Result | None = None
+
+
+@dataclass(kw_only=True)
+class Stats:
+    """What the engine's latest call cost."""
+
+    steps: int = 0
+    prefill_tokens: int = 0
+    """Prompt tokens computed before the first step. A prompt's last token is that step's row."""
+    rows: int = 0
+    """Rows sent through the model in steps, without padding."""
+    cache_tokens: int = 0
+    """The size of the pool; with several windows, of the widest one's."""
+    peak_cache_tokens: int = 0
+    """The most of it that requests held at once."""
+    graphs: int = 0
+    """The CUDA graphs that the engine holds."""
+    preemptions: int = 0
+    peak_by_window: dict[int | str | None, int] = field(default_factory=dict)
+    """`peak_cache_tokens` for each of the model's pools."""

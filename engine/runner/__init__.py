@@ -1,0 +1,1 @@
+"""A model with its cache: the prefill and decoding passes."""

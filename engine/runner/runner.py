@@ -1,0 +1,178 @@
+"""Scoring rows: a model with its cache, told by small arrays where each request's keys are."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decodelab.engine.base.staging import Arrays, Tensors, stacked
+from decodelab.engine.kv.block_hash import Prefix
+from decodelab.engine.kv.block_table import Claim
+from decodelab.engine.kv.pool import Cache
+from decodelab.engine.models.attention import View
+from decodelab.engine.models.model import Model, PagedModel
+from decodelab.kernels.layout import Layout
+
+
+class Batch(NamedTuple):
+    """The rows of one forward pass, each request's together."""
+
+    tokens: Tensor  # [rows, span]: each one's path
+    slots: Tensor  # [rows, the runner's tail pools, span]
+    length: Tensor  # [rows]
+    live: Tensor  # [rows]; the others write to scratch, and their logits are arbitrary
+    request: Tensor  # [rows]: a line of the plan
+    tiles: Tensor  # as in `Layout`
+    tile_size: int
+    hidden: Tensor | None = None  # [rows, layers + 1, hidden]: where to leave the hidden states
+    logits: Tensor | None = None  # [rows, vocab]: where the logits may be left
+    guesses: bool = False  # as in `Layout`
+
+
+class Runner:
+    """One model of an engine, with all that it keeps between calls."""
+
+    model: Model
+
+    def __init__(self, model: Model, block_size: int) -> None:
+        self.model, self.cache = model, Cache(model.shapes, block_size, model.dtype, model.device)
+
+    def begin(self, keyed: bool = False) -> None:
+        """A call begins, and the weights may have changed since the last. It is `keyed` if it will hash blocks."""
+        self.cache.tidy()
+
+    def check_again(self) -> None:
+        """The weights may have changed in a pause of the call, with blocks stored under the old ones' keys."""
+
+    def prefix(self, source: np.ndarray, tokens: np.ndarray, keyed: bool) -> Prefix:
+        return Prefix(source, tokens, self.cache.block_size, None)
+
+    def tile_size(self, rows: int) -> int:
+        return rows
+
+    def plan(self, claims: Sequence[Claim], width: int) -> Arrays:
+        """A line for each claim. No prompt has more than `width` blocks."""
+        raise NotImplementedError
+
+    def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:
+        """The logits [n, vocab] of the rows `keep` [n], or of all."""
+        raise NotImplementedError
+
+
+class PagedRunner(Runner):
+    model: PagedModel
+
+    def __init__(self, model: Any, block_size: int) -> None:
+        super().__init__(PagedModel(model), block_size)
+        self._state, self._checked = (b"", b""), False
+        self._started: list[Tensor] | None = None
+        self._prefixes = weakref.WeakValueDictionary[tuple[bytes, ...], Prefix]()  # those that the tree still has
+
+    def begin(self, keyed: bool = False) -> None:
+        super().begin()
+        self._checked, self._started = False, self.model.fingerprint.start() if keyed and self.model.stock else None
+        if self.model.packed_weights is not None:
+            self.fingerprint()
+
+    def check_again(self) -> None:
+        if self._checked:
+            self._checked = False
+            self.fingerprint()
+
+    def fingerprint(self) -> bytes:
+        """Read once in a call, when first needed. What was derived from other weights is then dropped."""
+        if not self._checked:
+            if (found := self.model.fingerprint(self._started)) != self._state:
+                self.cache.forget()
+                if self.model.packed_weights:
+                    self.model.packed_weights.clear()
+            self._state, self._checked, self._started = found, True, None
+        return self._state[0]
+
+    def prefix(self, source: np.ndarray, tokens: np.ndarray, keyed: bool) -> Prefix:
+        if not (keyed and self.model.stock and (len(source) or len(tokens) >= self.cache.block_size)):
+            return super().prefix(source, tokens, keyed)
+        whole = self.fingerprint(), source.tobytes(), tokens.tobytes()
+        if (prefix := self._prefixes.get(whole)) is None:
+            prefix = self._prefixes[whole] = Prefix(source, tokens, self.cache.block_size, self.fingerprint())
+        return prefix
+
+    def tile_size(self, rows: int) -> int:
+        return self.model.tile_size(rows, prefill=False)
+
+    def plan(self, claims: Sequence[Claim], width: int) -> Arrays:
+        plan = {}
+        for index in range(len(self.cache.pools)):
+            plan[f"blocks {index}"] = stacked([claim.leases[index].prompt for claim in claims], width)
+        plan["shared"] = np.array([len(claim.prefix.tokens) for claim in claims])
+        if self.model.has_encoder:
+            plan["source"] = np.array([len(claim.prefix.source) for claim in claims])
+        return plan
+
+    def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:
+        live = batch.live
+        length, shared = batch.length * live, plan["shared"][batch.request] * live
+        tails, own = batch.slots * live[:, None, None], length + live
+        common = {"shared": shared, "tail_length": own, "guesses": batch.guesses}
+        tables = [{"slot": path.gather(1, length[:, None])[:, 0], "tails": path, **common} for path in tails.unbind(1)]
+        views = self.views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
+        return self.model(
+            batch.tokens.gather(1, length[:, None])[:, 0], shared + length, views, keep, batch.hidden, batch.logits
+        )
+
+    def views(
+        self, plan: Tensors, tables: list[dict[str, Any]], request: Tensor, tiles: Tensor, size: int, prefill: bool
+    ) -> list[View]:
+        """`tables` has each tail pool's own fields of `Layout`."""
+        if self.model.has_encoder:
+            tables = [*tables, {"slot": tables[0]["slot"], "shared": plan["source"][request]}]
+        common: dict[str, Any] = {"tiles": tiles, "tile_size": size, "block_size": self.cache.block_size}
+        return [
+            View(
+                pool.entries,
+                pool.index_keys,
+                Layout(**own, **common, blocks=plan[f"blocks {index}"], window=pool.window, prefill=prefill),
+            )
+            for index, (pool, own) in enumerate(zip(self.cache.pools, tables, strict=True))
+        ]
+
+
+class ReferenceRunner(Runner):
+    """No cache, no packing and no attention of ours: any model runs, and little can go wrong."""
+
+    def __init__(self, model: Any, block_size: int) -> None:
+        super().__init__(Model(model, paged=False), block_size)
+
+    def plan(self, claims: Sequence[Claim], width: int) -> Arrays:
+        sequences = [np.concatenate([claim.prefix.source, claim.prefix.tokens]) for claim in claims]
+        return {
+            "sequences": stacked(sequences, max(map(len, sequences))),
+            "lengths": np.array([(len(claim.prefix.source), len(claim.prefix.tokens)) for claim in claims]),
+        }
+
+    def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:
+        rows = range(len(batch.live)) if keep is None else keep.tolist()
+        logits = torch.zeros((len(rows), self.model.vocab), device=self.model.device)
+        for line, row in zip(logits, rows, strict=True):
+            if batch.live[row]:
+                lengths = plan["lengths"][batch.request[row]].tolist()
+                source, prompt = plan["sequences"][batch.request[row], : sum(lengths)].split(lengths)
+                tokens = torch.cat([prompt, batch.tokens[row, : batch.length[row] + 1]])
+                line.copy_(self.model.alone(source, tokens, None if batch.hidden is None else batch.hidden[row, None]))
+        return logits
+
+
+RUNNERS = {"paged": PagedRunner, "reference": ReferenceRunner}
+
+
+def tiles_for(counts: np.ndarray, size: int) -> np.ndarray:
+    """`Layout.tiles` for requests that have `counts` consecutive tokens each."""
+    pieces = -(-counts // size)
+    request = np.repeat(np.arange(len(counts)), pieces)
+    offset = (np.arange(len(request)) - (pieces.cumsum() - pieces)[request]) * size
+    return np.stack(
+        [(counts.cumsum() - counts)[request] + offset, np.minimum(size, counts[request] - offset), request], 1
+    )

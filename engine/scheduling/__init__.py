@@ -1,0 +1,1 @@
+"""Which requests run: admission, preemption and the sizes of the pools."""

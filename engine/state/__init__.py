@@ -1,0 +1,1 @@
+"""The rows of running requests, and their logits, on the device."""

@@ -1,0 +1,249 @@
+"""From a strategy's branches to the next rows: on the device, in fixed shapes, and without moving a key."""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from decodelab.engine.base.constants import KEEP
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.state.row_table import Fate, Lineage, RowTable, take
+from decodelab.kernels.layout import SCRATCH
+from decodelab.kernels.slots import Space, allocate, in_window
+
+
+class Fault(Enum):
+    """Why a step failed a request, most telling first. A faulty branch is dropped, so it harms nothing else."""
+
+    LOGITS = "the model's logits hold NaN or infinity"
+    SCORE = "{strategy} gave a branch or a token the score NaN"
+    TOKEN = "{strategy} chose a token outside the vocabulary"
+    PARENT = "{strategy} named a parent that does not exist, or gave a token to a row that is still parked"
+    CHAIN = "{strategy} hung a branch on another: both must be live, the later must add a token, within Bounds.chain"
+    LENGTH = "{strategy} went on past max_new_tokens; finish the branches that rows.ends marks"
+    ROWS = "{strategy} kept more live or parked rows than its Bounds allow"
+    NODES = "{strategy} kept more tokens than Bounds.nodes allows"
+    BLIND = "{strategy} asked a companion about a row of which it has missed more than the last token"
+
+
+class Record(NamedTuple):
+    """What the host learns of a step."""
+
+    # [requests, ...]: live rows, branches finished so far, the tail slots in use in each pool and, if a pool slides,
+    # the shortest row's length
+    counts: Tensor
+    faults: Tensor  # [requests, len(Fault)]
+    links: Tensor  # [requests, branches, 3]: the parent's node, the token, the fate
+    values: Tensor  # [requests, branches, 2]: the score, the token's log-probability
+    # Tokens of the step before that hung on another branch have a log-probability only now.
+    late_nodes: Tensor | None  # [requests, width]; -1 for none
+    late_logprobs: Tensor | None
+    extras: Mapping[str, Tensor]  # each [requests, branches, ...]
+    notes: Mapping[str, Tensor]  # each [requests, branches]
+    details: Mapping[str, Tensor]  # each [requests, branches, ...]; see details.py
+    late_details: Mapping[str, Tensor]  # each [requests, width, ...]
+    rows: Mapping[str, Tensor]  # each [requests, rows, vocab]; these stay on the device
+
+
+class Seats(NamedTuple):
+    """Where a step's requests stand in the engine's tables."""
+
+    table: RowTable  # [capacity]
+    finished: Tensor  # [capacity]: each request's count of finished branches, at its first row
+    rows: Tensor  # [requests, width]
+    first_node: Tensor  # [requests]: the node that the first branch becomes
+
+
+class Forks(NamedTuple):
+    row_state: Mapping[str, Tensor]  # each [requests, width, ...]
+    branches: Branches  # as the record has them, padded
+    record: Record
+
+
+def fork(rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space], seats: Seats) -> Forks:
+    """Write the next rows to their `seats`. `spaces` has every pool of the table."""
+    branches, kernels, ahead = _at_least(branches, rows.width), rows._rules.backend.forks, rows._ahead
+    offers: list[Tensor | None] = [None] * len(spaces)
+    for companion in ahead.companions.values():
+        offers[companion.pools] = companion.offers(branches.parent, branches.token).unbind(2)
+    if kernels and branches.parent.shape[1] <= kernels.MOST_BRANCHES:
+        order, record = _fused(kernels, rows, branches, spaces, offers, seats)
+    else:
+        order, record = _in_torch(rows, branches, spaces, offers, seats)
+
+    for fault, flags in (Fault.NODES, ahead.overflow), (Fault.BLIND, ahead.blind):
+        if flags:
+            record.faults[:, list(Fault).index(fault)].logical_or_(torch.stack(flags).any(0))
+    for requests, met in rows._unsound:
+        record.faults[requests, list(Fault).index(Fault.SCORE)].logical_or_(met)
+    if bounds.chain > 1:
+        table = rows._table
+        record = record._replace(
+            late_nodes=table.node.where(table.source >= 0, -1),
+            late_logprobs=rows.logprob(table.source, table.tokens.gather(2, table.length[..., None])[..., 0]),
+        )
+    kept = {name: values for name, values in rows.row_state.items() if name not in branches.row_state}
+    state = Lineage(branches.parent, rows.width, bounds.chain).inherit_all(kept) if kept else {}
+    state |= branches.row_state
+    return Forks({name: take(values, order) for name, values in state.items()}, branches, record)
+
+
+def _fused(
+    kernels: ModuleType,
+    rows: Rows,
+    branches: Branches,
+    spaces: Sequence[Space],
+    offers: Sequence[Tensor | None],
+    seats: Seats,
+) -> tuple[Tensor, Record]:
+    logits = rows._logits
+    *fields, order = kernels.fork(
+        (branches.parent, branches.token, branches.score, branches.finished, branches.parked),
+        rows._table,
+        seats.table,
+        (logits.packed, logits.index, logits.normaliser),
+        (seats.rows, seats.first_node, rows.max_new_tokens, seats.finished),
+        list(zip(spaces, offers, strict=True)),
+        rows._bounds.shrinks,
+        rows._bounds._guesses,
+        rows._bounds.chain,
+    )
+    return order, _record(branches, *fields)
+
+
+def _in_torch(
+    rows: Rows, branches: Branches, spaces: Sequence[Space], offers: Sequence[Tensor | None], seats: Seats
+) -> tuple[Tensor, Record]:
+    """Returns which branch [requests, width] each row is, and the record.
+
+    `offers` has `Follower.offers` [requests, branches] for each pool of a companion.
+    """
+    table, logits, width, bounds = rows._table, rows._logits, rows.width, rows._bounds
+    parent, token, chain = branches.parent, branches.token, bounds.chain
+    column = torch.arange(parent.shape[1], device=parent.device)
+
+    grows, lineage = token != KEEP, Lineage(parent, width, chain)
+    length = lineage.inherit(table.length) + lineage.along(grows).sum(2)
+    fate, flaws = _judge(rows, branches, length, lineage)
+    live, held = fate == Fate.LIVE, fate <= Fate.PARKED
+    grows &= fate != Fate.DROPPED
+
+    # Paths are zero past their end, so adding an entry appends it, and adding zero changes nothing.
+    end = length.clamp(max=table.tokens.shape[-1] - 1)[..., None]
+    places = lineage.along(end[..., 0])
+    tokens = lineage.inherit(table.tokens).scatter_add_(2, places, lineage.along(token * grows))
+
+    # The model's own pools give each live branch a slot. A companion's have one only for what it has scored.
+    inherited = lineage.inherit(table.slots) * held[..., None, None]
+    entries, in_use, overflow = parent.new_zeros(inherited.shape[:3]), [], live.new_zeros(len(live))
+    for pool, (space, offer) in enumerate(zip(spaces, offers, strict=True)):
+        paths = in_window(space, inherited[:, :, pool], length)
+        if offer is None:
+            found = allocate(space, paths, live & (paths.gather(2, end)[..., 0] == SCRATCH))
+            entries[..., pool] = found.slot
+        else:
+            entries[..., pool] = offer.where(live & ~lineage.along(offer < 0).any(2), SCRATCH)
+            found = allocate(space, paths, entries[..., pool] != SCRATCH)
+        in_use.append(found.in_use)
+        overflow |= found.overflow
+
+    added = (lineage.along(entries) * held[..., None, None]).transpose(2, 3)
+    slots = inherited.scatter_add_(3, places[:, :, None].expand_as(added), added)
+    sliding = [pool for pool, space in enumerate(spaces) if space.window]
+    for pool in sliding:
+        slots[:, :, pool] = in_window(spaces[pool], slots[:, :, pool], length)
+    shortest = [length.where(held, 2**31).amin(1)] if sliding else []
+
+    node = seats.first_node[:, None] + column
+    parent_node = take(torch.cat([table.node, node], 1), parent.clamp(0, width + len(column) - 1))
+    source = torch.full_like(parent, -1)
+    if chain > 1:
+        above = take(live.cumsum(1) * live - 1, (parent - width).clamp(0, len(column) - 1))
+        source = above.where(live & (parent >= width), -1)
+
+    order = fate.argsort(dim=1, stable=True)[:, :width]
+    score = branches.score.where(held, -math.inf)
+    grown = RowTable(tokens, slots, end[..., 0], fate, score, node, column.expand_as(node), source)
+    seats.table.write(seats.rows, RowTable(*(take(values, order) for values in grown)))
+
+    fates = torch.arange(Fate.DROPPED, device=fate.device)
+    live_rows, parked_rows, just_finished = (fate[..., None] == fates).sum(1).unbind(1)
+    finished = seats.finished[seats.rows[:, 0]] = rows.finished + just_finished
+    too_many = (live_rows + finished if bounds.shrinks else live_rows) > bounds.rows
+    unsound = _unsound(rows, branches)
+    too_many |= parked_rows > bounds.parked
+    return order, _record(
+        branches,
+        torch.stack([live_rows, finished, *in_use, *shortest], 1),
+        torch.stack([unsound, *flaws.unbind(1), too_many, overflow, torch.zeros_like(unsound)], 1),
+        torch.stack([parent_node, token, fate], 2),
+        torch.stack([branches.score, logits.logprob(parent, token)], 2),
+    )
+
+
+def _unsound(rows: Rows, branches: Branches) -> Tensor:
+    """[requests]: whether a row that counts has no distribution. A guess counts only once a branch builds on it."""
+    scored = rows._bounds.rows
+    broken = rows.live[:, :scored] & ~rows._logits.normaliser.isfinite()
+    if not rows._bounds._guesses:
+        return broken.any(1)
+    place = branches.parent.clamp(0, scored - 1)
+    built_on = take(broken, place) & (place == branches.parent) & ~branches.score.isneginf()
+    return (broken & rows._settled[:, :scored]).any(1) | built_on.any(1)
+
+
+def _record(branches: Branches, counts: Tensor, faults: Tensor, links: Tensor, values: Tensor) -> Record:
+    return Record(counts, faults, links, values, None, None, branches.extras, branches.notes, {}, {}, {})
+
+
+def _judge(rows: Rows, branches: Branches, length: Tensor, lineage: Lineage) -> tuple[Tensor, Tensor]:
+    """Each branch's fate, and [requests, 5]: whether any has each of the faults from SCORE to LENGTH."""
+    parent, token, width, chain = branches.parent, branches.token, rows.width, rows._bounds.chain
+    wanted = ~branches.score.isneginf()
+    fate = torch.where(branches.finished, Fate.FINISHED, Fate.LIVE if branches.parked is None else branches.parked * 1)
+
+    parents = rows._table.fate
+    if chain > 1:
+        parents = torch.cat([parents, fate.where(wanted, Fate.DROPPED)], 1)
+    place = parent.clamp(0, parents.shape[1] - 1)
+    parent_fate = take(parents, place)
+    orphan = (place != parent) | (parent_fate > (token == KEEP))  # a live parent will do, and for KEEP a parked one
+    tangled = torch.zeros_like(wanted)
+    if chain > 1:
+        hops = lineage.along(torch.ones_like(parent)).sum(2)
+        above = (place - width).clamp(min=0)
+        sound = (above < torch.arange(parent.shape[1], device=parent.device)) & (take(hops, above) < chain)
+        tangled = (parent >= width) & ~(sound & (token != KEEP) & (fate == Fate.LIVE))
+
+    stray = token != token.clamp(KEEP, rows.vocab - 1)
+    too_long = length > rows.max_new_tokens[:, None]
+    flaws = torch.stack([branches.score.isnan(), stray, orphan, tangled, too_long], 2) & wanted[..., None]
+    return fate.where(wanted & ~flaws.any(2), Fate.DROPPED), flaws.any(1)
+
+
+def _at_least(branches: Branches, count: int) -> Branches:
+    """Pad with dropped branches, so that there is one for every row."""
+    missing = count - branches.parent.shape[1]
+    if missing <= 0:
+        return branches
+
+    def padded(values: Tensor, fill: float = 0) -> Tensor:
+        return pad(values, (0, 0) * (values.ndim - 2) + (0, missing), value=fill)
+
+    return Branches(
+        padded(branches.parent),
+        padded(branches.token),
+        padded(branches.score, -math.inf),
+        padded(branches.finished),
+        parked=None if branches.parked is None else padded(branches.parked),
+        row_state={name: padded(values) for name, values in branches.row_state.items()},
+        extras={name: padded(values) for name, values in branches.extras.items()},
+        notes={name: padded(values) for name, values in branches.notes.items()},
+    )

@@ -1,0 +1,1 @@
+"""Timing the engine against its peers."""

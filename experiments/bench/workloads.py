@@ -1,0 +1,183 @@
+"""The benchmark's models and requests, and the least time in which a device could do them."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from decodelab import BeamHF, Greedy, Sampling
+from decodelab.experiments.hf.reference import Peer
+
+VOCAB = 128_256
+SIZES = {
+    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False},
+}
+
+
+class Item(NamedTuple):
+    """One request. Unless it is a line of text, no EOS can end it, so both sides make the same number of tokens."""
+
+    strategy: Peer
+    prompt_length: int
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    description: str
+    items: Sequence[Item]
+    sizes: tuple[str, ...] = ()  # the random models that it runs on; none: the configured model, on text
+    options: Mapping[str, Any] = field(default_factory=dict)
+    hf_batch: int | None = None  # HF's best batch size, if it should not get all the requests of a kind at once
+    hf_compiles: bool = False  # also try HF's static cache, with which it compiles all but beam search
+    hf_repeats: int | None = None  # fewer timings of a very slow peer
+    model: str | None = None  # in place of the configured one
+    template: str | None = None  # each request is then a line of the text in this, and runs to its EOS
+
+
+@dataclass(frozen=True)
+class Task:
+    """A workload on one model's token ids."""
+
+    workload: Workload
+    model: Any
+    prompts: Sequence[list[int]]
+    tokenizer: Any = None
+    references: Sequence[Sequence[str]] = ()  # for each prompt, if its output is to be scored
+
+    def least(self, new_tokens: int) -> int:
+        """The `min_new_tokens` that hold a model with an EOS to its length. A line of text runs to its EOS."""
+        return 0 if self.workload.template else new_tokens
+
+
+def uniform(name: str, strategy: Peer, prompts: int, length: int, new: int, **more: Any) -> Workload:
+    return Workload(f"{name}, {prompts} x {length}, {new} new", [Item(strategy, length, new)] * prompts, **more)
+
+
+def bad_words() -> list[list[int]]:
+    """128 words of 1 to 4 tokens."""
+    rng = random.Random(5)
+    return [rng.choices(range(VOCAB), k=rng.randint(1, 4)) for _ in range(128)]
+
+
+def ragged(seed: int) -> list[Item]:
+    """Work as it really comes: the requests take turns at four strategies, each with lengths of its own."""
+    rng = random.Random(seed)
+
+    def log_uniform(low: int, high: int) -> int:
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    turns: list[Peer] = [BeamHF(4), BeamHF(4), Sampling(top_p=0.9), Greedy()]
+    return [Item(strategy, log_uniform(16, 1024), log_uniform(16, 256)) for strategy in turns * 64]
+
+
+_MIXED = Workload("128 beam 4, 64 sampling and 64 greedy, ragged", ragged(7), ("1B",), hf_batch=64, hf_repeats=1)
+_SEARCHES = [item for item in _MIXED.items if not isinstance(item.strategy, Sampling)]
+
+WORKLOADS = {
+    "G1": uniform("beam 4", BeamHF(4), 1, 512, 64, sizes=("1B", "8B")),
+    "G2": uniform("beam 4", BeamHF(4), 32, 512, 128, sizes=("1B", "8B")),
+    "G3": uniform("beam 32", BeamHF(32), 4, 2048, 64, sizes=("1B", "8B")),
+    "G4": uniform("16 samples, top-p 0.9", Sampling(16, top_p=0.9), 16, 512, 128, sizes=("1B", "8B"), hf_compiles=True),
+    "G5": uniform(
+        "beam 4, 128 bad words, no repeated 3-gram",
+        BeamHF(4),
+        32,
+        512,
+        64,
+        sizes=("1B",),
+        options={"bad_words_ids": bad_words(), "no_repeat_ngram_size": 3},
+    ),
+    "G6": uniform("greedy", Greedy(), 1, 512, 64, sizes=("1B", "8B"), hf_compiles=True),
+    "G7": _MIXED,
+    "G7-search": replace(_MIXED, description="G7 without its sampling", items=_SEARCHES),
+    "C1": uniform("beam 4", BeamHF(4), 8, 128, 32),
+    "C2": uniform("beam 8", BeamHF(8), 2, 512, 32),
+    "C3": uniform("greedy", Greedy(), 1, 128, 32),
+    "C4": Workload(
+        "beam 4, 64 lines, at most 96 new",
+        [Item(BeamHF(4), 0, 96)] * 64,
+        hf_batch=16,
+        model="google-t5/t5-small",
+        template="translate English to German: {}",
+    ),
+}
+
+
+def random_model(size: str, device: torch.device) -> Any:
+    """Llama's shapes in bfloat16, with random weights and no EOS."""
+    shape = {"vocab_size": VOCAB, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+    config = LlamaConfig(**shape, **SIZES[size], bos_token_id=None, eos_token_id=None)
+    torch.cuda.empty_cache()  # or the weights would pin the large blocks that an earlier workload left
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def random_stream(model: Any) -> list[int]:
+    return random.Random(0).choices(range(model.config.vocab_size), k=100_000)
+
+
+def prompts_for(workload: Workload, stream: Sequence[int]) -> list[list[int]]:
+    """Consecutive pieces of `stream`, which starts again when it runs out."""
+    tokens = itertools.cycle(stream)
+    return [list(itertools.islice(tokens, item.prompt_length)) for item in workload.items]
+
+
+def hf_cache_tokens(workload: Workload) -> int | None:
+    """What HF's cache holds at the end of a batch of equal requests: all but the last token of every row."""
+    if len(set(workload.items)) > 1 or workload.template:
+        return None
+    strategy, length, new = workload.items[0]
+    return len(workload.items) * strategy.bounds(new).rows * (length + new - 1)
+
+
+class _Sizes(NamedTuple):
+    """Numbers of values."""
+
+    body: int  # the weights but for the embeddings and the head
+    head: int
+    attention: int  # times a prompt's length squared, the FLOPs of its causal attention
+    cache_entry: int
+
+
+def _sizes(model: Any) -> _Sizes:
+    config, head = model.config, model.get_output_embeddings().weight
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)} | {id(head)}
+    body = sum(parameter.numel() for parameter in model.parameters() if id(parameter) not in tables)
+    heads = config.num_attention_heads
+    per_head = 2 * config.num_hidden_layers * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    return _Sizes(body, head.numel(), per_head * heads, per_head * getattr(config, "num_key_value_heads", heads))
+
+
+def _steps(workload: Workload, sizes: _Sizes) -> Iterator[tuple[int, int]]:
+    """For each step after the prefill, the values that it must read and its rows.
+
+    A search's beams are taken to share all their generated tokens, and samples none, so no exact method reads less.
+    """
+    for step in range(1, max(item.new_tokens for item in workload.items)):
+        running = [item for item in workload.items if item.new_tokens > step]
+        entries = sum(item.prompt_length + step * getattr(item.strategy, "n", 1) for item in running)
+        rows = sum(item.strategy.bounds(item.new_tokens).rows for item in running)
+        yield sizes.body + sizes.head + sizes.cache_entry * entries, rows
+
+
+def floor_seconds(workload: Workload, model: Any, bandwidth: float, flops: float) -> float:
+    """Prefill at the matmul rate; then each step does its reads, or its matmuls if they are slower."""
+    sizes, lengths = _sizes(model), [item.prompt_length for item in workload.items]
+    return sum(2 * sizes.body * length + sizes.attention * length**2 for length in lengths) / flops + sum(
+        max(values * model.dtype.itemsize / bandwidth, 2 * (sizes.body + sizes.head) * rows / flops)
+        for values, rows in _steps(workload, sizes)
+    )
+
+
+def bytes_read(workload: Workload, model: Any) -> int:
+    """The least in a whole call: the weights once for the prefill, and then what each step must read."""
+    sizes = _sizes(model)
+    return (sizes.body + sizes.head + sum(values for values, _ in _steps(workload, sizes))) * model.dtype.itemsize

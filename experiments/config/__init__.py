@@ -1,0 +1,1 @@
+"""Hydra's config, checked and turned into settings."""

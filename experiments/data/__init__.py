@@ -1,0 +1,1 @@
+"""Reading prompts and references from files and data sets."""

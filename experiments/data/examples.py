@@ -1,0 +1,276 @@
+"""The user's data as examples: a prompt, its references and its own options. docs/data.md gives the rules."""
+
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from decodelab.engine.base import checks
+from decodelab.engine.inputs.options import checked_options, merged
+from decodelab.engine.text import chat
+from decodelab.experiments.config.settings import DataSettings
+from decodelab.experiments.data import readers
+from decodelab.experiments.data.fields import (
+    CANDIDATES,
+    COLUMN_OPTIONS,
+    TOOLS,
+    NoSuchField,
+    Template,
+    obvious_field,
+    plain,
+    steps,
+    value_of,
+)
+from decodelab.experiments.data.line_aligned import text_records
+
+MAX_PROMPTS = 1_000_000
+
+Messages = list[dict[str, Any]]
+Text = str | Messages
+"""The user's text, or chat messages."""
+
+_REFERENCES = ("references", "reference")
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    id: str
+    prompt: Text
+    """As the user wrote it."""
+    text: Text
+    """After the template, and behind the few-shot messages."""
+    references: list[str]
+    record: dict[str, Any]
+    options: dict[str, Any]
+    error: str | None
+    """What is wrong with its options."""
+
+    def model_input(self, chat: bool) -> Text:
+        """With `chat`, plain text becomes a user's message."""
+        return _as_messages(self.text) if chat and self.text else self.text
+
+
+def read_prompts(data: DataSettings) -> list[Text]:
+    return [example.text for example in read_examples(data)]
+
+
+def read_examples(data: DataSettings) -> list[Example]:
+    reader = _Reader(data)
+    source, records = reader.open()
+    found = list(itertools.islice(records, min(data.limit or MAX_PROMPTS + 1, MAX_PROMPTS + 1)))
+    if not found:
+        raise ValueError(f"{source} holds no prompts")
+    if len(found) > MAX_PROMPTS:
+        raise ValueError(f"{source} holds more than {MAX_PROMPTS:,} prompts; split it, or set data.limit")
+    examples = []
+    for index, (place, record) in enumerate(found):
+        try:
+            examples.append(reader.example(str(index), place, record))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{source}, {place}: {error}") from error
+    for _, record in records if reader.unmet else ():  # past the limit
+        if not reader.meet(record):
+            break
+    for key, field in reader.unmet.values():
+        raise ValueError(f"{key}: no field is named {field!r} in {source}, which has {list(examples[0].record)}")
+    return examples
+
+
+class _Reader:
+    def __init__(self, data: DataSettings) -> None:
+        self._data = data
+        self._field = None if data.field is None else str(data.field)
+        self._template = None if data.template is None else Template(data.template)
+        self._shots = [] if data.messages is None else _read_messages(data.messages)
+        self._references = _listed(data.references)
+        columns = data.options if isinstance(data.options, Mapping) else {name: name for name in _listed(data.options)}
+        checks.known("option in data.options", columns, COLUMN_OPTIONS)
+        self._columns = {option: str(column) for option, column in columns.items()}
+        self._first: tuple[str | None] | None = None  # the first record's prompt field
+        self.unmet: dict[str, tuple[str, str]] = {}
+        """Named fields that any record may lack, but that none has had so far."""
+
+    def open(self) -> tuple[str, readers.Records]:
+        """The source's name, and its records."""
+        data = self._data
+        self.unmet = {field: ("data.references", field) for field in self._references}
+        self.unmet |= {field: ("data.options", field) for field in self._columns.values()}
+        if data.dataset is not None:
+            return str(data.dataset), readers.dataset_records(str(data.dataset), data.subset, data.split)
+        path = readers.existing("data.path", files(__package__) / "prompts.txt" if data.path is None else data.path)
+        readers.check_size(path, kind := readers.format_of(path, data.format), data.limit is not None)
+        if kind != "text":
+            return str(path), readers.read_records(path, kind, self._header_names())
+        if self._field is not None:
+            raise ValueError(
+                f"data.field is for records, and {path} is read as text, with a prompt a line; "
+                "if it has records, set data.format"
+            )
+        parallel = [readers.existing("data.references", name) for name in self._references]
+        for name in self._references:
+            self.unmet.pop(name, None)
+        self._references = []
+        return str(path), text_records(path, parallel, data.format is not None, MAX_PROMPTS)
+
+    def example(self, id: str, place: str, given: Any) -> Example:
+        record = _as_record(given)
+        field = self._field or obvious_field(record)
+        if (first := self._first or (field,)) != (field,) and field is not None and first[0] is not None:
+            raise ValueError(f"the prompt is in {field!r} here, and was in {first[0]!r}; name one with data.field=")
+        self._first = first
+        prompt, text = self._texts(record, field)
+        if self._shots and text:
+            text = [*self._shots, *_as_messages(text)]
+
+        named = self._references or (_REFERENCES if self._data.references != [] else ())
+        values = [self._optional(record, name) for name in named]
+        if field and plain(field) == "turns" and len(_listed(value_of(record, field))) > 1:
+            values = [value[:1] if isinstance(value, list) else value for value in values]  # one for each turn
+        try:
+            options, error = self._options(record), None
+        except (TypeError, ValueError) as wrong:
+            options, error = {}, f"{place}: {wrong}"
+        return Example(id, prompt, text, _flat(values), record, options, error)
+
+    def meet(self, given: Any) -> bool:
+        """Look for the unmet fields in one more record. Returns whether any are left."""
+        for field in list(self.unmet):
+            self._optional(_as_record(given), field)
+        return bool(self.unmet)
+
+    def _header_names(self) -> list[str]:
+        named = [self._field] if self._field else self._template.fields if self._template else ["prompt"]
+        names = [name for field in named for name in (field, *steps(field)[:1])]
+        return [*names, *CANDIDATES] if not self._field and "prompt" in map(plain, names) else names
+
+    def _texts(self, record: dict[str, Any], field: str | None) -> tuple[Text, Text]:
+        """The user's text, and the same in the template."""
+
+        def own() -> Text:
+            if field is None:
+                raise ValueError(
+                    f"cannot tell which of the fields {list(record)} is the prompt; name it with data.field="
+                )
+            value = value_of(record, field)
+            return _text(value[0] if plain(field) == "turns" and value and isinstance(value, list) else value)
+
+        if self._template is None:
+            return (prompt := own()), prompt
+        values = {name: own() if plain(name) == "prompt" else value_of(record, name) for name in self._template.fields}
+        if any(value and _is_chat(value) for value in values.values()):
+            raise ValueError("data.template takes text, and this record gives it chat messages")
+        text = self._template.fill(values)
+        if self._field or (field and {"prompt", field} & set(map(plain, values))):
+            prompt = own()
+        else:
+            (prompt, *more) = values.values()
+            prompt = prompt if isinstance(prompt, str) and not more else text
+        return prompt, "" if all(value in (None, "", []) for value in values.values()) else text
+
+    def _optional(self, record: dict[str, Any], field: str) -> Any:
+        try:
+            value = value_of(record, field)
+        except NoSuchField:
+            return None
+        self.unmet.pop(field, None)
+        return value
+
+    def _options(self, record: dict[str, Any]) -> dict[str, Any]:
+        columns = self._columns
+        if self._data.options is None:
+            columns = {plain(name): name for name in record if plain(name) in COLUMN_OPTIONS}
+            if self._template and TOOLS in map(plain, self._template.fields):  # the prompt spells them out itself
+                columns.pop(TOOLS, None)
+        cells = {option: self._optional(record, column) for option, column in columns.items()}
+        given = {option: _typed(option, cell) for option, cell in cells.items() if cell not in (None, "", " ")}
+        tools = given.pop(TOOLS, None)
+        options = checked_options(given) if given else {}
+        if tools in (None, []):
+            return options
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise TypeError(f"tools must be a list of JSON schemas, not {tools!r:.60}")
+        return merged(options, {"chat_template_kwargs": {TOOLS: tools}})
+
+
+def _listed(value: object) -> list[str]:
+    return [str(one) for one in value] if isinstance(value, list | tuple) else [] if value is None else [str(value)]
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and (not value or chat.is_chat(value))
+
+
+def _as_messages(text: Text) -> Messages:
+    return [{"role": "user", "content": text}] if isinstance(text, str) else text
+
+
+def _as_record(given: Any) -> dict[str, Any]:
+    if isinstance(given, list) and not _is_chat(given):
+        return {str(index): value for index, value in enumerate(given)}
+    return given if isinstance(given, dict) else {"prompt": given}
+
+
+def _text(value: Any) -> Text:
+    """A missing prompt becomes an empty one, which fails by itself and keeps its place."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if _is_chat(value):
+        if value:
+            chat.checked_messages(value)
+        return value
+    shown = json.dumps(value, default=str)
+    raise ValueError(f"the prompt must be text, or chat messages with a role and content, not {shown:.60}")
+
+
+def _flat(value: Any) -> list[str]:
+    """The references in a value. A blank one is none."""
+    if isinstance(value, list):
+        return [text for part in value for text in _flat(part)]
+    if value is None or value != value:  # NaN, from Parquet
+        return []
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return [text] if text.strip() else []
+
+
+def _typed(option: str, cell: Any) -> Any:
+    """A table's cells are text, and a column of whole numbers with gaps is saved as 8.0."""
+    if isinstance(cell, str) and option in ("bad_words", "stop_strings"):
+        if not (cell.strip().startswith("[") and cell.strip().endswith("]")):
+            return [cell] if option == "stop_strings" else [w.strip() for w in re.split("[,;|\n]", cell) if w.strip()]
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell, parse_int=str, parse_float=str)
+        try:
+            return yaml.load(cell, yaml.BaseLoader)  # Python's lists and unquoted ones, with every entry as text
+        except (yaml.YAMLError, RecursionError) as error:
+            raise ValueError(f'{option} must be a list such as ["one", "two"], not {cell!r:.60}') from error
+    if isinstance(cell, str):
+        try:
+            cell = json.loads(cell if option in (TOOLS, "chat_template_kwargs") else cell.lower())
+        except (ValueError, RecursionError):
+            return cell.strip().lower()  # the option's own check says what is allowed
+    if isinstance(cell, dict):  # Parquet gives each row the keys of all
+        return {key: value for key, value in cell.items() if value is not None}
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+
+
+def _read_messages(name: str) -> Messages:
+    path = readers.existing("data.messages", name)
+    kind = readers.format_of(path)
+    records = [] if kind == "text" else list(itertools.islice(readers.read_records(path, kind, ["role"]), 10_001))
+    if not 0 < len(records) <= 10_000:
+        raise ValueError(f"data.messages: {path} must be a JSON, JSON Lines or CSV file of 1 to 10,000 messages")
+    messages = []
+    for place, record in records:
+        message = {plain(key): value for key, value in record.items()} if isinstance(record, dict) else record
+        try:
+            chat.checked_messages([message])
+        except ValueError as error:
+            raise ValueError(f"{path}, {place}: a message needs a role and content ({error})") from error
+        messages.append(message)
+    return messages

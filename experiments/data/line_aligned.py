@@ -1,0 +1,75 @@
+"""Text files with a prompt on each line, and the files of references that run parallel to them."""
+
+import itertools
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from decodelab.experiments.data.readers import Records, lines
+
+
+def text_records(path: Path, references: Sequence[Path], stated: bool, most: int) -> Records:
+    """Parallel files are read whole, as only their ends show whether they match; `most` bounds their prompts."""
+    if not references:
+        texts = ((number, text) for number, text in enumerate(_texts(path), 1) if text)
+        for index, (number, text) in enumerate(texts):
+            if index == 0 and not stated and text.lstrip().startswith("{") and _is_json(text):
+                raise ValueError(f"{path} starts with a JSON record; name it .jsonl, or set data.format")
+            yield f"line {number}", {"prompt": text}
+        return
+    sources, *others = (_whole(file, most) for file in (path, *references))
+    columns = [_aligned(path, sources, file, texts) for file, texts in zip(references, others, strict=True)]
+    for number, (text, *own) in enumerate(itertools.zip_longest(sources, *columns, fillvalue=""), 1):
+        if text or any(own):
+            yield f"line {number}", {"prompt": text, "references": own}
+
+
+def _texts(path: Path) -> Iterator[str]:
+    noted = False
+    for number, line in enumerate(lines(path), 1):
+        if "\r" in line and not noted:
+            print(f"note: {path}, line {number} holds a carriage return, which does not end it", file=sys.stderr)
+            noted = True
+        yield line.removesuffix("\n") if line.strip() else ""
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
+
+
+def _whole(path: Path, most: int) -> list[str]:
+    texts = list(itertools.islice(_texts(path), 2 * most + 1))  # every other line may be blank
+    if len(texts) > 2 * most:
+        raise ValueError(f"{path} holds more than {most:,} prompts; split it")
+    return texts
+
+
+def _aligned(path: Path, sources: list[str], other: Path, references: list[str]) -> list[str]:
+    """The reference of each source line. A blank line is an empty segment or mere spacing, and only one may fit."""
+    ours, theirs = ([index for index, text in enumerate(texts) if text] for texts in (sources, references))
+    if ours == theirs:
+        return references
+    ends = [filled[-1] + 1 if filled else 0 for filled in (ours, theirs)]
+    # A blank line at the end may be an editor's, and would hide a line that is missing above it.
+    by_line, by_order = ends[0] == ends[1], len(ours) == len(theirs)
+    by_line |= by_order and len(sources) == len(references)
+    if by_line and not by_order:
+        return references
+    if by_order and not by_line:
+        filled = filter(None, references)
+        return [next(filled) if text else "" for text in sources]
+    first = min(set(ours) ^ set(theirs))
+    if by_line:
+        raise ValueError(
+            f"{other if first in ours else path}, line {first + 1}: blank, while {path if first in ours else other} "
+            "has its blank lines elsewhere, so references could shift; delete the blank lines, or fill them"
+        )
+    raise ValueError(
+        f"{path} has {ends[0]:,} lines and {other} has {ends[1]:,}, and they must match line for line; "
+        f"only one of them has text on line {first + 1}"
+    )

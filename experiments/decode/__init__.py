@@ -1,0 +1,1 @@
+"""The default experiment: decoding a data set into a run folder."""

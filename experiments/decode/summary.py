@@ -1,0 +1,108 @@
+"""A decoding run in a few lines, for the terminal and the top of the report."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from decodelab.experiments.config.errors import printable
+from decodelab.experiments.runs import attempts
+from decodelab.experiments.runs.folder import REPORT
+from decodelab.experiments.scoring import scores
+
+_EXAMPLES = 3
+_PROBLEMS = 5
+_FLOAT32_ON_A_GPU = (
+    "float32 is exact, but on a GPU several times slower than model.dtype=bfloat16 (or auto), "
+    "in which the README's figures were measured"
+)
+
+
+class Score(NamedTuple):
+    name: str
+    figure: str
+    remark: str
+
+
+class Facts(NamedTuple):
+    run: dict[str, str]
+    scores: list[Score]
+    caption: str
+    """How to read the scores."""
+
+
+def facts(metrics: Mapping[str, Any]) -> Facts:
+    saved = scores.with_units(metrics)
+    figures = scores.facts(saved)
+    rows = [
+        Score(name, figures[name], "; ".join(filter(None, [score["meaning"], score["signature"]])))
+        for name, score in saved.items()
+    ]
+    has_intervals = any(score["low"] is not None for score in saved.values())
+    return Facts(
+        _run(metrics), rows, "over all prompts" + (", with 95% intervals in brackets" if has_intervals else "")
+    )
+
+
+def _run(metrics: Mapping[str, Any]) -> dict[str, str]:
+    model, parity, speed = metrics["config"]["model"], metrics["parity"], metrics["speed"]
+    template = ", with its chat template" if metrics["chat_template"] else ""
+    dtype, device = model["dtype"], metrics["hardware"]["device"]
+    lines = {
+        "model": f"{model['name']}{template}, {dtype} on {device}",
+        **({"precision": _FLOAT32_ON_A_GPU} if dtype == "float32" and not device.endswith("CPU") else {}),
+        "strategy": metrics["strategy"],
+        "decoded": f"{metrics['prompts'] - metrics['errors']:,} of {metrics['prompts']:,} prompts, "
+        f"{metrics['generated_tokens']:,} tokens, in {metrics['seconds']:.1f} s",
+        "parity": "not checked",
+    }
+    if parity:
+        peer = "HF generate" if parity["same_algorithm"] else f"HF's nearest strategy, {parity['reference']}"
+        peer += "".join(f", without {name}" for name in parity["beyond_hf"])
+        labels = {"near_tie": "near ties", "different": "different, as they may be", "fault": "FAULTS"}
+        rest = "".join(f"; {parity[verdict]} {label}" for verdict, label in labels.items() if parity[verdict])
+        lines["parity"] = f"{parity['equal']} of {parity['checked']} equal to {peer}{rest}"
+        if parity["rescored"]:
+            lines["parity"] = (
+                f"{parity['rescored']} of {parity['checked']} have HF's log-probabilities (draws differ){rest}"
+            )
+    if speed and speed["hf_equal_to_itself"] is not None:
+        lines["parity"] += f" (batched HF equals itself on {speed['hf_equal_to_itself']} of {speed['prompts']})"
+    if speed:
+        lines["speed"] = (
+            f"{speed['hf_seconds'] / speed['seconds']:.1f}x batched HF on {speed['prompts']} prompts "
+            f"({speed['seconds']:.2f} s against {speed['hf_seconds']:.2f} s, one timing each)"
+        )
+    if skipped := metrics["model_settings_not_applied"]:
+        lines["not applied"] = "the model's " + ", ".join(f"{name}={value}" for name, value in skipped.items())
+    if len(attempts.releases([metrics])) > 1:
+        lines["decoded by"] = "; ".join(
+            f"{attempts.release(one['versions'])} (prompts {one['prompts']})" for one in metrics["attempts"]
+        )
+    if shard := metrics["shard"]:
+        lines["shard"] = f"{shard['index']} of {shard['count']}, to be scored once merged"
+    return lines
+
+
+def show(metrics: Mapping[str, Any], lines: Sequence[Mapping[str, Any]], folder: Path) -> None:
+    """`lines` are the run's first. Texts are shown as Python literals, so that none can steer the terminal."""
+    for line in [line for line in lines if not line["error"]][:_EXAMPLES]:
+        print(f"\n  {_short(line['prompt'])}\n    -> {_short(line['outputs'][0]['text'])}")
+    print()
+    for line in [line for line in lines if line["error"]][:_PROBLEMS]:
+        print(printable(f"prompt {line['id']} failed: {line['error']}"))
+    for difference in [d for d in (metrics["parity"] or {}).get("differences", []) if d["reason"]][:_PROBLEMS]:
+        print(f"prompt {difference['id']}, {difference['verdict'].replace('_', ' ')}: {difference['reason']}")
+    run, scored, caption = facts(metrics)
+    width = max(map(len, [*run, *(score.name for score in scored)])) + 1
+    figure_width = max((len(score.figure) for score in scored), default=0) + 1
+    rows = list(run.items())
+    if scored:
+        rows += [("", ""), ("scores", caption)]
+        rows += [(name, f"{figure:<{figure_width}} {remark}") for name, figure, remark in scored]
+    for name, text in [*rows, ("", ""), ("results", f"{folder} (open {REPORT})")]:
+        print(printable(f"{name:<{width}} {text}".rstrip()))
+
+
+def _short(text: object) -> str:
+    literal = repr(text)
+    return literal if len(literal) <= 110 else literal[:107] + "..."

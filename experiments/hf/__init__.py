@@ -1,0 +1,1 @@
+"""HF `generate`, as the reference that results are compared with."""

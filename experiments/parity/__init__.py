@@ -1,0 +1,1 @@
+"""Checking the engine's outputs against HF's."""

@@ -1,0 +1,1 @@
+"""Run folders: writing and resuming them, and recording what made them."""

@@ -1,0 +1,55 @@
+"""The model that the jobs of one process share."""
+
+import dataclasses
+import gc
+from typing import Any
+
+from decodelab import Engine
+from decodelab.experiments.config.chat import stop_clock
+from decodelab.experiments.config.settings import EngineSettings, ModelSettings
+from decodelab.experiments.runs.fingerprint import weights
+
+
+@dataclasses.dataclass
+class Loaded:
+    engine: Engine
+    references: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """HF's outputs on this model, which `Parity` keeps here."""
+    jobs: int = 0
+    """How many have been given it. From the second on, its prefix cache may hold another job's prompts."""
+
+    @property
+    def dtype(self) -> str:
+        """The weights' own, whatever the config said."""
+        return str(self.engine.model.dtype).removeprefix("torch.")
+
+
+_latest: dict[tuple[object, ...], Loaded] = {}  # one at most: two models may not fit
+
+
+def load(model: ModelSettings, pool: EngineSettings) -> Loaded:
+    """The last job's engine, if it had these settings and the files are the same."""
+    key = dataclasses.replace(model, chat_template=True), pool, *weights(model)
+    if key not in _latest:
+        unload()
+        engine = Engine.from_pretrained(
+            str(model.name),
+            dtype=model.dtype,
+            device=model.device,
+            revision=model.revision,
+            adapter=None if model.adapter is None else str(model.adapter),
+            trust_remote_code=model.trust_remote_code,
+            **dataclasses.asdict(pool),
+        )
+        if engine.tokenizer is None:
+            raise ValueError(f"model.name: the folder {model.name} holds no tokenizer")
+        stop_clock(engine.tokenizer)
+        _latest[key] = Loaded(engine)
+    _latest[key].jobs += 1
+    return _latest[key]
+
+
+def unload() -> None:
+    if _latest:
+        _latest.clear()
+        gc.collect()

@@ -1,0 +1,1 @@
+"""Scoring stored runs, and comparing them in tables and plots."""

@@ -1,0 +1,60 @@
+"""Counter-based randomness and the draw of a token, in torch.
+
+A draw takes the largest of the scores plus Gumbel noise. The noise is a hash of (seed, purpose, position, lane, token),
+so it depends on nothing else in the batch, and rounding in the scores changes a draw only at a near tie.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from decodelab.kernels.topk_topp import Cut
+
+# The multipliers of Chris Wellons's lowbias32 hash and the golden ratio's bits, as signed 32-bit integers.
+MIX_1, MIX_2, GOLDEN = 0x7FEB352D, 0x846CA68B - 2**32, 0x9E3779B9 - 2**32
+
+
+class Stream(NamedTuple):
+    seed: Tensor  # [n]
+    position: Tensor  # [n]
+    lane: Tensor  # [n]
+    purpose: int
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection of int32 with good avalanche. The masks make the shifts logical."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_1
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * MIX_2
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+def uniform(stream: Stream, vocab: int) -> Tensor:
+    """[n, vocab], strictly between 0 and 1."""
+    a, b = stream.seed.int(), (stream.seed >> 32).int()
+    for word in (stream.purpose, stream.position.int(), stream.lane.int(), 0):
+        b = b ^ _mix(a + GOLDEN)
+        a = a ^ _mix(b + word)
+    bits = _mix(_mix(torch.arange(vocab, dtype=torch.int32, device=a.device) + a[:, None]) ^ b[:, None])
+    # Small uniforms are the ones that win, and there float32 keeps all 31 bits.
+    return (((bits >> 1) & 0x7FFFFFFF).float() + 0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+
+
+def gumbel(uniform: Tensor) -> Tensor:
+    """Standard Gumbel noise, in place of `uniform`."""
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, stream: Stream) -> Tensor:
+    """A token [n] from softmax(`scores` / `divisor`) at each of `rows` [n], within its cut; -1 if it has none."""
+    # A request's unused places repeat a draw, and the noise is most of the work.
+    distinct, again = torch.stack([key.long() for key in (rows, *stream[:3])], 1).unique(dim=0, return_inverse=True)
+    one = again.new_empty(len(distinct)).scatter_(0, again, torch.arange(len(rows), device=rows.device))
+    x, cut = scores[rows[one]].float(), Cut(*(column[one] for column in cut))
+    noise = gumbel(
+        uniform(Stream(stream.seed[one], stream.position[one], stream.lane[one], stream.purpose), x.shape[1])
+    )
+    noisy = (x - cut.peak[:, None]) / divisor + noise
+    best, token = noisy.masked_fill_(~cut.keeps(x) | noisy.isnan(), -math.inf).max(1)
+    return token.masked_fill(best.isneginf(), -1)[again]

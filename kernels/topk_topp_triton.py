@@ -1,0 +1,230 @@
+"""Where top-k, top-p and min-p cut a row of scores, in Triton and without a sort.
+
+A program searches for its row's threshold. Each pass weighs the scores above seven pivots, which narrows the range to
+an eighth. Each lane also keeps its four largest scores in that range, and once no lane has had more, the search ends in
+registers. A peaked row takes one or two passes, and a flat one of 128,000 tokens four.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from decodelab.kernels.topk_topp import Cut, Warp
+
+_LANES = 2048
+_WARPS = 16
+_GROUPS = tl.constexpr(128)
+_INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _weight(x: tl.tensor, counts: tl.tensor, peak: tl.tensor, scale: tl.tensor, BY_MASS: tl.constexpr) -> tl.tensor:
+    return tl.where(counts, tl.exp2((x - peak) * scale) if BY_MASS else 1.0, 0.0)
+
+
+@triton.jit
+def _ordered(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an integer that sorts as the float does; its own inverse."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _key(x: tl.tensor) -> tl.tensor:
+    return _ordered(x.to(tl.int32, bitcast=True)).to(tl.int64)
+
+
+@triton.jit
+def _value(key: tl.tensor) -> tl.tensor:
+    return _ordered(key.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _pivot(low: tl.tensor, high: tl.tensor, EIGHTH: tl.constexpr) -> tl.tensor:
+    """Pivot 0 is `low`. Every other is above it and at most `high`, so each pass leaves out some token."""
+    pivot = tl.minimum(low * (1 - EIGHTH / 8) + high * (EIGHTH / 8), high)
+    return low if EIGHTH == 0 else tl.where(pivot > low, pivot, high)
+
+
+@triton.jit
+def _settle(
+    left: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    missing: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    BY_MASS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Bisect the few scores `left`. Returns the threshold, the weight still missing above it, and its ties."""
+    weight = _weight(left, left > -_INF, peak, scale, BY_MASS)
+    bottom, top = _key(low), _key(high)
+    while bottom < top:
+        middle = (bottom + top + 1) >> 1
+        enough = tl.sum(tl.where(left >= _value(middle), weight, 0.0)) >= missing
+        bottom, top = tl.where(enough, middle, bottom), tl.where(enough, top, middle - 1)
+    found = _value(bottom)
+    return found, missing - tl.sum(tl.where(left > found, weight, 0.0)), tl.sum((left == found).to(tl.int32))
+
+
+@triton.jit
+def _select(
+    row: tl.tensor,
+    stride: tl.tensor,
+    vocab: tl.tensor,
+    low: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    wanted: tl.tensor,
+    BY_MASS: tl.constexpr,
+    N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Going down from the peak to `low`, the score at which the tokens reach the count or share of mass `wanted`.
+
+    Also returns how many of the tokens with that very score are needed, and how many there are.
+    """
+    lane, none = tl.arange(0, N), tl.full([N], -_INF, tl.float32)
+    high, missing, ties, first, going = peak, tl.cast(wanted, tl.float32), 0, True, True
+    while going:
+        # Tuples, since a tensor [8, N] would go through shared memory on every turn.
+        pivots = [_pivot(low, high, i) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+        above = [tl.zeros([N], tl.float32) for _ in pivots]
+        a, b, c, d, least, count = none, none, none, none, -none, tl.zeros([N], tl.int32)
+        # Loads run some turns ahead of their use.
+        ahead = [tl.load(row + (i * N + lane) * stride, i * N + lane < vocab, -_INF) for i in (0, 1, 2, 3)]
+        for start in tl.range(4 * N, vocab + 4 * N, N, loop_unroll_factor=4):
+            x, token = ahead[0].to(tl.float32), start + lane
+            ahead = [ahead[1], ahead[2], ahead[3], tl.load(row + token * stride, token < vocab, -_INF)]
+            inside = (x >= low) & (x <= high)
+            weight = _weight(x, inside, peak, scale, BY_MASS)
+            above = [tl.where(x >= pivots[i], above[i] + weight, above[i]) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+            count += inside.to(tl.int32)
+            least, x = tl.where(inside, tl.minimum(least, x), least), tl.where(inside, x, -_INF)
+            a, x = tl.maximum(a, x), tl.minimum(a, x)
+            b, x = tl.maximum(b, x), tl.minimum(b, x)
+            c, d = tl.maximum(c, x), tl.maximum(d, tl.minimum(c, x))
+        if BY_MASS:
+            missing = tl.where(first, missing * tl.sum(above[0]), missing)
+        low, high = tl.min(least), tl.max(a)
+        first, going = False, (low < high) & (tl.max(count) > 4)
+        if going:
+            # Go down the eighths to the first that completes the weight. One without a token is passed over.
+            bottom, top, gained, passing = low, high, 0.0, True
+            for i in tl.static_range(7, 0, -1):
+                total = tl.sum(above[i])
+                stops = passing & (((total >= missing) & (pivots[i] <= high)) | (pivots[i] <= low))
+                bottom, passing = tl.where(stops, tl.maximum(low, pivots[i]), bottom), passing & ~stops
+                under = _value(_key(pivots[i]) - 1 - (pivots[i] == 0))  # the next float down, past both zeros
+                top, gained = tl.where(passing, tl.minimum(top, under), top), tl.where(passing, total, gained)
+            low, high, missing = bottom, top, missing - gained
+        elif low < high:
+            high, missing, ties = _settle(
+                tl.join(tl.join(a, b), tl.join(c, d)), low, high, missing, peak, scale, BY_MASS
+            )
+        else:
+            ties = tl.sum(count)
+    needed = tl.ceil(missing / tl.maximum(_weight(high, ties > 0, peak, scale, BY_MASS), 1e-30))
+    return high, tl.minimum(tl.maximum(needed, 1.0), ties).to(tl.int32), ties
+
+
+@triton.jit
+def _nth_tie(
+    row: tl.tensor, stride: tl.tensor, vocab: tl.tensor, score: tl.tensor, n: tl.tensor, N: tl.constexpr
+) -> tl.tensor:
+    """The id of the n-th token that has `score`. One pass counts them in each stretch; only one stretch is scanned."""
+    stretch, lane = tl.arange(0, _GROUPS), tl.arange(0, N // _GROUPS)
+    size = tl.cdiv(vocab, N) * (N // _GROUPS)
+    counts = tl.zeros([_GROUPS, N // _GROUPS], tl.int32)
+    for offset in tl.range(0, size, N // _GROUPS, loop_unroll_factor=4):
+        token = stretch[:, None] * size + offset + lane[None, :]
+        counts += (tl.load(row + token * stride, token < vocab, -_INF).to(tl.float32) == score).to(tl.int32)
+    within = tl.sum(counts, 1)
+    earlier = tl.cumsum(within) < n
+    start, seen = tl.sum(earlier.to(tl.int32)) * size, tl.sum(tl.where(earlier, within, 0))
+    last = start
+    for offset in range(0, size, N):
+        ids = start + offset + tl.arange(0, N)
+        tie = (tl.load(row + ids * stride, ids < vocab, -_INF).to(tl.float32) == score).to(tl.int32)
+        last += tl.sum((seen + tl.cumsum(tie) < n).to(tl.int32))
+        seen += tl.sum(tie)
+    return last
+
+
+@triton.jit(do_not_specialize=["top_k", "keep"])
+def _find_cut(
+    scores: tl.tensor,
+    rows: tl.tensor,
+    peaks: tl.tensor,
+    floors: tl.tensor,
+    lasts: tl.tensor,
+    vocab: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    scale: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    min_p_gap: tl.tensor,
+    keep: tl.tensor,
+    TOP_K: tl.constexpr,
+    TOP_P: tl.constexpr,
+    KEEP: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    row = scores + tl.load(rows + index) * row_stride
+    most, least = tl.full([N], -_INF, tl.float32), tl.full([N], _INF, tl.float32)
+    for first in tl.range(0, vocab, N, loop_unroll_factor=4):
+        token = first + tl.arange(0, N)
+        x = tl.load(row + token * stride, token < vocab, -_INF).to(tl.float32)
+        most, least = tl.where(x > most, x, most), tl.where((x < least) & (x > -_INF), x, least)
+    peak, lowest = tl.max(most), tl.min(least)
+    floor, last = -_INF, vocab
+
+    if (peak > -_INF) & (peak < _INF):
+        # Each group of lanes has a score as high as the lowest of their maxima, which so bounds a small top-k.
+        common = tl.maximum(lowest, tl.min(tl.max(tl.reshape(most, [_GROUPS, N // _GROUPS]), 1)))
+        if TOP_K:
+            low = tl.where(top_k <= _GROUPS, common, lowest)
+            floor, _needed, _ties = _select(row, stride, vocab, low, peak, scale, top_k, False, N)
+        if TOP_P:
+            low = tl.maximum(tl.maximum(floor, lowest), peak - 126 / scale)  # below that, a weight is 0
+            floor, needed, ties = _select(row, stride, vocab, low, peak, scale, top_p, True, N)
+            if needed < ties:
+                last = _nth_tie(row, stride, vocab, floor, needed, N)
+        floor, last = tl.maximum(floor, peak + min_p_gap), tl.where(peak + min_p_gap > floor, vocab, last)
+        if KEEP:
+            low = tl.where(keep <= _GROUPS, common, lowest)
+            safe, due, _ties = _select(row, stride, vocab, low, peak, scale, keep, False, N)
+            if safe <= floor:
+                enough = _nth_tie(row, stride, vocab, safe, due, N)
+                floor, last = safe, tl.where(safe < floor, enough, tl.maximum(last, enough))
+    tl.store(peaks + index, peak)
+    tl.store(floors + index, floor)
+    tl.store(lasts + index, last)
+
+
+def find_cut(scores: Tensor, rows: Tensor, warp: Warp) -> Cut:
+    """See the torch version."""
+    vocab = scores.shape[1]
+    peak, floor = (scores.new_empty(len(rows), dtype=torch.float32) for _ in range(2))
+    cut = Cut(peak, floor, torch.empty_like(rows))
+    _find_cut[(len(rows),)](
+        scores,
+        rows,
+        *cut,
+        vocab,
+        *scores.stride(),
+        math.log2(math.e) / warp.divisor,
+        warp.top_k and min(vocab, max(warp.top_k, warp.keep)),
+        float(warp.top_p),
+        warp.divisor * math.log(warp.min_p) if warp.min_p else -math.inf,
+        warp.keep,
+        TOP_K=warp.top_k > 0,
+        TOP_P=warp.top_p < 1,
+        KEEP=warp.keep > 1 and warp.cuts,
+        N=_LANES,
+        num_warps=_WARPS,
+    )
+    return cut
