@@ -35,7 +35,7 @@ def accepts(uniform: Tensor, p: Tensor, q: Tensor) -> Tensor:
     return uniform * q < p
 
 
-class Trial(NamedTuple):
+class Verification(NamedTuple):
     """A draft before the model. A node's children are tried in turn, each against what those before it left of p.
 
     The draft is kept as scores: a later child's probability may underflow until the earlier ones are taken out.

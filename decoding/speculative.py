@@ -149,14 +149,17 @@ class Speculative(Strategy):
 
     def _verify(self, rows: Rows, row: Tensor, live: Tensor, keys: _Keys) -> _Tips:
         """Where the proposals were not drawn, rejection sampling comes down to drawing from p and comparing."""
-        children, trial = rows.request_state["children"], None
+        children, verification = rows.request_state["children"], None
         if isinstance(self.base, Sampling) and self._draws:
             scores = self.base.warped(rows, rows.process(rows.logits, inplace=True))
             if self.base.truncation is not None:
                 rows.argmax(scores)  # fails a request for the truncation's NaN, as the base's own draw would
             p = scores.softmax(2)
-            trial = rejection.Trial(rows, p, rows.request_state["scores"], children, row, *keys)
-            choice, found = trial.kept(self._firsts[len(self.branching)]), p[..., 0].gather(1, row) >= 0  # or NaN
+            verification = rejection.Verification(rows, p, rows.request_state["scores"], children, row, *keys)
+            choice, found = (
+                verification.kept(self._firsts[len(self.branching)]),
+                p[..., 0].gather(1, row) >= 0,
+            )  # or NaN
         elif isinstance(self.base, Sampling):
             choice, found = self.base.choose(rows, row, keys.seed)
         else:
@@ -168,8 +171,8 @@ class Speculative(Strategy):
         sound = found & ~rows.logprob(row, torch.zeros_like(row)).isnan()
         node, score, accepted, stopped = self._walk(rows, row, live & sound, choice, hit, sibling)
         last, token, drafted = (values.gather(1, node) for values in (row, choice, hit))
-        if trial is not None:
-            token = token.where(drafted, trial.replacement(node))
+        if verification is not None:
+            token = token.where(drafted, verification.replacement(node))
         running = live[:, : self._outputs] & (token != NO_TOKEN)
         score, token = (score + rows.logprob(last, token)).where(running, -math.inf), token.clamp(min=0)
         return _Tips(last, token, score, drafted, accepted, stopped | rows.ends(last, token, ask=running & ~stopped))

@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from decodelab.kernels.gumbel_sample import Stream
+from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.linear import Linear, Packed
@@ -40,11 +40,11 @@ class Backend:
     penalise: Callable[[Tensor, History, Tensor, bool], None]
     force: Callable[[Tensor, Tensor], None]
     find_cut: Callable[[Tensor, Tensor, Warp], Cut]
-    draw: Callable[[Tensor, Tensor, Cut, float, Stream], Tensor]
-    uniform: Callable[[Stream, int], Tensor]
+    draw: Callable[[Tensor, Tensor, Cut, float, RandomKey], Tensor]
+    uniform: Callable[[RandomKey, int], Tensor]
     allocate: Callable[[Space, Tensor, Tensor], Allocation]
     checksum: Callable[[Sequence[Tensor]], Tensor]
-    forks: ModuleType | None = None  # a shorter way through the engine's forks.py
+    forks: ModuleType | None = None  # a shorter way through engine/step/fork.py
 
 
 _FILES = {

@@ -1,6 +1,6 @@
 """A step's forks: one launch for the branches, and one for each pool. engine/step/fork.py has the torch version.
 
-The numbers of the fates and the order of the faults are those of the engine's `Fate` and `Fault`.
+The numbers of the statuses and the order of the faults are those of the engine's `Status` and `Fault`.
 """
 
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ from decodelab.kernels.slots import Space
 from decodelab.kernels.slots_triton import list_free
 
 MOST_BRANCHES = 4096
-_LIVE, _PARKED, _FINISHED, _DROPPED = (tl.constexpr(fate) for fate in range(4))
+_LIVE, _PARKED, _FINISHED, _DROPPED = (tl.constexpr(status) for status in range(4))
 _FAULTS, _NODES = tl.constexpr(9), tl.constexpr(7)
 _INF = tl.constexpr(float("inf"))
-_MOVE = tl.constexpr(5)  # for each new row: the old row above it, its token, fate and length, and its `source`
+_MOVE = tl.constexpr(5)  # for each new row: the old row above it, its token, status and length, and its `source`
 _ROWS, _DEPTHS = 16, 128  # in one turn of a loop
 
 
@@ -39,10 +39,10 @@ def _any(flags: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _intended(scores: tl.tensor, finishing: tl.tensor, parking: tl.tensor, at: tl.tensor, real: tl.tensor) -> tl.tensor:
-    """The fates that the strategy gave the branches `at`."""
-    fate = tl.zeros_like(at) if parking is None else tl.load(parking + at, real, 0).to(tl.int64)
-    fate = tl.where(tl.load(finishing + at, real, 0), _FINISHED, fate)
-    return tl.where(tl.load(scores + at, real, -_INF) != -_INF, fate, _DROPPED)
+    """The statuses that the strategy gave the branches `at`."""
+    status = tl.zeros_like(at) if parking is None else tl.load(parking + at, real, 0).to(tl.int64)
+    status = tl.where(tl.load(finishing + at, real, 0), _FINISHED, status)
+    return tl.where(tl.load(scores + at, real, -_INF) != -_INF, status, _DROPPED)
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def _judge(
     finishing: tl.tensor,
     parking: tl.tensor,
     old_length: tl.tensor,
-    old_fate: tl.tensor,
+    old_status: tl.tensor,
     old_node: tl.tensor,
     old_source: tl.tensor,
     logits: tl.tensor,
@@ -70,7 +70,7 @@ def _judge(
     limits: tl.tensor,
     ended: tl.tensor,
     new_length: tl.tensor,
-    new_fate: tl.tensor,
+    new_status: tl.tensor,
     new_score: tl.tensor,
     new_node: tl.tensor,
     new_branch: tl.tensor,
@@ -107,27 +107,27 @@ def _judge(
     rooted, root = root < width, tl.minimum(root, width - 1)
     length += tl.load(old_length + rows + root)
 
-    fate = _intended(scores, finishing, parking, branch, real)
-    parent_fate, tangled = tl.load(old_fate + rows + root), hangs
+    status = _intended(scores, finishing, parking, branch, real)
+    parent_status, tangled = tl.load(old_status + rows + root), hangs
     if CHAIN > 1:
-        parent_fate = tl.where(hangs, _of(fate, place - width), parent_fate)
-        tangled &= wanted & ~(rooted & (place - width < column) & grows & (fate == _LIVE))
+        parent_status = tl.where(hangs, _of(status, place - width), parent_status)
+        tangled &= wanted & ~(rooted & (place - width < column) & grows & (status == _LIVE))
     invalid, stray = wanted & (score != score), wanted & ((token < -1) | (token >= VOCAB))
-    orphan = wanted & ((place != parent) | (parent_fate > tl.where(grows, _LIVE, _PARKED)))
+    orphan = wanted & ((place != parent) | (parent_status > tl.where(grows, _LIVE, _PARKED)))
     too_long = wanted & (length > tl.load(limits + request))
-    fate = tl.where(invalid | stray | orphan | tangled | too_long, _DROPPED, fate)
+    status = tl.where(invalid | stray | orphan | tangled | too_long, _DROPPED, status)
 
-    # A stable sort by fate, with the four fates counted side by side in one integer.
-    ones = real.to(tl.int64) << (16 * fate)
+    # A stable sort by status, with the four counted side by side in one integer.
+    ones = real.to(tl.int64) << (16 * status)
     each = tl.sum(ones)
-    position = ((tl.cumsum(ones) - ones + each * 0x1000100010000) >> (16 * fate)) & 0xFFFF
-    stays, held, end = real & (position < width), fate <= _PARKED, tl.minimum(length, span - 1)
+    position = ((tl.cumsum(ones) - ones + each * 0x1000100010000) >> (16 * status)) & 0xFFFF
+    stays, held, end = real & (position < width), status <= _PARKED, tl.minimum(length, span - 1)
     target, source = tl.load(index + rows + position, stays, 0), tl.full([B], -1, tl.int64)
     if CHAIN > 1:
-        runs = stays & (fate == _LIVE)
+        runs = stays & (status == _LIVE)
         source += _of(tl.where(runs, position + 1, 0), tl.where(runs, place - width, -1))
     tl.store(new_length + target, end, stays)
-    tl.store(new_fate + target, fate, stays)
+    tl.store(new_status + target, status, stays)
     tl.store(new_score + target, tl.where(held, score, -_INF), stays)
     tl.store(new_node + target, tl.load(first_node + request) + column, stays)
     tl.store(new_branch + target, column, stays)
@@ -135,8 +135,8 @@ def _judge(
     tl.store(order + rows + position, column, stays)
     move = moves + (rows + position) * _MOVE
     tl.store(move, root, stays)
-    tl.store(move + 1, tl.where(grows & (fate != _DROPPED), token, 0), stays)
-    tl.store(move + 2, fate, stays)
+    tl.store(move + 1, tl.where(grows & (status != _DROPPED), token, 0), stays)
+    tl.store(move + 2, status, stays)
     tl.store(move + 3, end, stays)
     tl.store(move + 4, source, stays)
 
@@ -145,7 +145,7 @@ def _judge(
     sibling = tl.load(first_node + request) + tl.minimum(parent - width, count - 1)
     tl.store(links + branch * 3, tl.where(parent < width, tl.load(old_node + rows + root), sibling), real)
     tl.store(links + branch * 3 + 1, token, real)
-    tl.store(links + branch * 3 + 2, fate, real)
+    tl.store(links + branch * 3 + 2, status, real)
     tl.store(values + branch * 2, score, real)
     tl.store(values + branch * 2 + 1, logit.to(tl.float32) - tl.load(normalisers + row), real)
 
@@ -158,12 +158,12 @@ def _judge(
     if SLIDES:
         tl.store(counts + request * columns + columns - 1, tl.min(tl.where(held, length, 2**31)))
 
-    settled = tl.load(old_fate + rows + column, column < scored, _DROPPED) == _LIVE
+    settled = tl.load(old_status + rows + column, column < scored, _DROPPED) == _LIVE
     if GUESSES:
         settled &= tl.load(old_source + rows + column, settled, -1) < 0
     unsound = ~(tl.abs(tl.load(normalisers + request * scored + column, settled, 0.0)) < _INF)
     if GUESSES:
-        unsound |= ~(tl.abs(tl.load(normalisers + row, wanted & ~hangs & (parent_fate == _LIVE), 0.0)) < _INF)
+        unsound |= ~(tl.abs(tl.load(normalisers + row, wanted & ~hangs & (parent_status == _LIVE), 0.0)) < _INF)
     crowded = ((live + finished if SHRINKS else live) > scored) | (parked > width - scored)
     fault = tl.arange(0, 16)
     found = (fault == 0) & _any(unsound) | (fault == 1) & _any(invalid) | (fault == 2) & _any(stray)
@@ -229,8 +229,8 @@ def _extend(
     there, step = member < width, moves + (rows + member) * _MOVE
     token, live = tl.load(step + 1, there, 0), tl.load(step + 2, there, _DROPPED) == _LIVE
     length, above = tl.load(step + 3, there, 0), tl.load(step + 4, there, -1)
-    seat = tl.load(index + rows + member, there, 0)
-    own_slots = new_slots + (seat * all_pools + pool) * full_span
+    table_row = tl.load(index + rows + member, there, 0)
+    own_slots = new_slots + (table_row * all_pools + pool) * full_span
     if offers is None:
         needs = live & (tl.load(own_slots + length, live, 0) == 0)
         asked = tl.cumsum(needs.to(tl.int32))
@@ -248,7 +248,7 @@ def _extend(
     place = length
     for _ in range(CHAIN):
         tl.store(own_slots + place, entry, entry != 0 if WINDOW is None else (entry != 0) & (place > length - WINDOW))
-        tl.store(new_tokens + seat * full_span + place, token, (token != 0) & (pool == 0))
+        tl.store(new_tokens + table_row * full_span + place, token, (token != 0) & (pool == 0))
         if CHAIN > 1:
             entry, token, place = _of(entry, above), _of(token, above), _of(place, above)
 
@@ -271,7 +271,7 @@ def fork(
     pool comes with the slots that it offers the branches.
     """
     given = [tensor if tensor is None else tensor.contiguous() for tensor in branches]
-    (tokens, slots, length, fate, _, node, _, source), index = old, requests[0]
+    (tokens, slots, length, status, _, node, _, source), index = old, requests[0]
     (count, width, span), wanted = tokens.shape, given[0].shape[1]  # type: ignore[union-attr]
     slides = any(space.window for space, _ in pools)
     columns = 2 + len(pools) + slides
@@ -287,7 +287,7 @@ def fork(
     _judge[(count,)](
         *given,
         length,
-        fate,
+        status,
         node,
         source,
         *(tensor.contiguous() for tensor in scored),

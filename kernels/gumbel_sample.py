@@ -16,7 +16,7 @@ from decodelab.kernels.topk_topp import Cut
 MIX_1, MIX_2, GOLDEN = 0x7FEB352D, 0x846CA68B - 2**32, 0x9E3779B9 - 2**32
 
 
-class Stream(NamedTuple):
+class RandomKey(NamedTuple):
     seed: Tensor  # [n]
     position: Tensor  # [n]
     lane: Tensor  # [n]
@@ -30,10 +30,10 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ ((x >> 16) & 0xFFFF)
 
 
-def uniform(stream: Stream, vocab: int) -> Tensor:
+def uniform(random_key: RandomKey, vocab: int) -> Tensor:
     """[n, vocab], strictly between 0 and 1."""
-    a, b = stream.seed.int(), (stream.seed >> 32).int()
-    for word in (stream.purpose, stream.position.int(), stream.lane.int(), 0):
+    a, b = random_key.seed.int(), (random_key.seed >> 32).int()
+    for word in (random_key.purpose, random_key.position.int(), random_key.lane.int(), 0):
         b = b ^ _mix(a + GOLDEN)
         a = a ^ _mix(b + word)
     bits = _mix(_mix(torch.arange(vocab, dtype=torch.int32, device=a.device) + a[:, None]) ^ b[:, None])
@@ -46,14 +46,17 @@ def gumbel(uniform: Tensor) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, stream: Stream) -> Tensor:
+def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, random_key: RandomKey) -> Tensor:
     """A token [n] from softmax(`scores` / `divisor`) at each of `rows` [n], within its cut; -1 if it has none."""
     # A request's unused places repeat a draw, and the noise is most of the work.
-    distinct, again = torch.stack([key.long() for key in (rows, *stream[:3])], 1).unique(dim=0, return_inverse=True)
+    distinct, again = torch.stack([key.long() for key in (rows, *random_key[:3])], 1).unique(dim=0, return_inverse=True)
     one = again.new_empty(len(distinct)).scatter_(0, again, torch.arange(len(rows), device=rows.device))
     x, cut = scores[rows[one]].float(), Cut(*(column[one] for column in cut))
     noise = gumbel(
-        uniform(Stream(stream.seed[one], stream.position[one], stream.lane[one], stream.purpose), x.shape[1])
+        uniform(
+            RandomKey(random_key.seed[one], random_key.position[one], random_key.lane[one], random_key.purpose),
+            x.shape[1],
+        )
     )
     noisy = (x - cut.peak[:, None]) / divisor + noise
     best, token = noisy.masked_fill_(~cut.keeps(x) | noisy.isnan(), -math.inf).max(1)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from decodelab.kernels import gumbel_sample as reference
-from decodelab.kernels.gumbel_sample import Stream
+from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.topk_topp import Cut
 
 _CHUNK, _TILE = 2048, 256
@@ -103,14 +103,14 @@ def _draw_in_chunks(
     tl.store(winners + place, winner)
 
 
-def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, stream: Stream) -> Tensor:
+def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, random_key: RandomKey) -> Tensor:
     """See the torch version."""
     vocab = scores.shape[1]
     chunk = min(_CHUNK * (4 if len(rows) >= 128 else 1), triton.cdiv(vocab, _TILE) * _TILE)
     grid = len(rows), triton.cdiv(vocab, chunk)
     best, winners = scores.new_empty(grid, dtype=torch.float32), rows.new_empty(grid)
     sizes = vocab, *scores.stride(), 1 / divisor
-    _draw_in_chunks[grid](scores, rows, *cut, *stream, best, winners, *sizes, chunk, N=_TILE, num_warps=1)
+    _draw_in_chunks[grid](scores, rows, *cut, *random_key, best, winners, *sizes, chunk, N=_TILE, num_warps=1)
     return winners.gather(1, best.argmax(1, keepdim=True))[:, 0]
 
 
@@ -129,9 +129,9 @@ def _fill_uniform(
     tl.store(out + index * count + token, _uniform(a, b, token), token < count)
 
 
-def uniform(stream: Stream, vocab: int) -> Tensor:
+def uniform(random_key: RandomKey, vocab: int) -> Tensor:
     """See the torch version."""
-    out = stream.seed.new_empty((len(stream.seed), vocab), dtype=torch.float32)
+    out = random_key.seed.new_empty((len(random_key.seed), vocab), dtype=torch.float32)
     if len(out):
-        _fill_uniform[len(out), triton.cdiv(vocab, _CHUNK)](*stream, out, vocab, N=_CHUNK)
+        _fill_uniform[len(out), triton.cdiv(vocab, _CHUNK)](*random_key, out, vocab, N=_CHUNK)
     return out

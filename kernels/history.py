@@ -11,8 +11,8 @@ from torch import Tensor
 class History(NamedTuple):
     """Rows find their prompt, word lists and parameters through `request`, so siblings share one copy of each."""
 
-    tape: Tensor  # [size], int32: prompts and word lists, end to end
-    prompt: Tensor  # [requests, 2]: its start on the tape, and its length
+    token_buffer: Tensor  # [size], int32: prompts and word lists, end to end
+    prompt: Tensor  # [requests, 2]: its start in the token buffer, and its length
     request: Tensor  # [rows]; -1 for a row to leave alone
     generated: Tensor  # [rows, span]
     length: Tensor  # [rows]: how much of `generated` counts
@@ -20,7 +20,7 @@ class History(NamedTuple):
     def at(self, row: Tensor, index: Tensor) -> Tensor:
         """The token at `index` of the prompt and output of `row`, or -1 outside them. The two broadcast."""
         start, size = self.prompt[self.request[row]].unbind(-1)
-        given = self.tape[(start + index).clamp(0, len(self.tape) - 1)]
+        given = self.token_buffer[(start + index).clamp(0, len(self.token_buffer) - 1)]
         made = self.generated[row, (index - size).clamp(0, self.generated.shape[1] - 1)]
         return torch.where(index < size, given, made).masked_fill((index < 0) | (index >= size + self.length[row]), -1)
 
@@ -31,7 +31,7 @@ class History(NamedTuple):
 
 
 def pack_words(words: Sequence[tuple[Sequence[int], float]]) -> tuple[np.ndarray, int]:
-    """(tokens, bias) pairs as a piece of tape, and the number of their groups. A ban is a bias of -inf.
+    """(tokens, bias) pairs as a piece of the buffer, and the number of their groups. A ban is a bias of -inf.
 
     The piece holds the groups' bounds [groups + 1], a record for each word (start, length, the bias's bits), and the
     tokens; positions count from its own start. Finite biases of one last token form a group, which one lane adds up,

@@ -11,7 +11,7 @@ from decodelab.kernels.history_triton import token_at
 @triton.jit(do_not_specialize=["row_stride", "generated_stride"])
 def _ban_ngrams(
     scores: tl.tensor,
-    tape: tl.tensor,
+    token_buffer: tl.tensor,
     prompts: tl.tensor,
     requests: tl.tensor,
     generated: tl.tensor,
@@ -26,7 +26,7 @@ def _ban_ngrams(
     request = tl.load(requests + row)
     n = tl.load(sizes + request, request >= 0, 0)
     if n > 0:
-        prompt, size = tape + tl.load(prompts + request * 2), tl.load(prompts + request * 2 + 1)
+        prompt, size = token_buffer + tl.load(prompts + request * 2), tl.load(prompts + request * 2 + 1)
         output = generated + row * generated_stride
         tail = size + tl.load(lengths + row) - n + 1  # where the last n - 1 tokens start
         for first in range(0, tail, N):

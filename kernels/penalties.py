@@ -10,7 +10,7 @@ def penalise(scores: Tensor, history: History, penalties: Tensor, with_prompt: b
     """Change `scores` [rows, vocab] once for each distinct token that a row has generated, or `with_prompt` has seen.
 
     `penalties` [requests, 3] are r, f and p: a negative score is multiplied by r and any other divided by it, and
-    then f * count + p is taken off. A request with (1, 0, 0) needs no prompt on the tape.
+    then f * count + p is taken off. A request with (1, 0, 0) needs no prompt in the token buffer.
     """
     rows = torch.arange(len(scores), device=scores.device)[:, None]
     total = history.total

@@ -15,7 +15,7 @@ from decodelab.kernels.history_triton import token_at
 @triton.jit(do_not_specialize=["vocab", "row_stride", "generated_stride"])
 def _penalise(
     scores: tl.tensor,
-    tape: tl.tensor,
+    token_buffer: tl.tensor,
     prompts: tl.tensor,
     requests: tl.tensor,
     generated: tl.tensor,
@@ -35,7 +35,7 @@ def _penalise(
     f = tl.load(penalties + request * 3 + 1, request >= 0, 0.0).to(tl.float32)
     p = tl.load(penalties + request * 3 + 2, request >= 0, 0.0).to(tl.float32)
     if (r != 1) | (f != 0) | (p != 0):
-        prompt, size = tape + tl.load(prompts + request * 2), tl.load(prompts + request * 2 + 1)
+        prompt, size = token_buffer + tl.load(prompts + request * 2), tl.load(prompts + request * 2 + 1)
         output, total, counts = generated + row * generated_stride, size + tl.load(lengths + row), scratch + row * vocab
         for phase in tl.static_range(3):
             for first in range(0 if WITH_PROMPT else size, total, N):

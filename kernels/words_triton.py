@@ -16,7 +16,7 @@ _CHUNK = 256
 @triton.jit(do_not_specialize=["rows", "chunks", "row_stride", "generated_stride"])
 def _bias_words(
     scores: tl.tensor,
-    tape: tl.tensor,
+    token_buffer: tl.tensor,
     prompts: tl.tensor,
     requests: tl.tensor,
     generated: tl.tensor,
@@ -36,8 +36,8 @@ def _bias_words(
         groups = tl.load(entry + 1)
         applies = (request >= 0) & (tl.load(entry + 2) <= length) & (length < tl.load(entry + 3))
         if applies & (item % chunks * N < groups):
-            words, earliest = tape + tl.load(entry), tl.load(entry + 4)
-            prompt, size = tape + tl.load(prompts + request * 2), tl.load(prompts + request * 2 + 1)
+            words, earliest = token_buffer + tl.load(entry), tl.load(entry + 4)
+            prompt, size = token_buffer + tl.load(prompts + request * 2), tl.load(prompts + request * 2 + 1)
             output, total = generated + row * generated_stride, size + length
             group = item % chunks * N + tl.arange(0, N)
             first, stop = tl.load(words + group, group < groups, 0), tl.load(words + group + 1, group < groups, 0)

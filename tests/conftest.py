@@ -40,7 +40,7 @@ def pool_is_checked(monkeypatch):
         advance(self)
         for runner in self.runners:
             runner.cache.check()
-        assert not self.done or not any(job.claims for job in self._group)
+        assert not self.done or not any(job.sequences for job in self._group)
 
     monkeypatch.setattr(Loop, "advance", checked)
 

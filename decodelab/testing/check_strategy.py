@@ -15,7 +15,7 @@ from decodelab.engine.inputs.request import Request
 from decodelab.engine.models import support
 from decodelab.engine.models.loading import load_model, load_tokenizer, resolve_device
 from decodelab.engine.protocol.strategy import Companion, Strategy
-from decodelab.testing.checks import Skipped, Trial
+from decodelab.testing.checks import Checks, Skipped
 from decodelab.testing.harness import Failed
 from decodelab.testing.random_model import random_model
 
@@ -62,16 +62,16 @@ def check_strategy(
     if prompts is None:
         prompts = _IDS if isinstance(model, torch.nn.Module) and tokenizer is None else _PROMPTS
     requests = _requests(prompts, checked_options(options))
-    trial = Trial(strategy, requests, *_model(strategy, requests[0], model, tokenizer, device))
+    all_checks = Checks(strategy, requests, *_model(strategy, requests[0], model, tokenizer, device))
     checks = {
-        "runs": trial.runs,
-        "repeats": trial.repeats,
-        "batching": trial.batching,
-        "cache": trial.cache,
-        "preemption": trial.preemption,
-        "bans": trial.bans,
-        "limits": trial.limits,
-        "memory": trial.memory,
+        "runs": all_checks.runs,
+        "repeats": all_checks.repeats,
+        "batching": all_checks.batching,
+        "cache": all_checks.cache,
+        "preemption": all_checks.preemption,
+        "bans": all_checks.bans,
+        "limits": all_checks.limits,
+        "memory": all_checks.memory,
     }
     failures, lines, skipped = dict[str, str](), [], 0
     for name, check in checks.items():
@@ -84,11 +84,11 @@ def check_strategy(
         except Skipped as reason:
             verdict, text, skipped = "skipped", str(reason), skipped + 1
         except Failed as fault:
-            verdict, text = "FAILED", failures.setdefault(name, f"{trial.name} {fault}")
+            verdict, text = "FAILED", failures.setdefault(name, f"{all_checks.name} {fault}")
         lines.append(f"  {verdict:<7}  {name:<10}  {text}")
     outcome = f"failed {len(failures)}" if failures else f"passed {len(checks) - skipped}"
     return StrategyReport(
-        failures=failures, _text="\n".join([f"{trial.name} {outcome} of {len(checks)} checks:", *lines])
+        failures=failures, _text="\n".join([f"{all_checks.name} {outcome} of {len(checks)} checks:", *lines])
     )
 
 

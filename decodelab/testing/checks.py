@@ -19,7 +19,7 @@ from decodelab.engine.inputs.options import Options
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Output, Result
-from decodelab.testing.harness import Bench, Failed
+from decodelab.testing.harness import Failed, Harness
 
 _TOLERANCE = 1e-3  # of scores and extras
 _NUDGES = 2  # that a difference must outlast
@@ -31,27 +31,27 @@ class Skipped(Exception):
     pass
 
 
-class Trial:
+class Checks:
     """The checks, in their order. Each says what held, or raises `Failed` or `Skipped`."""
 
     def __init__(self, strategy: Strategy, requests: list[Request], model: Any, tokenizer: Any) -> None:
-        self.name, self._bench = type(strategy).__name__, Bench(strategy, requests, model, tokenizer)
+        self.name, self._harness = type(strategy).__name__, Harness(strategy, requests, model, tokenizer)
         self._resolve, self._kept = Resolver(model, tokenizer), list[int]()
-        self._bench.engine.stream(requests, Greedy(), seed=0).close()  # a wrong argument is no fault of the strategy
+        self._harness.engine.stream(requests, Greedy(), seed=0).close()  # a wrong argument is no fault of the strategy
 
     def runs(self) -> str:
-        for result in self._bench.batched:
+        for result in self._harness.batched:
             if result.error:
                 raise Failed(f"failed the request {result.id!r}: {result.error}")
-        self._kept.append(_tensor_bytes(self._bench.strategy))
+        self._kept.append(_tensor_bytes(self._harness.strategy))
         return "it finishes every request, within its Bounds"
 
     def repeats(self) -> str:
-        bench = self._bench
-        bench.engine.clear_cache()  # so that even the rounding is the same
-        again = bench.run(bench.requests)
-        self._kept.append(_tensor_bytes(bench.strategy))
-        if difference := _difference(bench.batched, again, "at first", "then"):
+        harness = self._harness
+        harness.engine.clear_cache()  # so that even the rounding is the same
+        again = harness.run(harness.requests)
+        self._kept.append(_tensor_bytes(harness.strategy))
+        if difference := _difference(harness.batched, again, "at first", "then"):
             raise Failed(
                 f"does not repeat itself under the same seed: {difference}. Take random numbers from rows.draw, "
                 "rows.uniform or rows.gumbel, and keep state in request_state or rows.memory, never on self"
@@ -59,19 +59,21 @@ class Trial:
         return "the same seed gives the same results"
 
     def batching(self) -> str:
-        if len(self._bench.requests) < 2:
+        if len(self._harness.requests) < 2:
             raise Skipped("it takes at least two prompts")
         advice = "Keep no state on self, and in step_batch let nothing cross the [requests] axis"
-        return "a request gives the same alone and in a batch" + self._compare(Bench.alone, "alone", advice)
+        return "a request gives the same alone and in a batch" + self._compare(Harness.alone, "alone", advice)
 
     def cache(self) -> str:
         advice = "Use the logits and hidden states of live rows only: the others are arbitrary"
-        return "it gives the same with and without a cache" + self._compare(Bench.cache_free, "without a cache", advice)
+        return "it gives the same with and without a cache" + self._compare(
+            Harness.cache_free, "without a cache", advice
+        )
 
     def preemption(self) -> str:
         advice = "Requests in a batch are not all at the same step, and do not keep their places in it"
-        note = self._compare(Bench.preempted, "when preempted", advice)
-        if not (count := self._bench.engine.stats.preemptions):
+        note = self._compare(Harness.preempted, "when preempted", advice)
+        if not (count := self._harness.engine.stats.preemptions):
             raise Skipped("the requests ended before any could be preempted")
         return f"it gives the same through {count} preemption{'s' * (count > 1)}{note}"
 
@@ -88,7 +90,7 @@ class Trial:
                 if any(tuple(ids[start : start + len(word)]) == word for start in range(len(ids))):
                     raise Failed(f"wrote {ids}, although {list(word)} was banned. {_PROCESS}")
 
-        (result,) = self._bench.run([_varied(self._bench.requests[0], logits_processor=(_ban_all,))])
+        (result,) = self._harness.run([_varied(self._harness.requests[0], logits_processor=(_ban_all,))])
         for output in (output for output in result.outputs if output.token_ids):
             raise Failed(f"wrote {output.token_ids}, although every token was banned. {_PROCESS}")
         if not any(result.outputs for result in results):
@@ -97,11 +99,11 @@ class Trial:
 
     def limits(self) -> str:
         """Make a token that it wrote before an EOS, and then a stopping criterion's. And allow just one token."""
-        bench, chosen = self._bench, [(request, ranked[0][-1]) for request, ranked in self._choices(inner=True)]
+        harness, chosen = self._harness, [(request, ranked[0][-1]) for request, ranked in self._choices(inner=True)]
         early = [_varied(request, eos_token_id=(token,), ignore_eos=False) for request, token in chosen]
         stopped = [_varied(request, stopping_criteria=(partial(_ends_with, token),)) for request, token in chosen]
-        short = _varied(bench.requests[0], max_new_tokens=1, min_new_tokens=0)
-        for request, result in zip(bench.requests, bench.batched, strict=True):
+        short = _varied(harness.requests[0], max_new_tokens=1, min_new_tokens=0)
+        for request, result in zip(harness.requests, harness.batched, strict=True):
             _check_ends(result, self._options(request).stop_ids, "an EOS")
         for (_, token), result in zip(chosen, self._strained(early, "with another EOS"), strict=True):
             _check_ends(result, [token], "an EOS")
@@ -111,7 +113,7 @@ class Trial:
         return "its outputs end at an EOS, a stop rule or max_new_tokens"
 
     def memory(self) -> str:
-        if held := sum(pool.blocks.held for pool in self._bench.engine.pools):
+        if held := sum(pool.blocks.held for pool in self._harness.engine.pools):
             raise Failed(f"left {held} blocks of the cache held after its requests had ended")
         if len(self._kept) < 2:
             raise Skipped("it must run twice first")
@@ -125,12 +127,12 @@ class Trial:
     def _options(self, request: Request) -> Options:
         return self._resolve(request.options)
 
-    def _compare(self, way: Callable[[Bench], list[Result]], label: str, advice: str) -> str:
+    def _compare(self, way: Callable[[Harness], list[Result]], label: str, advice: str) -> str:
         """A near tie that rounding flips goes away if the model is nudged. A fault stays."""
-        if not (difference := _difference(self._bench.batched, way(self._bench), "in the batch", label)):
+        if not (difference := _difference(self._harness.batched, way(self._harness), "in the batch", label)):
             return ""
-        for bench in map(self._bench.nudged, range(_NUDGES)):
-            if not _difference(bench.batched, way(bench), "", ""):
+        for harness in map(self._harness.nudged, range(_NUDGES)):
+            if not _difference(harness.batched, way(harness), "", ""):
                 return ", apart from rounding at a near tie"
         raise Failed(f"gives another result {label}: {difference}. {advice}")
 
@@ -139,7 +141,7 @@ class Trial:
 
         The likeliest come first, since a token that the strategy forces is seldom among those.
         """
-        for request, result in zip(self._bench.requests, self._bench.batched, strict=True):
+        for request, result in zip(self._harness.requests, self._harness.batched, strict=True):
             ranked = sorted(
                 (-logprob, tuple(output.token_ids[max(0, place - 1) : place + 1]))
                 for output in result.outputs
@@ -151,7 +153,7 @@ class Trial:
 
     def _strained(self, requests: Sequence[Request], how: str) -> list[Result]:
         """Under a ban or a limit, a sound strategy may refuse a request, or be left with nothing."""
-        results = self._bench.run(requests)
+        results = self._harness.run(requests)
         for result in results:
             if result.error and result.stats.steps and "finished nothing" not in result.error:
                 raise Failed(f"failed a request {how}: {result.error}")

@@ -14,7 +14,7 @@ from decodelab.engine.core.engine import Engine
 from decodelab.engine.core.loop import Loop
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.models import support
-from decodelab.engine.models.shallow_copy import twin
+from decodelab.engine.models.shallow_copy import shallow_copy
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Result
 from decodelab.engine.scheduling.job import Job
@@ -48,7 +48,7 @@ class _Preempting(Scheduler):
         return admitted
 
 
-class _Rig(Engine):
+class _PreemptingEngine(Engine):
     """An engine that can be told to preempt, and that shows what its caches hold."""
 
     preempts = False
@@ -62,12 +62,12 @@ class _Rig(Engine):
         return loop
 
 
-class Bench:
+class Harness:
     """One strategy, its requests and a model, run in different ways."""
 
     def __init__(self, strategy: Strategy, requests: list[Request], model: Any, tokenizer: Any) -> None:
         self.strategy, self.requests, self.model, self.tokenizer = strategy, requests, model, tokenizer
-        self.engine = _Rig(model, tokenizer, block_size=_BLOCK_SIZE)
+        self.engine = _PreemptingEngine(model, tokenizer, block_size=_BLOCK_SIZE)
 
     def run(self, requests: Sequence[Request], engine: Engine | None = None) -> list[Result]:
         try:
@@ -92,14 +92,14 @@ class Bench:
         finally:
             self.engine.preempts = False
 
-    def nudged(self, seed: int) -> "Bench":
+    def nudged(self, seed: int) -> "Harness":
         """With slightly other embeddings, in and out. The caller's model stays as it is."""
-        model, generator = twin(support.unwrapped(self.model)), torch.Generator().manual_seed(seed)
+        model, generator = shallow_copy(support.unwrapped(self.model)), torch.Generator().manual_seed(seed)
         for part in (*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules()):
             for name, weight in list(part.named_parameters(recurse=False)):
                 noise = torch.randn(weight.shape, generator=generator, device="cpu").to(weight)
                 setattr(part, name, torch.nn.Parameter(weight.detach() * (1 + _NUDGE * noise)))
-        return Bench(self.strategy, self.requests, model, self.tokenizer)
+        return Harness(self.strategy, self.requests, model, self.tokenizer)
 
 
 def _origin(strategy: Strategy, error: Exception) -> str:

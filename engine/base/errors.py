@@ -18,11 +18,11 @@ class UnknownRequest(CacheError, LookupError):
 
 
 class UnknownBlock(CacheError, LookupError):
-    """The reuse tree has no block with that hash."""
+    """The prefix cache has no block with that hash."""
 
 
 class ChainTooShort(CacheError):
-    """The reuse tree has fewer blocks before that one than were asked for."""
+    """The prefix cache has fewer blocks before that one than were asked for."""
 
 
 class BadExport(CacheError):

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from decodelab.engine.core.token_tree import Tree
+from decodelab.engine.core.token_tree import TokenTree
 from decodelab.engine.protocol.strategy import selects
-from decodelab.engine.results.output_text import Stream, finished, reader_of
+from decodelab.engine.results.output_text import TextStream, finished, output_text_of
 from decodelab.engine.results.result import Event, Output, RequestStats, Result
 from decodelab.engine.scheduling.job import Job
-from decodelab.engine.state.row_table import Fate
+from decodelab.engine.state.row_table import Status
 
 
-class _Lanes:
+class _OutputStreams:
     """Streams a job each of whose branches continues one output for good."""
 
     def __init__(self, job: Job) -> None:
@@ -23,8 +23,8 @@ class _Lanes:
         self._ids: dict[int, list[int]] = defaultdict(list)
         self._count = job.bounds.rows if job.bounds.chain == 1 else job.bounds.outputs
         self._running = set(range(self._count))
-        reader = reader_of(job)
-        self._texts = [Stream(reader) for _ in self._running] if reader else []
+        reader = output_text_of(job)
+        self._texts = [TextStream(reader) for _ in self._running] if reader else []
         self._guesses: dict[int, list[int]] = {}  # the links of the step before, by node
         self._nodes = 0
 
@@ -32,12 +32,12 @@ class _Lanes:
         events, guesses, branches = [], self._guesses, links.tolist()
         self._guesses = dict(enumerate(branches[self._count :], self._nodes + self._count))
         self._nodes += len(branches)
-        for lane, (parent, token, fate) in enumerate(branches):
+        for lane, (parent, token, status) in enumerate(branches):
             if lane not in self._running:
                 continue
-            if fate != Fate.LIVE:
+            if status != Status.LIVE:
                 self._running.remove(lane)
-            if fate == Fate.DROPPED:
+            if status == Status.DROPPED:
                 text, error = "" if self._texts else None, "every continuation of this output was banned"
                 events.append(Event(request_id=self._job.id, index=lane, text=text, token_ids=[], error=error))
                 continue
@@ -46,7 +46,7 @@ class _Lanes:
                 parent, token, _ = guesses[parent]
                 new.insert(0, token)
             self._ids[lane] += new
-            if fate == Fate.FINISHED:
+            if status == Status.FINISHED:
                 text, reason = finished(self._job, self._ids[lane])
                 piece = text and text[self._texts[lane].sent :]
             else:
@@ -71,18 +71,18 @@ class Call:
         self.pauses = streams or on_result is not None  # for the caller's own code
         self._start = start
         self._first_token: dict[Job, float] = {}
-        self._lanes: dict[Job, _Lanes] = {}
+        self._lanes: dict[Job, _OutputStreams] = {}
 
     def advance(self, job: Job, links: np.ndarray) -> None:
         """A step of `job` has been read back."""
         if job not in self._first_token:
             self._first_token[job] = time.perf_counter() - self._start
             if self.streams and job.bounds.lanes and not selects(job.strategy):
-                self._lanes[job] = _Lanes(job)
+                self._lanes[job] = _OutputStreams(job)
         if job in self._lanes and not job.error:
             self.events.extend(self._lanes[job].events(links))
 
-    def finish(self, job: Job, tree: Tree | None) -> Result:
+    def finish(self, job: Job, tree: TokenTree | None) -> Result:
         outputs = tree.outputs(job) if tree and not job.error else []
         trace = tree.trace(job) if tree and job.options.trace else None
         if outputs and selects(job.strategy):

@@ -17,7 +17,7 @@ from decodelab.engine.base.errors import UnknownRequest
 from decodelab.engine.core import scoring
 from decodelab.engine.core.call import Call
 from decodelab.engine.core.companions import Companions
-from decodelab.engine.core.input_processor import Intake
+from decodelab.engine.core.input_processor import InputProcessor
 from decodelab.engine.core.loop import Loop
 from decodelab.engine.inputs.options import ENCODING_OPTIONS, Options, checked_options
 from decodelab.engine.inputs.prompts import check_used, encode
@@ -26,15 +26,15 @@ from decodelab.engine.kv.pool import Pool
 from decodelab.engine.kv.ranges import BlockRange
 from decodelab.engine.models import support, wrappers
 from decodelab.engine.models.loading import has_tokenizer, load_adapter, load_model, load_tokenizer
-from decodelab.engine.processors.params import Tape
+from decodelab.engine.processors.params import ProcessorParams
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Event, Result, Stats
 from decodelab.engine.runner.prefill import CHUNK_SIZE
-from decodelab.engine.runner.range_builder import Kept, Shelf
+from decodelab.engine.runner.range_builder import KeptRequest, RangeBuilder
 from decodelab.engine.runner.runner import RUNNERS, PagedRunner, Runner
 from decodelab.engine.scheduling.job import Job
 from decodelab.engine.scheduling.pool_sizing import Sizing, free_bytes
-from decodelab.engine.step.buffers import Size, Workspace, size_for
+from decodelab.engine.step.buffers import BufferSize, GraphBuffers, size_for
 
 Prompts = Iterable[Prompt | Request] | str | Request
 
@@ -82,12 +82,12 @@ class Engine:
         if blocks and blocks > (most := free_bytes(runner.model.device) // each):
             raise ValueError(f"cache_tokens={cache_tokens} does not fit: the free memory holds {most * block_size}")
         self._runner: Runner | None = runner
-        self._workspace: Workspace | None = None
+        self._buffers: GraphBuffers | None = None
         self._loop: Loop | None = None  # of the call in progress
-        self._sizing, self._kept = Sizing(blocks, reuse), dict[str, Kept]()
+        self._sizing, self._kept = Sizing(blocks, reuse), dict[str, KeptRequest]()
         trust_remote_code = checks.boolean("trust_remote_code", trust_remote_code)
         self._companions = Companions(tokenizer, self._make_runner, paged, trust_remote_code)
-        self._intake = Intake(tokenizer, self._companions)
+        self._input_processor = InputProcessor(tokenizer, self._companions)
         self._lock = threading.Lock()
         self._owner: int | None = None  # the thread whose call holds the lock
         self._streaming = False  # whether that call is a stream, which may never be taken up again
@@ -170,7 +170,7 @@ class Engine:
     ) -> list[Result]:
         """A result for each prompt, in their order. `on_result` gets each one as soon as it is done.
 
-        `strategy` and `options` (docs/python.md) hold for every request that does not bring its own.
+        `strategy` and `options` (docs/reference/options.md) hold for every request that brings none of its own.
         """
         if inner := self._nested():
             return inner.generate(prompts, strategy, seed=seed, on_result=on_result, **options)
@@ -231,35 +231,35 @@ class Engine:
         """
         if self._inner is not None and request_id in self._inner._kept and request_id not in self._kept:
             return self._inner.block_range(request_id, row)
-        with self._shelf() as shelf:
+        with self._range_builder() as builder:
             job = next((job for job in self._loop.open_jobs if job.id == request_id), None) if self._loop else None
-            found = Kept(job.source, job.prompt, self._loop.rows_of(job), None) if job and self._loop else None
+            found = KeptRequest(job.source, job.prompt, self._loop.rows_of(job), None) if job and self._loop else None
             if (found := found or self._kept.get(request_id)) is None:
                 raise UnknownRequest(f"the request {request_id!r} is not running, and was not kept by keep_cache=True")
-            return shelf.of_request(found, checks.integer("row", row, 0, len(found.rows) - 1))
+            return builder.of_request(found, checks.integer("row", row, 0, len(found.rows) - 1))
 
     def cached_range(self, last_hash: str, count: int | None = None) -> BlockRange:
-        """The `count` blocks of the reuse tree that end with the block `last_hash`, oldest first; by default all."""
-        with self._shelf() as shelf:
-            return shelf.of_hash(last_hash, count if count is None else checks.integer("count", count, 1))
+        """The `count` blocks of the prefix cache that end with the block `last_hash`, oldest first; by default all."""
+        with self._range_builder() as builder:
+            return builder.of_hash(last_hash, count if count is None else checks.integer("count", count, 1))
 
     def block_hashes(self, prompt: Prompt, **options: object) -> list[str]:
-        """The hashes of the blocks that a request for `prompt` puts into the reuse tree.
+        """The hashes of the blocks that a request for `prompt` puts into the prefix cache.
 
         `options` are those that say how a prompt becomes tokens.
         """
         encoding = checked_options(options, ENCODING_OPTIONS)
         check_used(encoding, [prompt])
-        with self._shelf() as shelf:
+        with self._range_builder() as builder:
             ids = encode(self._tokenizer, prompt, Options(**encoding))
-            return shelf.hashes(ids, []) if shelf.runner.model.has_encoder else shelf.hashes([], ids)
+            return builder.hashes(ids, []) if builder.runner.model.has_encoder else builder.hashes([], ids)
 
     def import_blocks(self, path: str | os.PathLike[str]) -> int:
-        """Add a file that `BlockRange.export` wrote to the reuse tree. Returns how many of its blocks were new."""
+        """Add a file that `BlockRange.export` wrote to the prefix cache. Returns how many of its blocks were new."""
         if not self._reuse:
             raise ValueError("an engine with reuse=False would never use imported blocks")
-        with self._shelf() as shelf:
-            return shelf.load(path)
+        with self._range_builder() as builder:
+            return builder.load(path)
 
     def release(self, request_id: str) -> bool:
         """Let go of a request that `keep_cache=True` has kept. Returns whether there was one."""
@@ -267,13 +267,13 @@ class Engine:
             return self._release(request_id) or (self._inner is not None and self._inner.release(request_id))
 
     def clear_cache(self) -> None:
-        """Empty the reuse tree, and let go of all kept requests. Open ranges stay valid."""
+        """Empty the prefix cache, and let go of all kept requests. Open ranges stay valid."""
         with self._between_steps():
             for request_id in list(self._kept):
                 self._release(request_id)
             for runner in filter(None, [self._runner, *self._companions.runners]):
-                runner.cache.tidy()
-                runner.cache.forget()
+                runner.cache.release_dropped()
+                runner.cache.reset_prefix_cache()
             if self._inner is not None:
                 self._inner.clear_cache()
 
@@ -283,7 +283,7 @@ class Engine:
             with suppress(ValueError):  # another thread is inside it, which is refused below
                 stream.close()
         with self._exclusive():
-            self._model = self._runner = self._workspace = self._inner = None
+            self._model = self._runner = self._buffers = self._inner = None
             self._kept.clear()
             self._companions.clear()
 
@@ -327,31 +327,33 @@ class Engine:
         return nullcontext() if self._owner == threading.get_ident() else self._exclusive()
 
     @contextmanager
-    def _shelf(self) -> Iterator[Shelf]:
+    def _range_builder(self) -> Iterator[RangeBuilder]:
         with self._between_steps():
             runner = self._loop.runners[0] if self._loop else self._current_runner()
             if not isinstance(runner, PagedRunner):
                 raise ValueError('backend="reference" has no cache')
             # Within a call, the blocks are those of the weights at its start.
-            runner.cache.tidy() if self._loop else runner.begin()
+            runner.cache.release_dropped() if self._loop else runner.begin()
 
             def make_room(blocks: Mapping[Pool, int]) -> None:
                 if self._sizing.for_range(blocks, self._loop.open_jobs if self._loop else []):
                     self._drop_graphs()
 
             with _running_on(runner.model.device):
-                yield Shelf(runner, make_room, self._chunk_size or CHUNK_SIZE[runner.model.device.type])
+                yield RangeBuilder(runner, make_room, self._chunk_size or CHUNK_SIZE[runner.model.device.type])
 
     def _keep(self, job: Job, result: Result) -> None:
         self._release(job.id)
-        claim = job.claims.pop(0)
-        for lease in claim.tails:
-            lease.drop_tail()
-        self._kept[job.id] = Kept(job.source, job.prompt, [output.token_ids for output in result.outputs], claim)
+        sequence = job.sequences.pop(0)
+        for block_table in sequence.tails:
+            block_table.drop_tail()
+        self._kept[job.id] = KeptRequest(
+            job.source, job.prompt, [output.token_ids for output in result.outputs], sequence
+        )
 
     def _release(self, request_id: str) -> bool:
-        if (kept := self._kept.pop(request_id, None)) and kept.claim:
-            kept.claim.close()
+        if (kept := self._kept.pop(request_id, None)) and kept.sequence:
+            kept.sequence.close()
         return kept is not None
 
     def _prepare(
@@ -367,7 +369,7 @@ class Engine:
         with self._exclusive(), self._calling_out():
             self._companions.begin()
             runner = self._current_runner()
-            jobs = self._intake.jobs(wrappers.inner(self._model), runner, prompts, strategy, seed, options)
+            jobs = self._input_processor.jobs(wrappers.inner(self._model), runner, prompts, strategy, seed, options)
         self._calls.add(call := Call(jobs, streams, on_result, start))
         return call
 
@@ -393,7 +395,7 @@ class Engine:
                 raise
             except BaseException:
                 for runner in self._loop.runners if self._loop else ():
-                    runner.cache.repair(claim for job in call.jobs.values() for claim in job.claims)
+                    runner.cache.repair(sequence for job in call.jobs.values() for sequence in job.sequences)
                 raise
             finally:
                 for runner in self._loop.runners if self._loop and call.pauses else ():
@@ -419,33 +421,33 @@ class Engine:
                 call.deliver(call.finish(job, None))
         if not (jobs := [job for job in call.jobs.values() if not job.error]):
             return None
-        tape, chunk_size = Tape(jobs), self._chunk_size or CHUNK_SIZE[runner.model.device.type]
+        params, chunk_size = ProcessorParams(jobs), self._chunk_size or CHUNK_SIZE[runner.model.device.type]
         with _running_on(runner.model.device):
-            size = size_for(jobs, len(tape.array))
-            workspace = self._workspace_for(runner, size)
-            if self._sizing.for_call(jobs, workspace.size.rows, chunk_size) | self._companions.take_changed():
+            size = size_for(jobs, len(params.array))
+            buffers = self._buffers_for(runner, size)
+            if self._sizing.for_call(jobs, buffers.size.rows, chunk_size) | self._companions.take_changed():
                 self._drop_graphs()
-            return Loop(workspace, jobs, tape, call, reuse=self._reuse, chunk_size=chunk_size, keep=self._keep)
+            return Loop(buffers, jobs, params, call, reuse=self._reuse, chunk_size=chunk_size, keep=self._keep)
 
     def _current_runner(self) -> Runner:
         if self._runner is None:
             raise RuntimeError("this engine is closed")
         if not self._runner.model.follows(model := support.unwrapped(self._model)):
-            self._workspace = None
-            self._kept = {id: kept._replace(claim=None) for id, kept in self._kept.items()}
+            self._buffers = None
+            self._kept = {id: kept._replace(sequence=None) for id, kept in self._kept.items()}
             self._runner = self._make_runner(model)
         return self._runner
 
-    def _workspace_for(self, runner: Runner, size: Size) -> Workspace:
-        if self._workspace is None or not self._workspace.serves(size):
-            size = Size(*map(max, size, self._workspace.size)) if self._workspace else size
-            self._workspace = None  # frees the old one first
-            self._workspace = Workspace(runner.model, size)
-        return self._workspace
+    def _buffers_for(self, runner: Runner, size: BufferSize) -> GraphBuffers:
+        if self._buffers is None or not self._buffers.serves(size):
+            size = BufferSize(*map(max, size, self._buffers.size)) if self._buffers else size
+            self._buffers = None  # frees the old one first
+            self._buffers = GraphBuffers(runner.model, size)
+        return self._buffers
 
     def _drop_graphs(self) -> None:
-        if self._workspace is not None:
-            self._workspace.graphs.clear()
+        if self._buffers is not None:
+            self._buffers.graphs.clear()
 
 
 @contextmanager

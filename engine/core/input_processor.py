@@ -27,7 +27,7 @@ from decodelab.engine.scheduling.job import Job
 from decodelab.engine.text.detokenizer import Detokenizer
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, tokenizer: Any, companions: Companions) -> None:
         self._tokenizer, self._companions = tokenizer, companions
 

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.core.call import Call
-from decodelab.engine.core.token_tree import Step, Tree
-from decodelab.engine.processors.params import Tape
+from decodelab.engine.core.token_tree import StepRecord, TokenTree
+from decodelab.engine.processors.params import ProcessorParams
 from decodelab.engine.results.result import Result, Stats
 from decodelab.engine.runner.prefill import Prefill
 from decodelab.engine.scheduling.job import Job
-from decodelab.engine.scheduling.recompute import replay
+from decodelab.engine.scheduling.recompute import recompute
 from decodelab.engine.scheduling.scheduler import Scheduler
-from decodelab.engine.state.row_table import Fate
-from decodelab.engine.step.buffers import Workspace
-from decodelab.engine.step.fork import Fault, Record
+from decodelab.engine.state.row_table import Status
+from decodelab.engine.step.buffers import GraphBuffers
+from decodelab.engine.step.fork import Fault, StepOutput
 from decodelab.engine.step.forward import Forward
 from decodelab.engine.step.group import Group, group_key
 
@@ -29,7 +29,7 @@ _IDLE_STEPS = 100
 class _Transfer:
     """A group's record on its way to the host."""
 
-    def __init__(self, jobs: Sequence[Job], record: Record) -> None:
+    def __init__(self, jobs: Sequence[Job], record: StepOutput) -> None:
         def send(tensor: Tensor) -> Tensor:
             return (tensor.float() if tensor.is_floating_point() else tensor).to("cpu", non_blocking=True)
 
@@ -44,7 +44,7 @@ class _Transfer:
         )
         self._arrived = torch.cuda.current_stream().record_event() if record.counts.is_cuda else None
 
-    def wait(self) -> Record:
+    def wait(self) -> StepOutput:
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._record
@@ -53,34 +53,34 @@ class _Transfer:
 class Loop:
     """Runs the `jobs` of one call, and tells `call` of each one's steps and end.
 
-    `keep` gets a finished job that wants its cache kept, while it still has its claims.
+    `keep` gets a finished job that wants its cache kept, while it still has its blocks.
     """
 
     def __init__(
         self,
-        workspace: Workspace,
+        buffers: GraphBuffers,
         jobs: Sequence[Job],
-        tape: Tape,
+        params: ProcessorParams,
         call: Call,
         *,
         reuse: bool,
         chunk_size: int,
         keep: Callable[[Job, Result], None],
     ) -> None:
-        self._workspace, self._call, self._chunk_size, self._keep = workspace, call, chunk_size, keep
+        self._buffers, self._call, self._chunk_size, self._keep = buffers, call, chunk_size, keep
         self._in_flight: deque[list[_Transfer]] = deque()
-        workspace.tape[: len(tape.array)].copy_(torch.from_numpy(tape.array), non_blocking=True)
+        buffers.token_buffer[: len(params.array)].copy_(torch.from_numpy(params.array), non_blocking=True)
         self.runners = list(dict.fromkeys(runner for job in jobs for runner in job.runners))
-        prefills = {runner: Prefill(runner, chunk_size, workspace.graphs) for runner in self.runners}
-        self._scheduler = Scheduler(jobs, workspace.size.rows, prefills, reuse)
-        self._forward = Forward(workspace, jobs)
-        self._trees: dict[Job, Tree] = defaultdict(Tree)
+        prefills = {runner: Prefill(runner, chunk_size, buffers.graphs) for runner in self.runners}
+        self._scheduler = Scheduler(jobs, buffers.size.rows, prefills, reuse)
+        self._forward = Forward(buffers, jobs)
+        self._trees: dict[Job, TokenTree] = defaultdict(TokenTree)
         alike: dict[Hashable, list[Job]] = defaultdict(list)
         for job in jobs:
             alike[group_key(job)].append(job)
         self._group: dict[Job, Group] = {}
         for members in alike.values():
-            self._group.update(dict.fromkeys(members, Group(workspace, members, tape)))
+            self._group.update(dict.fromkeys(members, Group(buffers, members, params)))
         self.stats = Stats()
         for pool in self.runners[0].cache.pools:
             pool.blocks.peak = pool.blocks.held
@@ -99,7 +99,7 @@ class Loop:
             if (job := self._call.aborted.popleft()).id not in self._call.results:
                 job.fail("the request was aborted")
                 self._end(job)
-        self.runners[0].cache.tidy()
+        self.runners[0].cache.release_dropped()
         while not scheduler.supply():
             if self._in_flight:  # some jobs may turn out to have ended
                 self._read_back_to(0)
@@ -123,7 +123,7 @@ class Loop:
 
     def rows_of(self, job: Job) -> list[list[int]]:
         """The generated tokens of each row that it holds."""
-        return self._trees.get(job, Tree()).held()
+        return self._trees.get(job, TokenTree()).held()
 
     def _end(self, job: Job) -> None:
         result = self._call.finish(job, self._trees.pop(job, None))
@@ -139,7 +139,7 @@ class Loop:
         for pool in pools[:1]:
             stats.cache_tokens = pool.blocks.size * pool.block_size
             stats.peak_cache_tokens = stats.peak_by_window[pool.shape.window]
-        stats.prefill_tokens, stats.graphs = self._scheduler.prefill_tokens, len(self._workspace.graphs)
+        stats.prefill_tokens, stats.graphs = self._scheduler.prefill_tokens, len(self._buffers.graphs)
 
     def _may_run_ahead(self) -> bool:
         """Whether to launch the next step before reading this one, so that the device never waits for the host.
@@ -148,7 +148,7 @@ class Loop:
         """
         running = self._scheduler.running
         return (
-            self._workspace.model.backend.static
+            self._buffers.model.backend.static
             and all(job.capturable for job in running)
             and any(job.steps < job.options.max_new_tokens for job in running)
         )
@@ -164,13 +164,15 @@ class Loop:
         for group, jobs in self._by_group([job for job in admitted if not job.steps]).items():
             group.start(jobs)
         for job in (job for job in admitted if job.steps):
-            replay(job, self._workspace.table, self._chunk_size)
+            recompute(job, self._buffers.table, self._chunk_size)
 
     def _launch(self) -> list[_Transfer]:
         groups = [
             part
-            for owed in (False, True)
-            for part in self._by_group([job for job in self._scheduler.running if bool(job.owed) == owed]).items()
+            for forced_tokens in (False, True)
+            for part in self._by_group(
+                [job for job in self._scheduler.running if bool(job.forced_tokens) == forced_tokens]
+            ).items()
         ]
         jobs = [job for _, members in groups for job in members]
         counts = np.array([job.most_live if job.in_flight else job.live for job in jobs])
@@ -195,7 +197,7 @@ class Loop:
             for transfer in self._in_flight.popleft():
                 self._read_back(transfer.jobs, transfer.wait())
 
-    def _read_back(self, jobs: Sequence[Job], record: Record) -> None:
+    def _read_back(self, jobs: Sequence[Job], record: StepOutput) -> None:
         def kept(tensor: Tensor) -> np.ndarray:
             return tensor.numpy().copy()  # lets go of the pinned memory
 
@@ -207,7 +209,7 @@ class Loop:
             if job not in self._scheduler.running:
                 continue
             tree = self._trees[job]
-            tree.steps.append(Step(links[i], values[i], *(_line(part, i) for part in (*attached, record.rows))))
+            tree.steps.append(StepRecord(links[i], values[i], *(_line(part, i) for part in (*attached, record.rows))))
             if record.late_nodes is not None and record.late_logprobs is not None:
                 tree.amend(record.late_nodes[i].numpy(), record.late_logprobs[i].numpy(), _line(late, i))
             job.in_flight -= 1
@@ -224,8 +226,8 @@ class Loop:
             if job.error or not job.live:
                 self._end(job)
             elif shortest and not job.options.keep_cache:
-                for lease in job.tails:
-                    lease.slide(lease.length + shortest[0])
+                for block_table in job.tails:
+                    block_table.slide(block_table.length + shortest[0])
 
 
 def _line(arrays: Mapping[str, Any], index: int) -> dict[str, Any]:
@@ -234,8 +236,8 @@ def _line(arrays: Mapping[str, Any], index: int) -> dict[str, Any]:
 
 def _watch_for_stall(job: Job, links: np.ndarray) -> None:
     """A strategy that only carries its rows over would never end."""
-    _, token, fate = links.T
-    moved = (token != KEEP) & (fate != Fate.DROPPED) | (fate == Fate.FINISHED)
+    _, token, status = links.T
+    moved = (token != KEEP) & (status != Status.DROPPED) | (status == Status.FINISHED)
     job.idle_steps = 0 if moved.any() else job.idle_steps + 1
     if job.idle_steps > _IDLE_STEPS + job.width:
         job.fail(f"{type(job.strategy).__name__} added no token and finished nothing in {job.idle_steps} steps")

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.results import trace_tokens
-from decodelab.engine.results.output_text import finished, reader_of
+from decodelab.engine.results.output_text import finished, output_text_of
 from decodelab.engine.results.result import Output
 from decodelab.engine.results.trace import Trace
 from decodelab.engine.scheduling.job import Job
-from decodelab.engine.state.row_table import Fate
+from decodelab.engine.state.row_table import Status
 from decodelab.engine.step import details
 
-_FATE_NAMES = np.array(["kept", "parked", "finished"])
+_TRACE_FATES = np.array(["kept", "parked", "finished"])
 
 
-class Step(NamedTuple):
-    """One request's part of a `Record`."""
+class StepRecord(NamedTuple):
+    """One request's part of a `StepOutput`."""
 
     links: np.ndarray
     values: np.ndarray
@@ -34,17 +34,17 @@ class Step(NamedTuple):
 class _Nodes(NamedTuple):
     parent: np.ndarray
     token: np.ndarray
-    fate: np.ndarray
+    status: np.ndarray
     score: np.ndarray
     logprob: np.ndarray
     step: np.ndarray
 
 
-class Tree:
+class TokenTree:
     """Steps are only noted as they come; paths are walked once, for the outputs that the result holds."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[StepRecord] = []
         self._late: list[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]] = []
 
     def amend(self, nodes: np.ndarray, logprobs: np.ndarray, details: Mapping[str, np.ndarray]) -> None:
@@ -57,8 +57,8 @@ class Tree:
         if not self.steps:
             return [[]]
         nodes = self._gather()
-        ends = np.flatnonzero((nodes.step == len(self.steps) - 1) & (nodes.fate <= Fate.PARKED))
-        return [nodes.token[_path(nodes, end)].tolist() for end in ends[np.argsort(nodes.fate[ends], kind="stable")]]
+        ends = np.flatnonzero((nodes.step == len(self.steps) - 1) & (nodes.status <= Status.PARKED))
+        return [nodes.token[_path(nodes, end)].tolist() for end in ends[np.argsort(nodes.status[ends], kind="stable")]]
 
     def outputs(self, job: Job) -> list[Output]:
         nodes = self._nodes
@@ -88,7 +88,7 @@ class Tree:
 
     def trace(self, job: Job) -> Trace:
         nodes = self._nodes
-        shown = nodes.fate != Fate.DROPPED
+        shown = nodes.status != Status.DROPPED
         renumbered = np.append(shown.cumsum() - 1, -1)  # the last entry serves the parent -1
         names = {name: values.dtype for step in self.steps for name, values in step.notes.items()}
         notes = {
@@ -98,13 +98,13 @@ class Tree:
         step, parent, token = nodes.step[shown], renumbered[nodes.parent[shown]], nodes.token[shown]
         logprob = np.where(token == KEEP, 0, nodes.logprob[shown])
         logprob[(parent >= 0) & (step[parent] == len(self.steps) - 1)] = np.nan  # it would have come a step later
-        reader = reader_of(job)
+        reader = output_text_of(job)
         return Trace(
             step=step,
             parent=parent,
             token=token,
             score=nodes.score[shown],
-            fate=_FATE_NAMES[nodes.fate[shown]],
+            fate=_TRACE_FATES[nodes.status[shown]],
             notes=notes,
             paths=[] if job.error else [renumbered[_path(nodes, end)] for _, end, _ in self._ends(job)],
             logprob=logprob,
@@ -118,7 +118,7 @@ class Tree:
     def _ends(self, job: Job) -> list[tuple[int, int, int]]:
         """Each output's index, its last node, and which branch of its step that was."""
         nodes = self._nodes
-        ended = np.flatnonzero(nodes.fate == Fate.FINISHED)
+        ended = np.flatnonzero(nodes.status == Status.FINISHED)
         best = ended[np.argsort(-nodes.score[ended], kind="stable")[: job.bounds.outputs]]
         branch = best - nodes.step.searchsorted(nodes.step[best])
         indices = branch if job.bounds.lanes else np.arange(len(best))
@@ -130,12 +130,12 @@ class Tree:
         return self._gather()
 
     def _gather(self) -> _Nodes:
-        parent, token, fate = np.concatenate([step.links for step in self.steps]).T
+        parent, token, status = np.concatenate([step.links for step in self.steps]).T
         score, logprob = np.concatenate([step.values for step in self.steps]).T
         for nodes, late, _ in self._late:
             logprob[nodes] = late
         step = np.repeat(np.arange(len(self.steps)), [len(step.links) for step in self.steps])
-        return _Nodes(parent, token, fate, score, logprob, step)
+        return _Nodes(parent, token, status, score, logprob, step)
 
 
 def _path(nodes: _Nodes, node: int) -> np.ndarray:

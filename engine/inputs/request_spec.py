@@ -34,9 +34,9 @@ class RequestSpec:
     error: str | None = None
     detokenizer: Detokenizer | None = None
     stop_strings: Callable | None = None  # their matcher
-    memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks.py and text.py keep between steps
+    memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks and the detokenizer keep between steps
     prepared: Any = None  # the strategy's own memory
-    owed: Mapping[int, list[int]] = field(default_factory=dict)  # given tokens, by the latest step's branch
+    forced_tokens: Mapping[int, list[int]] = field(default_factory=dict)  # by the latest step's branch
 
     def fail(self, reason: str) -> None:
         """The first reason stands, since a later one is often its consequence."""

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from decodelab.engine.kv.block_hash import Prefix
 
 
-class BlockPool:
+class BlockAllocator:
     """Blocks 1 to `size`; block 0 is scratch.
 
-    A block is held, idle or free. An idle one is in the reuse tree with no holder, and is taken when none is free.
-    The tree is a table of keys, each a hash of a whole prefix, so it needs no pointers.
+    A block is held, idle or free. An idle one is in the prefix cache with no holder, and is taken when none is free.
+    The prefix cache is a table of hashes, each of a whole prefix, so it needs no tree of pointers.
     """
 
     def __init__(self) -> None:
@@ -22,9 +22,9 @@ class BlockPool:
         self._holders = dict(Counter(held))
         self._free = [block for block in range(self.size, 0, -1) if block not in self._holders]
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._key: dict[int, bytes] = {}
-        self.tree: dict[bytes, int] = {}
-        self.prefix: dict[int, Prefix] = {}  # of each block in the tree: a sequence that passes through it
+        self._hash_of: dict[int, bytes] = {}
+        self.by_hash: dict[bytes, int] = {}
+        self.prefix: dict[int, Prefix] = {}  # of each cached block: a sequence that passes through it
 
     @property
     def held(self) -> int:
@@ -53,7 +53,7 @@ class BlockPool:
         return block
 
     def share(self, blocks: Iterable[int]) -> None:
-        """One more reference to each of these blocks of the tree."""
+        """One more reference to each of these cached blocks."""
         holders, idle = self._holders, self._idle
         for block in blocks:
             if block in holders:
@@ -63,10 +63,10 @@ class BlockPool:
                 del idle[block]
         self.peak = max(self.peak, len(holders))
 
-    def publish(self, block: int, key: bytes, prefix: Prefix) -> None:
-        """Put a held block into the tree, unless another has its key."""
-        if self.tree.setdefault(key, block) == block:
-            self._key[block], self.prefix[block] = key, prefix
+    def publish(self, block: int, block_hash: bytes, prefix: Prefix) -> None:
+        """Put a held block into the prefix cache, unless another has its hash."""
+        if self.by_hash.setdefault(block_hash, block) == block:
+            self._hash_of[block], self.prefix[block] = block_hash, prefix
 
     def release(self, blocks: Iterable[int]) -> None:
         """They will be evicted in this order."""
@@ -74,29 +74,32 @@ class BlockPool:
         for block in blocks:
             if (others := holders.pop(block) - 1) > 0:
                 holders[block] = others
-            elif block in self._key:
+            elif block in self._hash_of:
                 self._idle[block] = None
             else:
                 self._free.append(block)
 
-    def forget(self) -> None:
-        """Empty the tree. Held blocks stay with their holders."""
+    def reset_prefix_cache(self) -> None:
+        """Empty the prefix cache. Held blocks stay with their holders."""
         self._free.extend(self._idle)
-        self._idle, self._key, self.tree, self.prefix = OrderedDict(), {}, {}, {}
+        self._idle, self._hash_of, self.by_hash, self.prefix = OrderedDict(), {}, {}, {}
 
     def check(self, held: Iterable[int]) -> None:
-        """Raise unless the references are `held`, every block is in exactly one place, and the tree is sound."""
+        """Raise unless the references are `held`, every block is in exactly one place, and the hashes agree."""
         if self._holders != Counter(held):
             raise AssertionError("the references do not add up")
         if sorted([*self._holders, *self._idle, *self._free]) != list(range(1, self.size + 1)):
             raise AssertionError("a block is lost or held twice")
-        if self.tree != {key: block for block, key in self._key.items()} or self.prefix.keys() != self._key.keys():
+        if (
+            self.by_hash != {block_hash: block for block, block_hash in self._hash_of.items()}
+            or self.prefix.keys() != self._hash_of.keys()
+        ):
             raise AssertionError("a block and its key disagree")
-        if not self._idle.keys() <= self._key.keys() or not self._key.keys().isdisjoint(self._free):
+        if not self._idle.keys() <= self._hash_of.keys() or not self._hash_of.keys().isdisjoint(self._free):
             raise AssertionError("an idle block has no key, or a free one has")
 
     def _evict(self, block: int) -> None:
-        del self._idle[block], self.tree[self._key.pop(block)], self.prefix[block]
+        del self._idle[block], self.by_hash[self._hash_of.pop(block)], self.prefix[block]
         self._free.append(block)
 
 

@@ -1,4 +1,4 @@
-"""A sequence of tokens, and the keys under which its blocks are found again."""
+"""A sequence of tokens, and the hashes under which its blocks are found again."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ import numpy as np
 
 
 class Prefix:
-    """A full block's key hashes the model's `fingerprint`, the encoder's input and every token up to the block's end.
+    """A full block's hash covers the model's `fingerprint`, the encoder's input and every token up to the block's end.
 
-    Each block of the encoder's output depends on all its input, so those have keys whether full or not. Without a
-    fingerprint there are no keys.
+    Each block of the encoder's output depends on all its input, so those have hashes whether full or not. Without a
+    fingerprint there are no hashes.
     """
 
     def __init__(
@@ -22,16 +22,16 @@ class Prefix:
     ) -> None:
         self.source, self.tokens = np.asarray(source, "<i4"), np.asarray(tokens, "<i4")
         self.fingerprint = fingerprint
-        self.keys: list[bytes] = []
-        self.source_keys: list[bytes] = []
+        self.hashes: list[bytes] = []
+        self.source_hashes: list[bytes] = []
         if fingerprint is None:
             return
         head = fingerprint + np.array([block_size, len(self.source)], "<i4").tobytes() + self.source.tobytes()
         chain = hashlib.blake2s(head, digest_size=16)
         whole = chain.digest()
         for start in range(0, len(self.source), block_size):
-            self.source_keys.append(hashlib.blake2s(whole + start.to_bytes(4), digest_size=16).digest())
+            self.source_hashes.append(hashlib.blake2s(whole + start.to_bytes(4), digest_size=16).digest())
         raw, step = self.tokens.tobytes(), 4 * block_size
         for stop in range(step, len(raw) + 1, step):
             chain.update(raw[stop - step : stop])
-            self.keys.append(chain.digest())
+            self.hashes.append(chain.digest())

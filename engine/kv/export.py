@@ -1,4 +1,4 @@
-"""Blocks as a safetensors file. docs/cache.md describes the format."""
+"""Blocks as a safetensors file. docs/reference/block-exports.md describes the format."""
 
 import hashlib
 import json
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from decodelab.engine.base.errors import BadExport, CacheError
 from decodelab.engine.kv.block_hash import Prefix
-from decodelab.engine.kv.block_table import Claim
-from decodelab.engine.kv.pool import Cache
+from decodelab.engine.kv.block_table import SequenceBlocks
+from decodelab.engine.kv.pool import KVCache
 from decodelab.kernels.checksum import checksum
 
 FORMAT, VERSION = "decodelab blocks", "1"
@@ -32,18 +32,20 @@ class Part(NamedTuple):
     index_keys: Tensor  # [layers, tokens, index dim]
 
 
-def save(claim: Claim, spans: Sequence[range], settings: Settings, path: str | os.PathLike[str]) -> None:
-    prefix, size, tensors, ends = claim.prefix, claim.cache.block_size, {}, [0]
+def save(sequence: SequenceBlocks, spans: Sequence[range], settings: Settings, path: str | os.PathLike[str]) -> None:
+    prefix, size, tensors, ends = sequence.prefix, sequence.cache.block_size, {}, [0]
     if prefix.fingerprint is None:
         raise CacheError("a model with hooks or custom modules has no fingerprint, so its blocks cannot be exported")
-    for index, (lease, span) in enumerate(zip(claim.leases, spans, strict=True)):
-        start = min(span.start, len(lease.keys)) * size
-        place = np.arange(start, min(min(span.stop, len(lease.keys)) * size, lease.length))
-        slots = torch.from_numpy(lease.prompt[place // size] * size + place % size).to(lease.pool.entries.device)
+    for index, (block_table, span) in enumerate(zip(sequence.block_tables, spans, strict=True)):
+        start = min(span.start, len(block_table.hashes)) * size
+        place = np.arange(start, min(min(span.stop, len(block_table.hashes)) * size, block_table.length))
+        slots = torch.from_numpy(block_table.prompt[place // size] * size + place % size).to(
+            block_table.pool.entries.device
+        )
         tensors[f"{index}.start"] = torch.tensor([start if len(place) else 0], device="cpu")
-        tensors[f"{index}.entries"] = lease.pool.entries[:, :, slots].contiguous().cpu()
-        tensors[f"{index}.index_keys"] = lease.pool.index_keys[:, slots].contiguous().cpu()
-        ends += [] if lease.pool.is_source else (place[-1:] + 1).tolist()
+        tensors[f"{index}.entries"] = block_table.pool.entries[:, :, slots].contiguous().cpu()
+        tensors[f"{index}.index_keys"] = block_table.pool.index_keys[:, slots].contiguous().cpu()
+        ends += [] if block_table.pool.is_source else (place[-1:] + 1).tolist()
     tensors |= {
         "tokens": torch.from_numpy(prefix.tokens[: max(ends)].copy()),
         "source": torch.from_numpy(prefix.source.copy()),
@@ -60,7 +62,7 @@ def save(claim: Claim, spans: Sequence[range], settings: Settings, path: str | o
 
 
 def read(
-    path: str | os.PathLike[str], cache: Cache, fingerprint: bytes, settings: Settings
+    path: str | os.PathLike[str], cache: KVCache, fingerprint: bytes, settings: Settings
 ) -> tuple[Prefix, list[Part]]:
     """Everything is checked here, before any block is touched."""
 

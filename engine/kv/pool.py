@@ -1,4 +1,4 @@
-"""One model's keys and values: a pool for each attention window, and who has a claim on them."""
+"""One model's keys and values: a pool for each attention window, and the sequences that hold their blocks."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from decodelab.engine.kv.allocator import BlockPool, blocks_for
-from decodelab.engine.kv.spec import SOURCE, Shape
+from decodelab.engine.kv.allocator import BlockAllocator, blocks_for
+from decodelab.engine.kv.spec import SOURCE, KVSpec
 
 if TYPE_CHECKING:
-    from decodelab.engine.kv.block_table import Claim
+    from decodelab.engine.kv.block_table import SequenceBlocks
 
 
 class Pool:
-    def __init__(self, shape: Shape, block_size: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.shape, self.block_size, self.blocks = shape, block_size, BlockPool()
+    def __init__(self, shape: KVSpec, block_size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.block_size, self.blocks = shape, block_size, BlockAllocator()
         self.is_source = shape.window == SOURCE
         self.window = shape.window if isinstance(shape.window, int) else None
         self.entries = torch.empty((shape.layers, 2, 0, shape.kv_heads, shape.dim), dtype=dtype, device=device)
@@ -51,25 +51,25 @@ class Pool:
             self.entries, self.index_keys = self.entries.to(device), self.index_keys.to(device)
 
 
-class Cache:
-    def __init__(self, shapes: Iterable[Shape], block_size: int, dtype: torch.dtype, device: torch.device) -> None:
+class KVCache:
+    def __init__(self, shapes: Iterable[KVSpec], block_size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.block_size = block_size
         self.pools = [Pool(shape, block_size, dtype, device) for shape in shapes]
         self.tails = [pool for pool in self.pools if not pool.is_source]  # they come first
-        self.claims: set[Claim] = set()  # the open ones
-        self.dropped: deque[Claim] = deque()  # to be closed; any thread may add to it, at any time
+        self.sequences: set[SequenceBlocks] = set()  # the open ones
+        self.dropped: deque[SequenceBlocks] = deque()  # to be closed; any thread may add to it, at any time
 
-    def tidy(self) -> None:
+    def release_dropped(self) -> None:
         while self.dropped:
             self.dropped.popleft().close()
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         for pool in self.pools:
-            pool.blocks.forget()
+            pool.blocks.reset_prefix_cache()
 
-    def repair(self, lost: Iterable["Claim"]) -> None:
-        """After an exception: drop the `lost` claims, and the tree, which may name blocks that were never written."""
-        self.claims.difference_update(list(lost))
+    def repair(self, lost: Iterable["SequenceBlocks"]) -> None:
+        """After an exception: drop the `lost` sequences, and the prefix cache, which may name unwritten blocks."""
+        self.sequences.difference_update(list(lost))
         for index, pool in enumerate(self.pools):
             pool.blocks.repair(self._references(index))
 
@@ -78,4 +78,4 @@ class Cache:
             pool.blocks.check(self._references(index))
 
     def _references(self, index: int) -> list[int]:
-        return [block for claim in self.claims for block in claim.leases[index].blocks()]
+        return [block for sequence in self.sequences for block in sequence.block_tables[index].blocks()]

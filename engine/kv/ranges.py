@@ -10,16 +10,16 @@ from torch import Tensor
 
 from decodelab.engine.base.errors import CacheError, UnknownWindow
 from decodelab.engine.kv import export
-from decodelab.engine.kv.block_table import Claim, Lease
+from decodelab.engine.kv.block_table import BlockTable, SequenceBlocks
 from decodelab.engine.kv.spec import Window
 
 
 class Pin:
-    """Holds a claim for as long as any range refers to it."""
+    """Holds a sequence's blocks for as long as any range refers to them."""
 
-    def __init__(self, claim: Claim, settings: export.Settings) -> None:
-        self.claim, self.settings = claim, settings  # those of the model that computed its blocks
-        weakref.finalize(self, claim.cache.dropped.append, claim)
+    def __init__(self, sequence: SequenceBlocks, settings: export.Settings) -> None:
+        self.sequence, self.settings = sequence, settings  # those of the model that computed its blocks
+        weakref.finalize(self, sequence.cache.dropped.append, sequence)
 
 
 class BlockRange:
@@ -37,7 +37,7 @@ class BlockRange:
     @property
     def token_ids(self) -> list[int]:
         """The whole sequence that the blocks are part of; under an encoder, the decoder's."""
-        return self._claim.prefix.tokens.tolist()
+        return self._sequence.prefix.tokens.tolist()
 
     def __getitem__(self, window: Window) -> "Blocks":
         if window not in self.windows:
@@ -47,9 +47,9 @@ class BlockRange:
     @property
     def indexer(self) -> "Blocks":
         """The indexer's keys, in a sparse-attention model. They have the ids and hashes of the attention's blocks."""
-        for lease in self._claim.leases:
-            if lease.pool.shape.index_dim:
-                return Blocks(self, lease.pool.shape.window, indexer=True)
+        for block_table in self._sequence.block_tables:
+            if block_table.pool.shape.index_dim:
+                return Blocks(self, block_table.pool.shape.window, indexer=True)
         raise UnknownWindow("there is no indexer pool: the model has no sparse attention")
 
     def narrow(self, start: int | None = None, stop: int | None = None, *, window: Window | EllipsisType = ...) -> Self:
@@ -66,7 +66,7 @@ class BlockRange:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the blocks that have hashes to a safetensors file, for `Engine.import_blocks`."""
-        export.save(self._claim, list(self._spans.values()), self._open_pin.settings, path)
+        export.save(self._sequence, list(self._spans.values()), self._open_pin.settings, path)
 
     def close(self) -> None:
         self._pin = None
@@ -87,8 +87,8 @@ class BlockRange:
         return self._pin
 
     @property
-    def _claim(self) -> Claim:
-        return self._open_pin.claim
+    def _sequence(self) -> SequenceBlocks:
+        return self._open_pin.sequence
 
 
 class Blocks:
@@ -102,13 +102,13 @@ class Blocks:
 
     @property
     def ids(self) -> list[int]:
-        return self._lease.prompt[self._span.start : self._span.stop].tolist()
+        return self._block_table.prompt[self._span.start : self._span.stop].tolist()
 
     @property
     def hashes(self) -> list[str | None]:
         """None for a last block that is not full."""
-        keys = self._lease.keys
-        return [keys[index].hex() if index < len(keys) else None for index in self._span]
+        hashes = self._block_table.hashes
+        return [hashes[index].hex() if index < len(hashes) else None for index in self._span]
 
     def __len__(self) -> int:
         return len(self._span)
@@ -116,10 +116,10 @@ class Blocks:
     def __iter__(self) -> Iterator[Tensor]:
         """The pool's views: [layers, keys and values, tokens, kv heads, dim], or an indexer's [layers, tokens, dim]."""
         for index, block in zip(self._span, self.ids, strict=True):
-            pool, size = self._lease.pool, self._lease.pool.block_size
-            slots = slice(block * size, block * size + min(size, self._lease.length - index * size))
+            pool, size = self._block_table.pool, self._block_table.pool.block_size
+            slots = slice(block * size, block * size + min(size, self._block_table.length - index * size))
             yield pool.index_keys[:, slots] if self._indexer else pool.entries[:, :, slots]
 
     @property
-    def _lease(self) -> Lease:
-        return self._owner._claim.leases[self._owner.windows.index(self.window)]
+    def _block_table(self) -> BlockTable:
+        return self._owner._sequence.block_tables[self._owner.windows.index(self.window)]

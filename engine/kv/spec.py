@@ -7,7 +7,7 @@ Window = int | Literal["source"] | None
 """Which pool: a sliding window's size, None for full attention, or SOURCE for an encoder's output."""
 
 
-class Shape(NamedTuple):
+class KVSpec(NamedTuple):
     """What the layers of one pool store for a token."""
 
     window: Window

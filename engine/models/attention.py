@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from decodelab.engine.kv.spec import SOURCE, Shape, Window
+from decodelab.engine.kv.spec import SOURCE, KVSpec, Window
 from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import Index
 from decodelab.kernels.backend import TORCH, Backend
@@ -35,14 +35,14 @@ class Probe:
     """Stands in for a context, to learn the pools from what the layers really ask for. A config can mislead."""
 
     def __init__(self) -> None:
-        self.calls: list[Shape] = []
+        self.calls: list[KVSpec] = []
 
     def note(self, q: Tensor, k: Tensor, window: Window, index: Index | None) -> None:
         self.calls.append(
-            Shape(window, 1, q.shape[1], k.shape[1], k.shape[2], 0 if index is None else index.keys.shape[1])
+            KVSpec(window, 1, q.shape[1], k.shape[1], k.shape[2], 0 if index is None else index.keys.shape[1])
         )
 
-    def pools(self) -> tuple[list[Shape], list[tuple[int, int]]]:
+    def pools(self) -> tuple[list[KVSpec], list[tuple[int, int]]]:
         """The pools, widest first and the source's last, and each call's pool and its layer there."""
         kinds = sorted(
             set(self.calls), key=lambda s: (s.window == SOURCE, -s.window if type(s.window) is int else -2e9)
@@ -53,7 +53,7 @@ class Probe:
         return [kind._replace(layers=self.calls.count(kind)) for kind in kinds], places
 
 
-class Trial:
+class TrialContext:
     """Stands in for a context while replacements are checked. An error in a query, key or value shows in its output."""
 
     def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], scale: float, rotary: Any = None, **_: Any) -> Tensor:
@@ -68,7 +68,7 @@ class Written(Exception):
     """Ends a pass whose output nobody wants, once the last layer's keys are in the pool."""
 
 
-class Context:
+class ForwardContext:
     """One forward pass's access to the pools. Layers are told apart by the order in which they call."""
 
     def __init__(
@@ -110,7 +110,7 @@ def _paged_attention(
     attention_mask: Tensor | None,
     *,
     scaling: float,
-    paged: Context | Probe | Trial | None = None,
+    paged: ForwardContext | Probe | TrialContext | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **others: Any,

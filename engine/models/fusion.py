@@ -15,21 +15,21 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from decodelab.engine.models.attention import Context
+from decodelab.engine.models.attention import ForwardContext
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Linear, Packed
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
-class Kit(NamedTuple):
+class FusionContext(NamedTuple):
     """What the replacements compute with."""
 
     backend: Backend
     packed: Packed | None
 
 
-def fuse(module: nn.Module, kit: Kit, trial: Callable[[], object]) -> None:
+def fuse(module: nn.Module, fusion: FusionContext, trial: Callable[[], object]) -> None:
     """Replace parts of `module`, which must have no custom code. `trial` runs it on a few tokens.
 
     A projection with an adapter is left as it is, and so is the module around it.
@@ -51,19 +51,19 @@ def fuse(module: nn.Module, kit: Kit, trial: Callable[[], object]) -> None:
     chosen: dict[nn.Module, Any] = {}
     for part, call in calls.items():  # a module's call ends after those of its children
         plain = all(type(one) is nn.Linear or "SiLU" in type(one).__name__ or one in chosen for one in part.children())
-        if plain and _reproduces(candidates[part](part, Kit(kit.backend, None)), part, *call):
+        if plain and _reproduces(candidates[part](part, FusionContext(fusion.backend, None)), part, *call):
             chosen[part] = candidates[part]
-    _replace(module, kit, chosen)
+    _replace(module, fusion, chosen)
 
 
-def _replace(module: nn.Module, kit: Kit, chosen: dict[nn.Module, Any]) -> None:
+def _replace(module: nn.Module, fusion: FusionContext, chosen: dict[nn.Module, Any]) -> None:
     for name, child in list(module.named_children()):
         if type(child) in (nn.Linear, Conv1D):
-            setattr(module, name, Projection(child, kit))
+            setattr(module, name, Projection(child, fusion))
         elif child in chosen:
-            setattr(module, name, chosen[child](child, kit))
+            setattr(module, name, chosen[child](child, fusion))
         elif not type(child).__module__.startswith("peft."):
-            _replace(child, kit, chosen)
+            _replace(child, fusion, chosen)
 
 
 def _code(kind: Any) -> tuple[object, ...]:
@@ -108,9 +108,9 @@ def _linear(layer: Any) -> Linear:
 class Projection(nn.Module):
     """A linear layer."""
 
-    def __init__(self, layer: Any, kit: Kit) -> None:
+    def __init__(self, layer: Any, fusion: FusionContext) -> None:
         super().__init__()
-        self.kit, self._layer = kit, _linear(layer)
+        self.fusion, self._layer = fusion, _linear(layer)
         self.weight = self._layer.weight  # some models read its dtype
         self.out: Tensor | None = None  # where `forward` writes, if anywhere
 
@@ -118,48 +118,50 @@ class Projection(nn.Module):
         return self.project(x.flatten(0, -2), out=self.out).unflatten(0, x.shape[:-1])
 
     def project(self, x: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
-        return self.kit.backend.project(x, self._layer, self.kit.packed, out, add)
+        return self.fusion.backend.project(x, self._layer, self.fusion.packed, out, add)
 
 
 class Norm(nn.Module):
-    def __init__(self, norm: Any, kit: Kit) -> None:
+    def __init__(self, norm: Any, fusion: FusionContext) -> None:
         super().__init__()
-        self._weight, self._eps, self._backend = norm.weight.detach(), norm.variance_epsilon, kit.backend
+        self._weight, self._eps, self._backend = norm.weight.detach(), norm.variance_epsilon, fusion.backend
 
     def forward(self, x: Tensor) -> Tensor:
         return self._backend.rms_norm(x, self._weight, self._eps)
 
 
 class _GatedMLP(nn.Module):
-    def __init__(self, mlp: Any, kit: Kit) -> None:
+    def __init__(self, mlp: Any, fusion: FusionContext) -> None:
         super().__init__()
-        self._kit, self._gate, self._up = kit, _linear(mlp.gate_proj), _linear(mlp.up_proj)
-        self._down = Projection(mlp.down_proj, kit)
+        self._fusion, self._gate, self._up = fusion, _linear(mlp.gate_proj), _linear(mlp.up_proj)
+        self._down = Projection(mlp.down_proj, fusion)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """With a `residual` [rows, hidden], the result is added to that, in place."""
-        gated = self._kit.backend.project_gated(x.flatten(0, -2), self._gate, self._up, self._kit.packed)
+        gated = self._fusion.backend.project_gated(x.flatten(0, -2), self._gate, self._up, self._fusion.packed)
         return self._down.project(gated, out=residual, add=residual is not None).view(x.shape)
 
 
 class _Attention(nn.Module):
-    def __init__(self, attention: Any, kit: Kit) -> None:
+    def __init__(self, attention: Any, fusion: FusionContext) -> None:
         super().__init__()
-        self._kit, self._out = kit, Projection(attention.o_proj, kit)
+        self._fusion, self._out = fusion, Projection(attention.o_proj, fusion)
         self._qkv = _linear(attention.q_proj), _linear(attention.k_proj), _linear(attention.v_proj)
-        self._norms = [Norm(getattr(attention, name), kit) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+        self._norms = [
+            Norm(getattr(attention, name), fusion) for name in ("q_norm", "k_norm") if hasattr(attention, name)
+        ]
         self._dim, self._scale = attention.head_dim, attention.scaling
 
     def forward(
         self,
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],
-        paged: Context,
+        paged: ForwardContext,
         residual: Tensor | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [1, tokens, hidden], and the rotary cosine and sine are [1, tokens, dim]."""
-        projected = self._kit.backend.project_qkv(hidden_states[0], *self._qkv, self._kit.packed)
+        projected = self._fusion.backend.project_qkv(hidden_states[0], *self._qkv, self._fusion.packed)
         q, k, v = (heads.view(len(heads), -1, self._dim) for heads in projected)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
@@ -171,15 +173,15 @@ class _Attention(nn.Module):
 class _Layer(nn.Module):
     """The matmuls add their results to the residual stream themselves."""
 
-    def __init__(self, layer: Any, kit: Kit) -> None:
+    def __init__(self, layer: Any, fusion: FusionContext) -> None:
         super().__init__()
         self._first, self._second = (
-            Norm(n, kit).forward for n in (layer.input_layernorm, layer.post_attention_layernorm)
+            Norm(n, fusion).forward for n in (layer.input_layernorm, layer.post_attention_layernorm)
         )
-        self._attention, self._mlp = _Attention(layer.self_attn, kit).forward, _GatedMLP(layer.mlp, kit).forward
+        self._attention, self._mlp = _Attention(layer.self_attn, fusion).forward, _GatedMLP(layer.mlp, fusion).forward
 
     def forward(
-        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], paged: Context, **_: Any
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], paged: ForwardContext, **_: Any
     ) -> Tensor:
         residual = hidden_states[0]
         self._attention(self._first(hidden_states), position_embeddings, paged, residual)

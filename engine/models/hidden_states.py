@@ -14,7 +14,7 @@ def decoder_layers(module: Any) -> nn.ModuleList:
 
 @contextmanager
 def tapped(module: Any, out: Tensor | None) -> Iterator[None]:
-    """A pass of the twin `module` then leaves its last tokens' states in `out` [tokens, layers + 1, hidden]."""
+    """A pass of the copy `module` then leaves its last tokens' states in `out` [tokens, layers + 1, hidden]."""
     if out is None:
         yield
         return

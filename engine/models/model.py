@@ -10,15 +10,23 @@ import psutil
 import torch
 from torch import Tensor
 
-from decodelab.engine.kv.spec import SOURCE, Shape
+from decodelab.engine.kv.spec import SOURCE, KVSpec
 from decodelab.engine.models import fingerprint, support
-from decodelab.engine.models.attention import IMPLEMENTATION, PROBING, Context, Probe, Trial, View, Written
+from decodelab.engine.models.attention import (
+    IMPLEMENTATION,
+    PROBING,
+    ForwardContext,
+    Probe,
+    TrialContext,
+    View,
+    Written,
+)
 from decodelab.engine.models.deepseek_indexer import replace_indexers
-from decodelab.engine.models.fusion import Kit, Projection, fuse
+from decodelab.engine.models.fusion import FusionContext, Projection, fuse
 from decodelab.engine.models.hidden_states import decoder_layers, tapped
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.seq2seq import Seq2Seq
-from decodelab.engine.models.shallow_copy import at_rest, in_place, refresh, twin
+from decodelab.engine.models.shallow_copy import at_rest, in_place, refresh, shallow_copy
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Packed, packs
@@ -41,7 +49,7 @@ class Model:
         self.context = support.context(model.config, paged)
         self.has_encoder: bool = model.config.is_encoder_decoder
         self.backend: Backend = backend.TORCH
-        self.shapes: list[Shape] = []  # of its pools
+        self.shapes: list[KVSpec] = []  # of its pools
         self.stock = False  # whether its structure tells all that its behaviour depends on
         self._model = model
         self._read_code()
@@ -49,7 +57,9 @@ class Model:
 
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
         """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`."""
-        module = twin(self._plain) if self._remembers else self._plain  # it would keep the longest row's frequencies
+        module = (
+            shallow_copy(self._plain) if self._remembers else self._plain
+        )  # it would keep the longest row's frequencies
         given = {"input_ids": source, "decoder_input_ids": tokens} if self.has_encoder else {"input_ids": tokens}
         last = {"logits_to_keep": 1} if module._supports_logits_to_keep() else {}
         inputs = {name: ids[None] for name, ids in given.items()}
@@ -81,7 +91,7 @@ class Model:
 
     def _read_code(self) -> None:
         with at_rest():
-            self._code, self._plain = Code(self._model), twin(self._model)
+            self._code, self._plain = Code(self._model), shallow_copy(self._model)
         if self._code.cache_patches:
             raise ValueError(
                 f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine never uses that cache. "
@@ -90,7 +100,7 @@ class Model:
 
 
 def _caller(module: Any, code: Code) -> Any:
-    """What runs the twin `module`."""
+    """What runs the copy `module`."""
     return functools.partial(in_place, module) if code.patches else module
 
 
@@ -105,24 +115,29 @@ def _warn_of_custom_code(name: str, what: str) -> None:
 
 
 class _RowModel:
-    """A twin of a model that takes one packed row of tokens."""
+    """A shallow copy of a model that takes one packed row of tokens."""
 
-    def __init__(self, model: Any, code: Code, kit: Kit | None, probing: bool = False) -> None:
-        self.module = twin(model, PROBING if probing else IMPLEMENTATION, hooks=not probing)
+    def __init__(self, model: Any, code: Code, fusion: FusionContext | None, probing: bool = False) -> None:
+        self.module = shallow_copy(model, PROBING if probing else IMPLEMENTATION, hooks=not probing)
         self._forward = _caller(self.module, code)
-        encoder = twin(model.get_encoder(), hooks=not probing) if model.config.is_encoder_decoder else None
+        encoder = shallow_copy(model.get_encoder(), hooks=not probing) if model.config.is_encoder_decoder else None
         replace_indexers(self.module)
-        if kit:
+        if fusion:
             tokens = torch.arange(4, device=model.device).clamp(max=support.vocab_size(model.config) - 1)
-            given = {"input_ids": tokens[None], "logits_to_keep": 1, "use_cache": False, "paged": Trial()}
-            fuse(self.module, kit, torch.inference_mode()(lambda: encoder is None and self.module(**given)))
+            given = {"input_ids": tokens[None], "logits_to_keep": 1, "use_cache": False, "paged": TrialContext()}
+            fuse(self.module, fusion, torch.inference_mode()(lambda: encoder is None and self.module(**given)))
             if encoder is not None:
-                fuse(encoder, kit, lambda: None)
+                fuse(encoder, fusion, lambda: None)
         self.head = self.module.get_output_embeddings()
         self.seq2seq = None if encoder is None else Seq2Seq(self.module, _caller(encoder, code))
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, keep: Tensor | None, context: Context | Probe, hidden: Tensor | None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        keep: Tensor | None,
+        context: ForwardContext | Probe,
+        hidden: Tensor | None,
     ) -> Tensor:
         if self.seq2seq is None:
             given = {"input_ids": tokens[None], "position_ids": positions[None]}
@@ -150,7 +165,9 @@ class PagedModel(Model):
         self.packed_weights: Packed | None = (
             {} if self.stock and small and any(map(packs, model.parameters())) else None
         )
-        self._row_model = _RowModel(model, self._code, Kit(self.backend, self.packed_weights) if self.stock else None)
+        self._row_model = _RowModel(
+            model, self._code, FusionContext(self.backend, self.packed_weights) if self.stock else None
+        )
         self.seq2seq = self._row_model.seq2seq
         self._structure = fingerprint.structure(model, self._code) if self.stock else None
         self.fingerprint = fingerprint.Fingerprint(model, self.backend)
@@ -191,13 +208,13 @@ class PagedModel(Model):
             views = [views[0]._replace(layout=replace(views[0].layout, bias=bias)), *views[1:]]
         if isinstance(head := self._row_model.head, Projection):
             head.out = out
-        context = Context(self.backend, views, self._places, self.stock and keep is not None and not len(keep))
+        context = ForwardContext(self.backend, views, self._places, self.stock and keep is not None and not len(keep))
         try:
             return self._row_model(tokens, positions, keep, context, hidden)
         except Written:
             return tokens.new_empty((0, self.vocab), dtype=self.dtype)
 
-    def _probe(self, model: Any) -> tuple[list[Shape], list[tuple[int, int]]]:
+    def _probe(self, model: Any) -> tuple[list[KVSpec], list[tuple[int, int]]]:
         if self._code.attention_patches:
             raise support.unsupported(
                 f"{self._code.attention_patches[0]} is not transformers' own, and paged attention would take its place"

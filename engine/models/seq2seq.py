@@ -38,7 +38,7 @@ class _Positions(nn.Module):
 
 
 class Seq2Seq:
-    """Makes the twin `module` fit for packed decoding, and takes its cross-attention's projections out."""
+    """Makes the copy `module` fit for packed decoding, and takes its cross-attention's projections out."""
 
     def __init__(self, module: Any, encoder: nn.Module) -> None:
         self._encoder, self._projections = encoder, []

@@ -13,12 +13,12 @@ from torch import nn
 from decodelab.engine.models import wrappers
 
 _ORIGINAL = "_decodelab_original"
-_SEEN = "_decodelab_seen"  # the original's settings, as the twin last took them
-_OWN = {*vars(nn.Module()), "config", "max_seq_len_cached"}  # what a twin has for itself
+_SEEN = "_decodelab_seen"  # the original's settings, as the copy last took them
+_OWN = {*vars(nn.Module()), "config", "max_seq_len_cached"}  # what a copy has for itself
 _lending = threading.RLock()
 
 
-def twin(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
+def shallow_copy(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
     """In evaluation mode, with configs of its own, and with another implementation of `attention` if one is given."""
     configs: dict[int, Any] = {}
 
@@ -53,7 +53,7 @@ def twin(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
 
 
 def refresh(module: Any) -> None:
-    """Give the twin `module` the attributes that have since been set on its original, for custom code to read."""
+    """Give the copy `module` the attributes that have since been set on its original, for custom code to read."""
     with at_rest():
         for part in module.modules():
             if (original := _original(part)) is not part:
@@ -63,7 +63,7 @@ def refresh(module: Any) -> None:
 
 
 def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the twin `module` through the objects that it was copied from, which have its attributes meanwhile.
+    """Call the copy `module` through the objects that it was copied from, which have its attributes meanwhile.
 
     A patch may tell the layers apart by identity, or call a method that is bound to the caller's own module.
     """
@@ -91,7 +91,7 @@ def _settings(module: Any) -> dict[str, Any]:
 
 
 def _end_loan(original: Any, state: dict[str, Any], part: Any, lent: dict[str, Any]) -> None:
-    """What a patch has left on its module stays. A rotary embedding's length belongs with the twin's buffers."""
+    """What a patch has left on its module stays. A rotary embedding's length belongs with the copy's buffers."""
     original.__dict__ = state
     for name, value in lent.items():
         if name not in ("_modules", "max_seq_len_cached") and vars(part).get(name, lent) is not value:

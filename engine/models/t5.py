@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decodelab.engine.models.attention import Context
+from decodelab.engine.models.attention import ForwardContext
 from decodelab.engine.models.fusion import Norm, Projection, agree
 
 
@@ -37,10 +37,10 @@ class _Block(nn.Module):
         self._cross: list[Projection] = [cross.q, cross.o]
         self._mlp: list[Projection] = [mlp.wi, mlp.wo] if hasattr(mlp, "wi") else [mlp.wi_0, mlp.wi_1, mlp.wo]
         self._activation = torch.relu_ if type(mlp.act) is nn.ReLU else mlp.act.forward
-        self._norms = [Norm(part.layer_norm, own.q.kit).forward for part in block.layer]
+        self._norms = [Norm(part.layer_norm, own.q.fusion).forward for part in block.layer]
         self._heads = own.n_heads, own.key_value_proj_dim
 
-    def forward(self, hidden_states: Tensor, *_: Any, paged: Context, **__: Any) -> tuple[Tensor, None, None]:
+    def forward(self, hidden_states: Tensor, *_: Any, paged: ForwardContext, **__: Any) -> tuple[Tensor, None, None]:
         """`hidden_states` [1, tokens, hidden] is added to in place."""
         residual = hidden_states[0]
         x = self._norms[0](residual)

@@ -14,7 +14,7 @@ from transformers import StopStringCriteria
 from decodelab.engine.inputs.batch_row import shown_prompt
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.processors.processor import Processor
-from decodelab.engine.state.row_table import Fate, RowTable, hf_order
+from decodelab.engine.state.row_table import RowTable, Status, hf_order
 from decodelab.engine.text.detokenizer import CHARACTER, Detokenizer
 
 _CERTAIN = 1e4
@@ -129,7 +129,7 @@ def stops(spec: RequestSpec, rows: RowTable, parent: Tensor, token: Tensor, ask:
 
 def _stopped(spec: RequestSpec, criteria: Sequence[Callable], rows: RowTable, parent: Tensor, token: Tensor) -> Tensor:
     # An unused candidate takes the first row's place, so that under HF's strategies all go in one call.
-    parent, grows = parent.where(rows.fate[parent] <= Fate.PARKED, 0), token >= 0
+    parent, grows = parent.where(rows.status[parent] <= Status.PARKED, 0), token >= 0
     length, stopped = rows.length[parent] + grows, torch.zeros_like(grows)
     end = length.clamp(max=rows.tokens.shape[1] - 1)[:, None]
     paths = rows.tokens[parent].scatter_add(1, end, (token * grows)[:, None])
@@ -151,10 +151,10 @@ def _apply(
     """
     if spec.bounds.as_in_hf:
         order, real = (
-            part[0] for part in hf_order(rows.fate[None], rows.branch[None], spec.bounds.rows, spec.bounds.lanes)
+            part[0] for part in hf_order(rows.status[None], rows.branch[None], spec.bounds.rows, spec.bounds.lanes)
         )
     else:
-        (order,) = (rows.fate == Fate.LIVE).nonzero(as_tuple=True)
+        (order,) = (rows.status == Status.LIVE).nonzero(as_tuple=True)
         real = torch.ones_like(order, dtype=torch.bool)
     for which, ids in _by_length(spec, rows.tokens[order], rows.length[order]):
         values = _bounded(scores[order[which]])

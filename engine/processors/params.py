@@ -1,4 +1,4 @@
-"""The requests' options as numbers for the device: a line of columns for each, and one tape for what is ragged."""
+"""The requests' options as numbers for the device: a line of columns for each, and one buffer for what is ragged."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -39,7 +39,7 @@ class Columns(NamedTuple):
     ]  # of each word list, and the longest "text"; rounded up so that calls share their graphs
 
 
-class Tape:
+class ProcessorParams:
     """Holds each distinct word list of a call once, and the prompts that a processor reads."""
 
     def __init__(self, specs: Sequence[RequestSpec]) -> None:

@@ -9,24 +9,24 @@ from torch import Tensor
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.processors import callbacks
 from decodelab.engine.processors.params import NONE
-from decodelab.engine.state.row_table import Fate, RowTable
+from decodelab.engine.state.row_table import RowTable, Status
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.history import History
 
 
 @dataclass(frozen=True)
-class Rules:
+class ProcessorPipeline:
     """Tensors here always have the [requests] axis, also for a single request."""
 
     backend: Backend
-    tape: Tensor
-    columns: Mapping[str, Tensor]  # see tape.py
+    token_buffer: Tensor
+    columns: Mapping[str, Tensor]  # see params.py
     most_groups: Mapping[str, int]
     table: RowTable  # [requests, width]
     callers: Sequence[RequestSpec]  # a request for each request if they call Python, else none
     guesses: bool = False  # whether the rows are ones that their requests may never take
 
-    def of_request(self, request: int, width: int) -> "Rules":
+    def of_request(self, request: int, width: int) -> "ProcessorPipeline":
         one = slice(request, request + 1)
         columns = {name: column[one] for name, column in self.columns.items()}
         table = RowTable(*(column[one, :width] for column in self.table))
@@ -47,7 +47,7 @@ class Rules:
         """[requests, width]: the prompts that the strategy reads, padded on the left with NONE."""
         start, size = self.columns["text"].split(1, 1)
         place = size + torch.arange(-self.most_groups["text"], 0, device=start.device)
-        return self.tape[start + place.clamp(min=0)].long().masked_fill_(place < 0, NONE)
+        return self.token_buffer[start + place.clamp(min=0)].long().masked_fill_(place < 0, NONE)
 
     def penalise(self, logits: Tensor) -> None:
         """The frequency and presence penalties, in place on the contiguous `logits` [requests, scored, vocab]."""
@@ -66,7 +66,7 @@ class Rules:
 
         def force(name: str, at: Tensor | int, table: RowTable) -> None:
             if name in columns:
-                due = (table.length[:, :scored] == at) & (table.fate[:, :scored] == Fate.LIVE)
+                due = (table.length[:, :scored] == at) & (table.status[:, :scored] == Status.LIVE)
                 tokens = columns[name][:, None].where(due[..., None], NONE)  # [requests, scored, choices]
                 backend.force(flat, tokens[..., 0].flatten())
                 if tokens.shape[2] > 1:  # the kernel leaves one choice
@@ -115,7 +115,7 @@ class Rules:
             ended[request] |= callbacks.stops(spec, self._rows_of(request), row, token[request], asked) & begun
         return ended
 
-    def _depths(self, scores: Tensor) -> Iterator["Rules"]:
+    def _depths(self, scores: Tensor) -> Iterator["ProcessorPipeline"]:
         """The rows in parts, of which each is processed before the next is made.
 
         A guess that the final `scores` before it ban leads nowhere, and the caller's grammar may have no state for it.
@@ -130,10 +130,10 @@ class Rules:
             return
         table = RowTable(*(column[:, : scores.shape[1]] for column in self.table))
         request, source = torch.arange(len(scores), device=scores.device)[:, None], table.source.clamp(min=0)
-        token, left = table.tokens.gather(2, table.length[..., None])[..., 0], table.fate == Fate.LIVE
+        token, left = table.tokens.gather(2, table.length[..., None])[..., 0], table.status == Status.LIVE
         now, guesses = left & ((table.source < 0) | ~left.new_tensor(guarded)[:, None]), self.guesses
         while now.any():
-            yield replace(self, table=table._replace(fate=table.fate.where(now, Fate.DROPPED)), guesses=guesses)
+            yield replace(self, table=table._replace(status=table.status.where(now, Status.DROPPED)), guesses=guesses)
             left, guesses = left & ~now, True
             now = left & now.gather(1, source) & (scores[request, source, token] > -torch.inf)  # nor NaN
         scores[left] = -torch.inf
@@ -143,6 +143,8 @@ class Rules:
 
     def _history(self, scored: int) -> History:
         table = RowTable(*(column[:, :scored] for column in self.table))
-        request = torch.arange(len(table.fate), device=self.tape.device)[:, None].where(table.fate == Fate.LIVE, NONE)
+        request = torch.arange(len(table.status), device=self.token_buffer.device)[:, None].where(
+            table.status == Status.LIVE, NONE
+        )
         generated, length = table.tokens.flatten(0, 1)[:, 1:], table.length.flatten().contiguous()
-        return History(self.tape, self.columns["prompt"], request.flatten(), generated, length)
+        return History(self.token_buffer, self.columns["prompt"], request.flatten(), generated, length)

@@ -50,12 +50,12 @@ class Branches:
             raise ValueError(f"Branches.stack needs the branches of {len(singles)} requests, and got {len(each)}")
         each = [checked(one._spec.strategy, branches, one) for branches, one in zip(each, singles, strict=True)]
         for branches, one in zip(each, singles, strict=True):
-            one._spec.owed = _owed(branches, one)
+            one._spec.forced_tokens = _forced_tokens(branches, one)
         return _stack(each, rows)
 
 
 def checked(strategy: object, branches: Branches, rows: Rows) -> Branches:
-    """Refuse wrong types and shapes. Wrong values are found on the device, in forks.py."""
+    """Refuse wrong types and shapes. Wrong values are found on the device, when the rows fork."""
     name = type(strategy).__name__
     if not isinstance(branches, Branches):
         raise TypeError(f"{name} must return Branches from its step, not {type(branches).__name__}")
@@ -100,20 +100,20 @@ def checked(strategy: object, branches: Branches, rows: Rows) -> Branches:
     )
 
 
-def _owed(branches: Branches, rows: Rows) -> dict[int, list[int]]:
-    """The given tokens of the branches that go on."""
+def _forced_tokens(branches: Branches, rows: Rows) -> dict[int, list[int]]:
+    """The forced tokens of the branches that go on."""
     name = type(rows._spec.strategy).__name__
-    owed = {place: tokens for place, tokens in enumerate(branches.then) if len(tokens)}
-    if not owed:
+    forced_tokens = {place: tokens for place, tokens in enumerate(branches.then) if len(tokens)}
+    if not forced_tokens:
         return {}
     goes_on = (~branches.finished & ~branches.score.isneginf()).tolist()
-    owed = {place: tokens for place, tokens in owed.items() if goes_on[place]}
-    if rows._bounds.lockstep or (branches.parked is not None and branches.parked[list(owed)].any()):
+    forced_tokens = {place: tokens for place, tokens in forced_tokens.items() if goes_on[place]}
+    if rows._bounds.lockstep or (branches.parked is not None and branches.parked[list(forced_tokens)].any()):
         raise ValueError(f"{name} gave Branches.then to a parked branch, or under Bounds.lockstep")
     label = f"each id in {name}'s Branches.then"
     return {
         place: [checks.integer(label, token, 0, rows.vocab - 1) for token in _plain(tokens)]
-        for place, tokens in owed.items()
+        for place, tokens in forced_tokens.items()
     }
 
 

@@ -13,13 +13,13 @@ from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.models.model import Model
-from decodelab.engine.processors.pipeline import Rules
-from decodelab.engine.results.output_text import Reader, reader_of
+from decodelab.engine.processors.pipeline import ProcessorPipeline
+from decodelab.engine.results.output_text import OutputText, output_text_of
 from decodelab.engine.state.logits import Logits
 from decodelab.engine.state.lookahead import Lookahead
-from decodelab.engine.state.row_table import Fate, RowTable, hf_order
+from decodelab.engine.state.row_table import RowTable, Status, hf_order
 from decodelab.engine.text.spelling import continuation
-from decodelab.kernels.gumbel_sample import Stream, gumbel
+from decodelab.kernels.gumbel_sample import RandomKey, gumbel
 from decodelab.kernels.topk_topp import Warp
 
 
@@ -42,7 +42,7 @@ class Rows:
     vocab: int
     _table: RowTable
     _scored: Logits | None
-    _rules: Rules
+    _pipeline: ProcessorPipeline
     _bounds: Bounds
     _specs: Sequence[RequestSpec] | None
     _seen: Tensor | None  # [scored, vocab]: the latest processed scores, if a request asks for them
@@ -75,12 +75,12 @@ class Rows:
     @property
     def live(self) -> Tensor:
         """[width]."""
-        return self._table.fate == Fate.LIVE
+        return self._table.status == Status.LIVE
 
     @property
     def parked(self) -> Tensor:
         """[width]."""
-        return self._table.fate == Fate.PARKED
+        return self._table.status == Status.PARKED
 
     @property
     def branch(self) -> Tensor:
@@ -92,17 +92,17 @@ class Rows:
         """[at least the prompt's length]: -1s, then its tokens. An encoder's input comes before the start token."""
         if not self._bounds.reads_prompt:
             raise RuntimeError("rows.prompt needs Bounds(reads_prompt=True)")
-        return self._rules.prompt.view(*self.finished.shape, -1)
+        return self._pipeline.prompt.view(*self.finished.shape, -1)
 
     @property
     def max_new_tokens(self) -> Tensor:
         """[]."""
-        return self._rules.columns["max_new_tokens"].view(self.finished.shape)
+        return self._pipeline.columns["max_new_tokens"].view(self.finished.shape)
 
     @property
     def stop_token_ids(self) -> Tensor:
         """[ids]: the EOS ids and other tokens that end the request, or just -1. A batch's requests have as many."""
-        return self._rules.columns["stops"].view(*self.finished.shape, -1)
+        return self._pipeline.columns["stops"].view(*self.finished.shape, -1)
 
     @property
     def request(self) -> Request:
@@ -125,11 +125,13 @@ class Rows:
         With `finished` it is the text of an output that ends here, which is cut before a stop string.
         """
         ids = self._paths[row] + [int(token)] * (int(token) >= 0)
-        return self._reader.final(ids)[0] if finished and self._reader.stops else self._reader.growing(ids)
+        return (
+            self._output_text.final(ids)[0] if finished and self._output_text.stops else self._output_text.growing(ids)
+        )
 
     def spell(self, row: int, text: str) -> list[int]:
         """The tokens that add just `text` to a row, as for `Branches.then`. Only in `step`."""
-        return continuation(self._reader.start.detokenizer, self._spec.prompt + self._paths[row], text)
+        return continuation(self._output_text.start.detokenizer, self._spec.prompt + self._paths[row], text)
 
     @property
     def layers(self) -> int:
@@ -159,7 +161,7 @@ class Rows:
 
     def log_softmax(self) -> Tensor:
         """[scored, vocab]: `logits.log_softmax(-1)` as a new tensor, in fewer passes."""
-        return self._penalised().log_softmax(-1) if self._rules.counts else self._logits.log_softmax()
+        return self._penalised().log_softmax(-1) if self._pipeline.counts else self._logits.log_softmax()
 
     def logprob(self, parent: Tensor, token: Tensor) -> Tensor:
         """[n]: the model's log-probability of each `token` [n] after the live row `parent` [n]."""
@@ -169,9 +171,9 @@ class Rows:
         """`scores` [scored, vocab] after the request's logit processors. With `inplace`, it may be overwritten."""
         if scores.shape != (*self._shape, self.vocab):
             raise ValueError(f"rows.process needs scores of the shape of rows.logits, not {list(scores.shape)}")
-        if not self._rules.idle:
+        if not self._pipeline.idle:
             scores = scores.contiguous() if inplace else scores.clone(memory_format=torch.contiguous_format)
-            self._rules.process(scores.view(-1, *scores.shape[-2:]))
+            self._pipeline.process(scores.view(-1, *scores.shape[-2:]))
         return self._noted(scores)
 
     def warp(self, scores: Tensor, warp: Warp) -> Tensor:
@@ -183,7 +185,7 @@ class Rows:
             warped = scores / warp.divisor
         if warp.cuts:
             flat = scores.reshape(-1, self.vocab)
-            cut = self._rules.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)
+            cut = self._pipeline.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)
             warped.masked_fill_(~cut.keeps(flat).view(scores.shape), -torch.inf)
         return self._noted(warped)
 
@@ -196,7 +198,7 @@ class Rows:
             best, token = self._logits.max()
         else:
             best, token = (self.process(self.logits, inplace=True) if scores is None else scores).max(-1)
-        if scores is not None and not self._rules.guesses:
+        if scores is not None and not self._pipeline.guesses:
             self._note_nan(best, self._settled[..., : best.shape[-1]])
         return token, best > -torch.inf
 
@@ -216,9 +218,9 @@ class Rows:
         if they differ in `seed` [n] (by default the request's), `lane` [n], `purpose` or the parent's length.
         Returns the tokens, and whether there was any to draw.
         """
-        backend, warp = self._rules.backend, warp or Warp()
+        backend, warp = self._pipeline.backend, warp or Warp()
         parent, peak = parent.clamp(0, self._shape[-1] - 1), None
-        if scores is not None and not self._rules.guesses:
+        if scores is not None and not self._pipeline.guesses:
             peak = scores.reshape(*self._shape, -1).amax(-1).gather(-1, parent)
             self._note_nan(peak, self._settled.gather(-1, parent))
         if scores is None and self._untouched:
@@ -229,14 +231,16 @@ class Rows:
                 self.warp(scores, warp)
             flat = scores.reshape(self._shape.numel(), self.vocab)
             index = torch.arange(len(flat), device=flat.device).view(self._shape)
-        lines, stream = index.gather(-1, parent).flatten(), self._stream(parent, seed, lane, purpose)
-        token = backend.draw(flat, lines, backend.find_cut(flat, lines, warp), warp.divisor, stream).view(parent.shape)
+        lines, random_key = index.gather(-1, parent).flatten(), self._random_key(parent, seed, lane, purpose)
+        token = backend.draw(flat, lines, backend.find_cut(flat, lines, warp), warp.divisor, random_key).view(
+            parent.shape
+        )
         return token.clamp(min=0), token >= 0 if peak is None else (token >= 0) & ~peak.isnan()
 
     def gumbel(self, *, purpose: int = 0) -> Tensor:
         """[scored, vocab]: standard Gumbel noise from the request's seed. Each row's lane is its place."""
         row = torch.arange(self._shape[-1], device=self.score.device).expand(self._shape)
-        return gumbel(self._rules.backend.uniform(self._stream(row, None, row, purpose), self.vocab)).view(
+        return gumbel(self._pipeline.backend.uniform(self._random_key(row, None, row, purpose), self.vocab)).view(
             *self._shape, self.vocab
         )
 
@@ -244,15 +248,15 @@ class Rows:
         self, parent: Tensor, *, seed: Tensor | None = None, lane: Tensor | int = 0, purpose: int = 0
     ) -> Tensor:
         """[n]: a number between 0 and 1 for each `parent` [n], keyed as in `draw`."""
-        return self._rules.backend.uniform(self._stream(parent, seed, lane, purpose), 1).view(parent.shape)
+        return self._pipeline.backend.uniform(self._random_key(parent, seed, lane, purpose), 1).view(parent.shape)
 
     def lanes(self) -> tuple[Tensor, Tensor]:
         """Under `Bounds.lanes`: the row [Bounds.rows] that each branch of the step before made, and whether it is live.
 
         At the start, each has the prompt's row.
         """
-        table, count = self._rules.table, self._bounds.rows
-        row, running = hf_order(table.fate, table.branch, count, lanes=True)
+        table, count = self._pipeline.table, self._bounds.rows
+        row, running = hf_order(table.status, table.branch, count, lanes=True)
         return row.view(*self.finished.shape, count), running.view(*self.finished.shape, count)
 
     def best(self, scores: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -272,7 +276,7 @@ class Rows:
         scored = index.shape[-1]
         base = self.score.where(self.live, -torch.inf)[..., :scored]
         lines, shift, base = (part.reshape(-1, scored) for part in (index, shift, base))
-        found = self._rules.backend.top_candidates(flat, lines, shift, base, int(k))
+        found = self._pipeline.backend.top_candidates(flat, lines, shift, base, int(k))
         totals, parent, token = (part.view(*index.shape[:-1], k) for part in found)
         return totals, parent, token
 
@@ -282,9 +286,9 @@ class Rows:
         With the token KEEP, whether the row meets one as it is. With `ask` [n], the caller's `stopping_criteria`, which
         may remember what they have seen, get only the candidates that it marks.
         """
-        shape = len(self._rules.table.fate), parent.shape[-1]
+        shape = len(self._pipeline.table.status), parent.shape[-1]
         given = (parent, token) if ask is None else (parent, token, ask)
-        ended = self._rules.ends(*(part.to(self.score.device).reshape(shape) for part in given))
+        ended = self._pipeline.ends(*(part.to(self.score.device).reshape(shape) for part in given))
         return ended.view(*self.finished.shape, shape[1])
 
     def extend(self, parent: Tensor, token: Tensor, wanted: Tensor, companion: str | None = None) -> "Rows":
@@ -298,22 +302,22 @@ class Rows:
             raise RuntimeError("rows.extend works on all requests at once: call it in step_batch")
         table, first, logits = self._ahead.extend(self._table, self._first, parent, token, wanted, companion)
         index = torch.arange(parent.numel(), device=parent.device).view(parent.shape)
-        scored = None if logits is None else Logits(self._rules.backend, logits, index)
-        rules = replace(self._rules, table=table, guesses=True)
-        return replace(self, row_state={}, _table=table, _scored=scored, _rules=rules, _seen=None, _first=first)
+        scored = None if logits is None else Logits(self._pipeline.backend, logits, index)
+        pipeline = replace(self._pipeline, table=table, guesses=True)
+        return replace(self, row_state={}, _table=table, _scored=scored, _pipeline=pipeline, _seen=None, _first=first)
 
     def companion(self, name: str) -> "Rows":
         """These rows with a companion's logits, free of penalties. It keeps up only if it is asked at every step."""
         if self._first:
             raise RuntimeError("the rows that extend gives get a companion's logits from extend itself")
-        follower, (batch, place) = self._ahead.named(name), self._batch or (self, None)
-        if follower.logits is None:
+        companion_step, (batch, place) = self._ahead.named(name), self._batch or (self, None)
+        if companion_step.logits is None:
             count = self._bounds.rows
             row = torch.arange(count, device=self.score.device).expand(len(batch.score), count)
-            follower.logits = batch.extend(row, torch.full_like(row, -1), batch.live[:, :count], name)._logits
-        scored = follower.logits if place is None else follower.logits.of_request(place, self._shape[-1])
-        columns = {label: column for label, column in self._rules.columns.items() if label != "counts"}
-        return replace(self, _scored=scored, _seen=None, _rules=replace(self._rules, columns=columns))
+            companion_step.logits = batch.extend(row, torch.full_like(row, -1), batch.live[:, :count], name)._logits
+        scored = companion_step.logits if place is None else companion_step.logits.of_request(place, self._shape[-1])
+        columns = {label: column for label, column in self._pipeline.columns.items() if label != "counts"}
+        return replace(self, _scored=scored, _seen=None, _pipeline=replace(self._pipeline, columns=columns))
 
     def unbind(self) -> list["Rows"]:
         """In `step_batch`: each request's rows as `step` would see them. It waits for the device."""
@@ -336,7 +340,7 @@ class Rows:
                 self.vocab,
                 RowTable(*(column[i, : live + parked] for column in self._table)),
                 self._logits.of_request(i, live),
-                self._rules.of_request(i, live + parked),
+                self._pipeline.of_request(i, live + parked),
                 self._bounds,
                 self._specs[i : i + 1],
                 None if self._seen is None else self._seen[i, :live],
@@ -355,8 +359,8 @@ class Rows:
         return self._scored
 
     @property
-    def _reader(self) -> Reader:
-        if (reader := reader_of(self._spec)) is None:
+    def _output_text(self) -> OutputText:
+        if (reader := output_text_of(self._spec)) is None:
             raise ValueError(f"{type(self._spec.strategy).__name__} reads text, which needs Engine(model, tokenizer)")
         return reader
 
@@ -381,7 +385,7 @@ class Rows:
     @property
     def _untouched(self) -> bool:
         """Whether no processor changes the logits and nobody watches them, so that they can be read where they lie."""
-        return self._rules.idle and self._seen is None
+        return self._pipeline.idle and self._seen is None
 
     @property
     def _settled(self) -> Tensor:
@@ -390,7 +394,7 @@ class Rows:
 
     def _penalised(self) -> Tensor:
         logits = self._logits.dense()
-        self._rules.penalise(logits.view(-1, *logits.shape[-2:]))
+        self._pipeline.penalise(logits.view(-1, *logits.shape[-2:]))
         return logits
 
     def _noted(self, scores: Tensor) -> Tensor:
@@ -402,10 +406,10 @@ class Rows:
         """A choice among NaN would pass for a sound one, so it fails the request."""
         self._unsound.append((self._batch[1] if self._batch else slice(None), (peak.isnan() & settled).any(-1)))
 
-    def _stream(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> Stream:
+    def _random_key(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> RandomKey:
         zeros, position = torch.zeros_like(parent), self.length.gather(-1, parent.clamp(0, self.width - 1))
         seed = self.seed.to(parent.device)[..., None] if seed is None else seed
-        return Stream((zeros + seed).flatten(), position.flatten(), (zeros + lane).flatten(), purpose)
+        return RandomKey((zeros + seed).flatten(), position.flatten(), (zeros + lane).flatten(), purpose)
 
     @property
     def _spec(self) -> RequestSpec:

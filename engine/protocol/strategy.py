@@ -1,4 +1,4 @@
-"""The protocol between the engine and a decoding strategy. docs/strategies.md is its manual."""
+"""The protocol between the engine and a decoding strategy. docs/reference/protocol.md is its manual."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass

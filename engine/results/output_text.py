@@ -21,7 +21,7 @@ class _Stretch:
     after: dict[tuple[int, ...], "_Stretch"] = field(default_factory=dict)
 
 
-class Reader:
+class OutputText:
     """Reads the outputs of a request that has a tokenizer.
 
     Stop strings are looked for where HF's matcher sees them: in the prompt's end and the output together, with special
@@ -65,11 +65,11 @@ class Reader:
         return min((start - len(before) for start in starts if start >= 0), default=None)
 
 
-class Stream:
+class TextStream:
     """One output's text, in pieces that no later token can change or cut off."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._cursor = reader, reader.start
+    def __init__(self, reader: OutputText) -> None:
+        self._output_text, self._cursor = reader, reader.start
         self.sent = 0  # characters
         self._held, self._stopped = "", False
         if reader.stops:
@@ -81,30 +81,30 @@ class Stream:
             return ""
         self._cursor, new = self._cursor.advance(ids)
         text = self._held + new
-        free = max(0, len(text) - self._doubtful(ids)) if self._reader.stops else len(text)
+        free = max(0, len(text) - self._doubtful(ids)) if self._output_text.stops else len(text)
         self._held, self.sent = text[free:], self.sent + free
         return text[:free]
 
     def _doubtful(self, ids: Sequence[int]) -> int:
         """How many of the last characters a stop string may take. With skipped tokens among them, it takes fewer."""
-        stops, (self._spelt, new) = self._reader.stops, self._spelt.advance(ids)
-        found = self._reader.first_stop(self._recent, new)
+        stops, (self._spelt, new) = self._output_text.stops, self._spelt.advance(ids)
+        found = self._output_text.first_stop(self._recent, new)
         self._recent = recent = (self._recent + new)[-max(map(len, stops)) :]
         begun = (size for size in range(len(recent), 0, -1) if any(stop.startswith(recent[-size:]) for stop in stops))
         self._stopped = found is not None
         return max(next(begun, 0), 0 if found is None else len(new) - found)
 
 
-def reader_of(spec: RequestSpec) -> Reader | None:
+def output_text_of(spec: RequestSpec) -> OutputText | None:
     """None without a tokenizer."""
-    if spec.detokenizer is not None and Reader not in spec.memory:
-        spec.memory[Reader] = Reader(spec, spec.detokenizer)
-    return spec.memory.get(Reader)
+    if spec.detokenizer is not None and OutputText not in spec.memory:
+        spec.memory[OutputText] = OutputText(spec, spec.detokenizer)
+    return spec.memory.get(OutputText)
 
 
 def finished(spec: RequestSpec, ids: list[int]) -> tuple[str | None, FinishReason]:
     """An output's text and its finish reason."""
-    options, reader = spec.options, reader_of(spec)
+    options, reader = spec.options, output_text_of(spec)
     text, stopped = reader.final(ids) if reader else (None, False)
     if ids and ids[-1] in options.eos:
         return text, "eos"

@@ -6,7 +6,7 @@ import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import Tensors, pad_lines, power_of_two, upload
-from decodelab.engine.kv.block_table import Claim
+from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.runner.runner import PagedRunner, Runner, tiles_for
 
 CHUNK_SIZE = {"cuda": 4096, "cpu": 1024}  # tokens in one pass, which bounds the activations
@@ -14,15 +14,15 @@ _CAPTURED = 512  # a pass of so few tokens would wait for the host's launches, s
 
 
 class _Chunk(NamedTuple):
-    claim: Claim
+    sequence: SequenceBlocks
     start: int
     stop: int
     slots: list[np.ndarray]  # in each tail pool
 
 
 class Prefill:
-    """Blocks enter the tree when their pass is planned, so prompts of one pass share them: each layer writes all the
-    pass's keys before it reads any. Nothing else may read the pools until `flush`.
+    """Blocks enter the prefix cache when their pass is planned, so prompts of one pass share them: each layer writes
+    all the pass's keys before it reads any. Nothing else may read the pools until `flush`.
     """
 
     def __init__(self, runner: Runner, chunk_size: int, graphs: Graphs | None = None) -> None:
@@ -31,19 +31,23 @@ class Prefill:
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []  # tokens and slots
         self._room = chunk_size
 
-    def add(self, claim: Claim) -> None:
-        """`claim` is open, and the pools have the blocks that it `wanted`."""
-        if (source := claim.source) is not None and not source.stop:
-            self._sources.append((claim.prefix.source, source.extend(0, source.length, claim.reuse)))
-        length, block_size = len(claim.prefix.tokens), claim.cache.block_size
-        while (start := claim.done) < length:
-            sliding = [lease.stop + lease.pool.blocks.available for lease in claim.tails if lease.pool.window]
+    def add(self, sequence: SequenceBlocks) -> None:
+        """`sequence` is open, and the pools have the blocks that it `wanted`."""
+        if (source := sequence.source) is not None and not source.stop:
+            self._sources.append((sequence.prefix.source, source.extend(0, source.length, sequence.reuse)))
+        length, block_size = len(sequence.prefix.tokens), sequence.cache.block_size
+        while (start := sequence.done) < length:
+            sliding = [
+                block_table.stop + block_table.pool.blocks.available
+                for block_table in sequence.tails
+                if block_table.pool.window
+            ]
             stop = min(length, start + self._room, *(blocks * block_size for blocks in sliding))
             if stop > start:
                 self._chunks.append(
-                    _Chunk(claim, start, stop, [one.extend(start, stop, claim.reuse) for one in claim.tails])
+                    _Chunk(sequence, start, stop, [one.extend(start, stop, sequence.reuse) for one in sequence.tails])
                 )
-                claim.done, self._room = stop, self._room - (stop - start)
+                sequence.done, self._room = stop, self._room - (stop - start)
             if stop < length and not self.flush():
                 raise AssertionError("a prompt was admitted without room for it")
 
@@ -58,28 +62,28 @@ class Prefill:
             runner.model.seq2seq.encode(tokens, slots, runner.cache.pools[-1].entries, self._size)
         if chunks:
             _run(runner, chunks, self._graphs)
-        for claim, _, stop, _ in chunks:
-            for lease in claim.tails:
-                lease.slide(min(stop, claim.keep_from))
+        for sequence, _, stop, _ in chunks:
+            for block_table in sequence.tails:
+                block_table.slide(min(stop, sequence.keep_from))
         return bool(chunks or sources)
 
 
 def _run(runner: PagedRunner, chunks: list[_Chunk], graphs: Graphs | None) -> None:
     model, pools = runner.model, range(len(runner.cache.tails))
-    claims, counts = [chunk.claim for chunk in chunks], np.array([chunk.stop - chunk.start for chunk in chunks])
+    sequences, counts = [chunk.sequence for chunk in chunks], np.array([chunk.stop - chunk.start for chunk in chunks])
     positions = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in chunks])
     tile_size = model.tile_size(int(counts.max()), prefill=True)
     tiles = tiles_for(counts, tile_size)
     by_token = {
-        "tokens": np.concatenate([claim.prefix.tokens[start:stop] for claim, start, stop, _ in chunks]),
+        "tokens": np.concatenate([sequence.prefix.tokens[start:stop] for sequence, start, stop, _ in chunks]),
         "positions": positions,
         "seen": positions + 1,
         "request": np.repeat(np.arange(len(chunks)), counts),
         **{f"slot {pool}": np.concatenate([chunk.slots[pool] for chunk in chunks]) for pool in pools},
     }
-    width = max(len(lease.prompt) for claim in claims for lease in claim.leases)
+    width = max(len(block_table.prompt) for sequence in sequences for block_table in sequence.block_tables)
     by_tile = {"tiles": tiles[np.argsort(-positions[tiles[:, 0]], kind="stable")]}  # the longest start first
-    by_tile |= runner.plan(claims, power_of_two(max(128, width)))
+    by_tile |= runner.plan(sequences, power_of_two(max(128, width)))
 
     def forward(plan: Tensors) -> None:
         tables = [{"slot": plan[f"slot {pool}"], "shared": plan["seen"]} for pool in pools]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from decodelab.engine.base.staging import Arrays, Tensors, stacked
 from decodelab.engine.kv.block_hash import Prefix
-from decodelab.engine.kv.block_table import Claim
-from decodelab.engine.kv.pool import Cache
+from decodelab.engine.kv.block_table import SequenceBlocks
+from decodelab.engine.kv.pool import KVCache
 from decodelab.engine.models.attention import View
 from decodelab.engine.models.model import Model, PagedModel
 from decodelab.kernels.layout import Layout
@@ -38,11 +38,11 @@ class Runner:
     model: Model
 
     def __init__(self, model: Model, block_size: int) -> None:
-        self.model, self.cache = model, Cache(model.shapes, block_size, model.dtype, model.device)
+        self.model, self.cache = model, KVCache(model.shapes, block_size, model.dtype, model.device)
 
     def begin(self, keyed: bool = False) -> None:
         """A call begins, and the weights may have changed since the last. It is `keyed` if it will hash blocks."""
-        self.cache.tidy()
+        self.cache.release_dropped()
 
     def check_again(self) -> None:
         """The weights may have changed in a pause of the call, with blocks stored under the old ones' keys."""
@@ -53,8 +53,8 @@ class Runner:
     def tile_size(self, rows: int) -> int:
         return rows
 
-    def plan(self, claims: Sequence[Claim], width: int) -> Arrays:
-        """A line for each claim. No prompt has more than `width` blocks."""
+    def plan(self, sequences: Sequence[SequenceBlocks], width: int) -> Arrays:
+        """A line for each sequence. No prompt has more than `width` blocks."""
         raise NotImplementedError
 
     def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:
@@ -69,7 +69,7 @@ class PagedRunner(Runner):
         super().__init__(PagedModel(model), block_size)
         self._state, self._checked = (b"", b""), False
         self._started: list[Tensor] | None = None
-        self._prefixes = weakref.WeakValueDictionary[tuple[bytes, ...], Prefix]()  # those that the tree still has
+        self._prefixes = weakref.WeakValueDictionary[tuple[bytes, ...], Prefix]()  # those still in the prefix cache
 
     def begin(self, keyed: bool = False) -> None:
         super().begin()
@@ -86,7 +86,7 @@ class PagedRunner(Runner):
         """Read once in a call, when first needed. What was derived from other weights is then dropped."""
         if not self._checked:
             if (found := self.model.fingerprint(self._started)) != self._state:
-                self.cache.forget()
+                self.cache.reset_prefix_cache()
                 if self.model.packed_weights:
                     self.model.packed_weights.clear()
             self._state, self._checked, self._started = found, True, None
@@ -103,13 +103,13 @@ class PagedRunner(Runner):
     def tile_size(self, rows: int) -> int:
         return self.model.tile_size(rows, prefill=False)
 
-    def plan(self, claims: Sequence[Claim], width: int) -> Arrays:
+    def plan(self, sequences: Sequence[SequenceBlocks], width: int) -> Arrays:
         plan = {}
         for index in range(len(self.cache.pools)):
-            plan[f"blocks {index}"] = stacked([claim.leases[index].prompt for claim in claims], width)
-        plan["shared"] = np.array([len(claim.prefix.tokens) for claim in claims])
+            plan[f"blocks {index}"] = stacked([sequence.block_tables[index].prompt for sequence in sequences], width)
+        plan["shared"] = np.array([len(sequence.prefix.tokens) for sequence in sequences])
         if self.model.has_encoder:
-            plan["source"] = np.array([len(claim.prefix.source) for claim in claims])
+            plan["source"] = np.array([len(sequence.prefix.source) for sequence in sequences])
         return plan
 
     def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:
@@ -146,11 +146,11 @@ class ReferenceRunner(Runner):
     def __init__(self, model: Any, block_size: int) -> None:
         super().__init__(Model(model, paged=False), block_size)
 
-    def plan(self, claims: Sequence[Claim], width: int) -> Arrays:
-        sequences = [np.concatenate([claim.prefix.source, claim.prefix.tokens]) for claim in claims]
+    def plan(self, sequences: Sequence[SequenceBlocks], width: int) -> Arrays:
+        inputs = [np.concatenate([sequence.prefix.source, sequence.prefix.tokens]) for sequence in sequences]
         return {
-            "sequences": stacked(sequences, max(map(len, sequences))),
-            "lengths": np.array([(len(claim.prefix.source), len(claim.prefix.tokens)) for claim in claims]),
+            "sequences": stacked(inputs, max(map(len, inputs))),
+            "lengths": np.array([(len(sequence.prefix.source), len(sequence.prefix.tokens)) for sequence in sequences]),
         }
 
     def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:

@@ -7,11 +7,11 @@ import numpy as np
 
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.allocator import blocks_for
-from decodelab.engine.kv.block_table import Claim, Lease
+from decodelab.engine.kv.block_table import BlockTable, SequenceBlocks
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.runner.runner import Runner
 
-REPLAY_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
+RECOMPUTE_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
 
 
 @dataclass(eq=False, kw_only=True)
@@ -20,10 +20,10 @@ class Job(RequestSpec):
     companions: Mapping[str, Runner]
     companion_ids: dict[str, list[int]] = field(default_factory=dict)  # of those with a prompt of their own
 
-    # Given on admission. A preempted job gives up its claims, and keeps its rows.
+    # Given on admission. A preempted job gives up its blocks, and keeps its rows.
     rows: list[int] = field(default_factory=list)
-    claims: list[Claim] = field(default_factory=list)  # one for each of `runners`
-    tails: list[Lease] = field(default_factory=list)  # their leases that have tails, as the row table orders them
+    sequences: list[SequenceBlocks] = field(default_factory=list)  # one for each of `runners`
+    tails: list[BlockTable] = field(default_factory=list)  # those with tail blocks, as the row table orders them
 
     steps: int = 0  # launched
     in_flight: int = 0  # launched, and not yet read back
@@ -69,7 +69,9 @@ class Job(RequestSpec):
         if pool.is_source:
             return 0
         new = self.options.max_new_tokens
-        nodes = (self.most_live + self.bounds.parked) * (min(new, pool.window + REPLAY_DEPTH) if pool.window else new)
+        nodes = (self.most_live + self.bounds.parked) * (
+            min(new, pool.window + RECOMPUTE_DEPTH) if pool.window else new
+        )
         if self.bounds.nodes is not None:
             nodes = min(nodes, self.bounds.nodes)
         # A companion scores the next nodes while the present ones are still held.

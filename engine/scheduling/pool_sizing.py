@@ -74,7 +74,7 @@ class Sizing:
     def for_range(self, blocks: Mapping[Pool, int], running: Sequence[Job]) -> bool:
         """Make room for `blocks` that will be pinned, and leave each of `running` enough to run alone."""
         wanted = {pool: n + max((job.most_blocks(pool) for job in running), default=0) for pool, n in blocks.items()}
-        # What waits in the reuse tree stays if there is room: it may just have been imported.
+        # What waits in the prefix cache stays if there is room: it may just have been imported.
         idle = {pool: min(pool.blocks.idle, _reuse_blocks(pool)) for pool in wanted}
         return self._provide(wanted, {pool: count + idle[pool] for pool, count in wanted.items()})
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from decodelab.engine.kv.allocator import blocks_for
-from decodelab.engine.kv.block_table import Claim, Lease
+from decodelab.engine.kv.block_table import BlockTable, SequenceBlocks
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.runner.prefill import Prefill
 from decodelab.engine.runner.runner import Runner
@@ -49,7 +49,7 @@ class Scheduler:
 
     def supply(self) -> bool:
         """Give each running job its tail blocks for the next step, oldest first. Returns whether all have them."""
-        return all(lease.supply(count) for job in self.running for lease, count in _next_tails(job))
+        return all(block_table.supply(count) for job in self.running for block_table, count in _next_tails(job))
 
     def preempt(self) -> None:
         """No step may be in flight."""
@@ -67,32 +67,34 @@ class Scheduler:
         self._free_rows.extend(job.rows)
 
     def _open(self, job: Job, growth: Mapping[Pool, int]) -> bool:
-        if not job.claims:
+        if not job.sequences:
             keyed = self._reuse or job.options.keep_cache
             for runner in job.runners:
                 # A companion may lack the padding.
                 source, prompt = (np.minimum(ids, runner.model.input_vocab - 1) for ids in job.input_of(runner))
-                job.claims.append(Claim(runner.cache, runner.prefix(source, prompt[:-1], keyed), self._reuse))
-            job.tails = [lease for claim in job.claims for lease in claim.tails]
+                job.sequences.append(
+                    SequenceBlocks(runner.cache, runner.prefix(source, prompt[:-1], keyed), self._reuse)
+                )
+            job.tails = [block_table for sequence in job.sequences for block_table in sequence.tails]
             job.tail_slots = job.tail_slots or [1] * len(job.tails)
         # Filling a sliding pool again takes more room than it had.
         tails = {one: job.tail_blocks(one.pool) if job.steps and one.pool.window else n for one, n in _next_tails(job)}
-        matches = [claim.match() for claim in job.claims]
-        for claim, spans in zip(job.claims, matches, strict=True):
+        matches = [sequence.match() for sequence in job.sequences]
+        for sequence, spans in zip(job.sequences, matches, strict=True):
             room = []
-            for lease in claim.leases:
-                pool, tail = lease.pool, tails.get(lease, 0)
+            for block_table in sequence.block_tables:
+                pool, tail = block_table.pool, tails.get(block_table, 0)
                 headroom = int(_HEADROOM * (growth[pool] + job.tail_blocks(pool) - tail)) if self.running else 0
                 room.append(pool.blocks.available - tail - headroom)
             # Counting the blocks that others hold already is slow, so first try without.
-            if all(any(map(operator.gt, claim.wanted(found), room)) for found in ([(0, 0)] * len(spans), spans)):
+            if all(any(map(operator.gt, sequence.wanted(found), room)) for found in ([(0, 0)] * len(spans), spans)):
                 return False
 
-        found, *_ = [claim.open(spans) for claim, spans in zip(job.claims, matches, strict=True)]
-        for lease, count in tails.items():
-            lease.supply(count)
-        for runner, claim in zip(job.runners, job.claims, strict=True):
-            self._prefills[runner].add(claim)
+        found, *_ = [sequence.open(spans) for sequence, spans in zip(job.sequences, matches, strict=True)]
+        for block_table, count in tails.items():
+            block_table.supply(count)
+        for runner, sequence in zip(job.runners, job.sequences, strict=True):
+            self._prefills[runner].add(sequence)
         job.cached_tokens = job.cached_tokens if job.steps else found
         self.prefill_tokens += len(job.source) + len(job.prompt) - 1 - found
         return True
@@ -102,22 +104,24 @@ class Scheduler:
         return any(flushed)
 
 
-def _next_tails(job: Job) -> Iterator[tuple[Lease, int]]:
+def _next_tails(job: Job) -> Iterator[tuple[BlockTable, int]]:
     """The tail blocks for the steps in flight and the next one, whichever rows they fork."""
     own, each = len(job.runner.cache.tails), (job.in_flight + 1) * job.most_live
-    for index, (lease, used) in enumerate(zip(job.tails, job.tail_slots, strict=True)):
+    for index, (block_table, used) in enumerate(zip(job.tails, job.tail_slots, strict=True)):
         # A companion catches up on the present rows as well.
         count = blocks_for(
-            used + (each if index < own else 2 * (job.in_flight + 1) * job.bounds.rows), lease.pool.block_size
+            used + (each if index < own else 2 * (job.in_flight + 1) * job.bounds.rows), block_table.pool.block_size
         )
-        yield lease, count if count <= len(lease.tail) else min(count, job.tail_blocks(lease.pool))
+        yield block_table, count if count <= len(block_table.tail) else min(count, job.tail_blocks(block_table.pool))
 
 
 def _growth(job: Job) -> dict[Pool, int]:
-    return {lease.pool: max(0, job.tail_blocks(lease.pool) - len(lease.tail)) for lease in job.tails}
+    return {
+        block_table.pool: max(0, job.tail_blocks(block_table.pool) - len(block_table.tail)) for block_table in job.tails
+    }
 
 
 def _close(job: Job) -> None:
-    for claim in job.claims:
-        claim.close()
-    job.claims, job.tails = [], []
+    for sequence in job.sequences:
+        sequence.close()
+    job.sequences, job.tails = [], []

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from decodelab.engine.base.staging import Tensors
 from decodelab.engine.runner.runner import Batch, Runner, tiles_for
 from decodelab.engine.state.logits import Logits
-from decodelab.engine.state.row_table import Fate, RowTable, take
+from decodelab.engine.state.row_table import RowTable, Status, take
 from decodelab.kernels.layout import SCRATCH
 from decodelab.kernels.slots import Space
 
@@ -24,7 +24,7 @@ class _Nodes(NamedTuple):
 
 
 @dataclass
-class Follower:
+class CompanionStep:
     """A companion in one step. Its slots stand in the row table too, and are SCRATCH for tokens it has not seen."""
 
     runner: Runner
@@ -46,13 +46,15 @@ class Follower:
 
 
 class Lookahead:
-    def __init__(self, table: RowTable, companions: Mapping[str, Follower], most: int, limit: Tensor, vocab: int):
+    def __init__(self, table: RowTable, companions: Mapping[str, CompanionStep], most: int, limit: Tensor, vocab: int):
         """`table` has the step's rows; a companion scores `most` nodes; `limit` [requests] is max_new_tokens."""
         self.companions, self._table, self._most, self._limit, self._vocab = companions, table, most, limit, vocab
-        self.blind: list[Tensor] = []  # each [requests]: whether a companion was asked about a path that it lacks
+        self.missed_tokens: list[
+            Tensor
+        ] = []  # each [requests]: whether a companion was asked about a path that it lacks
         self.overflow: list[Tensor] = []
 
-    def named(self, name: str) -> Follower:
+    def named(self, name: str) -> CompanionStep:
         if name not in self.companions:
             raise ValueError(f"a step names the companion {name!r}, and the strategy has {list(self.companions)}")
         return self.companions[name]
@@ -64,16 +66,16 @@ class Lookahead:
 
         Returns their table [requests, n], the first one's number, and the companion's logits [requests * n, vocab].
         """
-        parent = parent.clamp(0, origin.fate.shape[1] - 1)
+        parent = parent.clamp(0, origin.status.shape[1] - 1)
         before = RowTable(*(take(column, parent) for column in origin))
-        live = wanted & (before.fate == Fate.LIVE) & (token < self._vocab)
+        live = wanted & (before.status == Status.LIVE) & (token < self._vocab)
         live &= (token < 0) | (before.length < self._limit[:, None])
         grows = live & (token >= 0)
         length = before.length + grows
         nodes = before._replace(
             tokens=before.tokens.scatter_add(2, length[..., None], (token * grows)[..., None]),
             length=length,
-            fate=torch.where(live, Fate.LIVE, Fate.DROPPED),
+            status=torch.where(live, Status.LIVE, Status.DROPPED),
             score=before.score.where(live, -math.inf),
             source=torch.full_like(parent, -1),
         )
@@ -98,9 +100,9 @@ class Lookahead:
         fitted = logits[:, : self._vocab].contiguous()
         if fitted.shape[1] < self._vocab:
             fitted = pad(fitted, (0, self._vocab - fitted.shape[1]), value=-math.inf)
-        return nodes, self._table.fate.shape[1] + number, fitted
+        return nodes, self._table.status.shape[1] + number, fitted
 
-    def _catch_up(self, companion: Follower, parent: Tensor, live: Tensor) -> Tensor:
+    def _catch_up(self, companion: CompanionStep, parent: Tensor, live: Tensor) -> Tensor:
         """Give the parents' last tokens slots where they have none. Returns where that was so."""
         table, end = self._table, self._table.length[..., None]
         if not companion.spaces:
@@ -110,12 +112,12 @@ class Lookahead:
         lacking = asked & (paths[:, :, 0].gather(2, end)[..., 0] == SCRATCH)
         if companion.spaces[0].window != 1:
             unseen = (paths[:, :, 0].gather(2, (end - 1).clamp(min=0)) == SCRATCH) & (end > 0)
-            self.blind.append((asked & unseen[..., 0]).any(1))
+            self.missed_tokens.append((asked & unseen[..., 0]).any(1))
         slots = self._allocate(companion, lacking)
         paths.scatter_add_(3, end[..., None].expand(*slots.shape, 1), slots[..., None])
         return lacking.gather(1, parent)
 
-    def _allocate(self, companion: Follower, needs_slot: Tensor) -> Tensor:
+    def _allocate(self, companion: CompanionStep, needs_slot: Tensor) -> Tensor:
         """[requests, n, pools]."""
         slots, allocate = [], companion.runner.model.backend.allocate
         for pool, space in enumerate(companion.spaces):
@@ -126,7 +128,7 @@ class Lookahead:
         return torch.stack(slots, 2) if slots else needs_slot.new_zeros((*needs_slot.shape, 0), dtype=torch.int64)
 
 
-def _score(companion: Follower, parts: Sequence[tuple[RowTable, Tensor]]) -> Tensor:
+def _score(companion: CompanionStep, parts: Sequence[tuple[RowTable, Tensor]]) -> Tensor:
     """One pass over the rows of `parts`, each a table and which of its rows count. Returns the last part's logits."""
     runner, (requests, count), device = companion.runner, parts[-1][1].shape, parts[-1][1].device
     columns = [(table.tokens, table.slots[:, :, companion.pools], table.length, live) for table, live in parts]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-class Fate(IntEnum):
+class Status(IntEnum):
     """What became of a branch. A request's rows are sorted by it."""
 
     LIVE = 0
@@ -30,7 +30,7 @@ class RowTable(NamedTuple):
     tokens: Tensor  # [..., span]
     slots: Tensor  # [..., pools, span]: where the path's keys are; a parked row's last token may have none yet
     length: Tensor  # generated tokens: the index of the path's last entry
-    fate: Tensor
+    status: Tensor
     score: Tensor  # -inf unless live or parked
     node: Tensor  # the path's end in the request's tree; -1 is the prompt
     branch: Tensor  # which branch of the step before it was; -1 for the prompt
@@ -42,7 +42,7 @@ class RowTable(NamedTuple):
             dtype = torch.int64 if isinstance(value, int) else torch.float32
             return torch.full((capacity, *shape), value, dtype=dtype, device=device)
 
-        dropped = int(Fate.DROPPED)
+        dropped = int(Status.DROPPED)
         return cls(
             filled(0, span),
             filled(0, pools, span),
@@ -70,18 +70,18 @@ class RowTable(NamedTuple):
         self.write(rows, RowTable.empty(1, self.slots.shape[1], self.slots.shape[2], rows.device))
         self.tokens[first, 0] = token
         self.slots[first, : slot.shape[1], 0] = slot
-        self.fate.index_fill_(0, first, Fate.LIVE)
+        self.status.index_fill_(0, first, Status.LIVE)
         self.score.index_fill_(0, first, 0.0)
 
 
-def hf_order(fate: Tensor, branch: Tensor, count: int, lanes: bool) -> tuple[Tensor, Tensor]:
+def hf_order(status: Tensor, branch: Tensor, count: int, lanes: bool) -> tuple[Tensor, Tensor]:
     """For each of the `count` rows that HF would hold, the row that stands for it and whether that is real.
 
     All are [requests, ...]. With `lanes`, place i is the row that branch i made, and at the start the prompt's row.
     A place that is not real gets row 0.
     """
-    column = torch.arange(fate.shape[1], device=fate.device)
-    row = column.where(fate == Fate.LIVE, -1)
+    column = torch.arange(status.shape[1], device=status.device)
+    row = column.where(status == Status.LIVE, -1)
     place = branch.clamp(0, count - 1) if lanes else column.expand_as(row)
     order = row.new_full((len(row), count), -1).scatter_reduce_(1, place, row, "amax")
     if lanes:

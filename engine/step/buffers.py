@@ -16,11 +16,11 @@ _ROWS = {"cuda": 1024, "cpu": 256}  # in a step, unless one request is wider; mo
 _STRATEGIES = 16  # whose state and graphs are kept
 
 
-class Size(NamedTuple):
+class BufferSize(NamedTuple):
     rows: int
     pools: int
     span: int
-    tape: int
+    token_buffer: int
 
 
 def span_for(jobs: Sequence[Job]) -> int:
@@ -34,22 +34,22 @@ def blocks_width(jobs: Sequence[Job]) -> int:
     return power_of_two(max(64, -(-longest // jobs[0].runner.cache.block_size)))
 
 
-def size_for(jobs: Sequence[Job], tape: int) -> Size:
+def size_for(jobs: Sequence[Job], token_buffer: int) -> BufferSize:
     """Room for as many of `jobs` as can run at once."""
     widths = [job.width for job in jobs]
     rows = max(*widths, min(power_of_two(sum(widths)), _ROWS[jobs[0].runner.model.device.type]))
     pools = max(sum(len(runner.cache.tails) for runner in job.runners) for job in jobs)
-    return Size(rows, pools, span_for(jobs), power_of_two(max(2**16, tape)))
+    return BufferSize(rows, pools, span_for(jobs), power_of_two(max(2**16, token_buffer)))
 
 
-class Workspace:
-    """Graphs hold the addresses of these tensors, so a workspace never grows: a larger one replaces it."""
+class GraphBuffers:
+    """Graphs hold the addresses of these tensors, so they never grow: larger ones replace them."""
 
-    def __init__(self, model: Model, size: Size) -> None:
+    def __init__(self, model: Model, size: BufferSize) -> None:
         self.model, self.size = model, size
         self.table = RowTable.empty(size.rows + 1, size.pools, size.span, model.device)
         self.finished = torch.zeros_like(self.table.length)  # of each request, at its first row
-        self.tape = torch.zeros(size.tape, dtype=torch.int32, device=model.device)
+        self.token_buffer = torch.zeros(size.token_buffer, dtype=torch.int32, device=model.device)
         self.graphs = Graphs(model.device)
         self.strategy_state: dict[Hashable, tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]] = {}
         # Forward graphs leave their logits here for the step graphs.
@@ -61,6 +61,6 @@ class Workspace:
         """Like `logits`, for the strategies that read hidden states."""
         return self.model.empty_hidden(padded_size(self.size.rows))
 
-    def serves(self, size: Size) -> bool:
+    def serves(self, size: BufferSize) -> bool:
         roomy = all(have >= need for have, need in zip(self.size, size, strict=True))
         return roomy and len(self.strategy_state) <= _STRATEGIES

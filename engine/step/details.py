@@ -44,7 +44,7 @@ def of_rows(job: Job, rows: Rows) -> dict[str, Tensor]:
         wanted["logits"] = rows._logits.dense()
     if not wanted:
         return {}
-    order, real = hf_order(rows._table.fate, rows._table.branch, job.bounds.rows, job.bounds.lanes)
+    order, real = hf_order(rows._table.status, rows._table.branch, job.bounds.rows, job.bounds.lanes)
     kept = real | (rows.length[:, :1] == 0)  # at the first step HF holds copies of the prompt
     return {name: take(values, order).masked_fill_(~kept[..., None], 0.0) for name, values in wanted.items()}
 

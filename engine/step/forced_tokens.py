@@ -9,19 +9,19 @@ from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
 
 
-def append_given(rows: Rows) -> Branches:
-    """One more token for each row that is owed any. The others wait, and all keep their scores and their branches."""
+def append_forced(rows: Rows) -> Branches:
+    """One more token for each row that has any left. The others wait, and all keep their scores and branches."""
     for name in rows._ahead.companions:
         rows.companion(name)  # it may miss no token
     return Branches.stack([_step(one) for one in rows.unbind()], rows)
 
 
 def _step(rows: Rows) -> Branches:
-    owed, branch = rows._spec.owed, rows.branch.tolist()
+    forced_tokens, branch = rows._spec.forced_tokens, rows.branch.tolist()
     parent, token = [0] * (max(branch) + 1), [KEEP] * (max(branch) + 1)
-    then = [owed.get(place, [])[1:] for place in range(len(token))]
+    then = [forced_tokens.get(place, [])[1:] for place in range(len(token))]
     for row, place in enumerate(branch):
-        parent[place], token[place] = row, owed.get(place, [KEEP])[0]
+        parent[place], token[place] = row, forced_tokens.get(place, [KEEP])[0]
     parents, tokens = torch.tensor([parent, token], device=rows.score.device)
     score = torch.full_like(parents, -math.inf, dtype=torch.float32).scatter_(0, rows.branch, rows.score)
     finished = rows.ends(parents, tokens) & (tokens != KEEP)

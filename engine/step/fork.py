@@ -14,7 +14,7 @@ from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.state.row_table import Fate, Lineage, RowTable, take
+from decodelab.engine.state.row_table import Lineage, RowTable, Status, take
 from decodelab.kernels.layout import SCRATCH
 from decodelab.kernels.slots import Space, allocate, in_window
 
@@ -30,17 +30,17 @@ class Fault(Enum):
     LENGTH = "{strategy} went on past max_new_tokens; finish the branches that rows.ends marks"
     ROWS = "{strategy} kept more live or parked rows than its Bounds allow"
     NODES = "{strategy} kept more tokens than Bounds.nodes allows"
-    BLIND = "{strategy} asked a companion about a row of which it has missed more than the last token"
+    MISSED_TOKENS = "{strategy} asked a companion about a row of which it has missed more than the last token"
 
 
-class Record(NamedTuple):
+class StepOutput(NamedTuple):
     """What the host learns of a step."""
 
     # [requests, ...]: live rows, branches finished so far, the tail slots in use in each pool and, if a pool slides,
     # the shortest row's length
     counts: Tensor
     faults: Tensor  # [requests, len(Fault)]
-    links: Tensor  # [requests, branches, 3]: the parent's node, the token, the fate
+    links: Tensor  # [requests, branches, 3]: the parent's node, the token, the status
     values: Tensor  # [requests, branches, 2]: the score, the token's log-probability
     # Tokens of the step before that hung on another branch have a log-probability only now.
     late_nodes: Tensor | None  # [requests, width]; -1 for none
@@ -52,7 +52,7 @@ class Record(NamedTuple):
     rows: Mapping[str, Tensor]  # each [requests, rows, vocab]; these stay on the device
 
 
-class Seats(NamedTuple):
+class TableIndex(NamedTuple):
     """Where a step's requests stand in the engine's tables."""
 
     table: RowTable  # [capacity]
@@ -64,21 +64,21 @@ class Seats(NamedTuple):
 class Forks(NamedTuple):
     row_state: Mapping[str, Tensor]  # each [requests, width, ...]
     branches: Branches  # as the record has them, padded
-    record: Record
+    record: StepOutput
 
 
-def fork(rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space], seats: Seats) -> Forks:
-    """Write the next rows to their `seats`. `spaces` has every pool of the table."""
-    branches, kernels, ahead = _at_least(branches, rows.width), rows._rules.backend.forks, rows._ahead
+def fork(rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space], table_index: TableIndex) -> Forks:
+    """Write the next rows to their `table_index`. `spaces` has every pool of the table."""
+    branches, kernels, ahead = _at_least(branches, rows.width), rows._pipeline.backend.forks, rows._ahead
     offers: list[Tensor | None] = [None] * len(spaces)
     for companion in ahead.companions.values():
         offers[companion.pools] = companion.offers(branches.parent, branches.token).unbind(2)
     if kernels and branches.parent.shape[1] <= kernels.MOST_BRANCHES:
-        order, record = _fused(kernels, rows, branches, spaces, offers, seats)
+        order, record = _fused(kernels, rows, branches, spaces, offers, table_index)
     else:
-        order, record = _in_torch(rows, branches, spaces, offers, seats)
+        order, record = _in_torch(rows, branches, spaces, offers, table_index)
 
-    for fault, flags in (Fault.NODES, ahead.overflow), (Fault.BLIND, ahead.blind):
+    for fault, flags in (Fault.NODES, ahead.overflow), (Fault.MISSED_TOKENS, ahead.missed_tokens):
         if flags:
             record.faults[:, list(Fault).index(fault)].logical_or_(torch.stack(flags).any(0))
     for requests, met in rows._unsound:
@@ -101,15 +101,15 @@ def _fused(
     branches: Branches,
     spaces: Sequence[Space],
     offers: Sequence[Tensor | None],
-    seats: Seats,
-) -> tuple[Tensor, Record]:
+    table_index: TableIndex,
+) -> tuple[Tensor, StepOutput]:
     logits = rows._logits
     *fields, order = kernels.fork(
         (branches.parent, branches.token, branches.score, branches.finished, branches.parked),
         rows._table,
-        seats.table,
+        table_index.table,
         (logits.packed, logits.index, logits.normaliser),
-        (seats.rows, seats.first_node, rows.max_new_tokens, seats.finished),
+        (table_index.rows, table_index.first_node, rows.max_new_tokens, table_index.finished),
         list(zip(spaces, offers, strict=True)),
         rows._bounds.shrinks,
         rows._bounds._guesses,
@@ -119,11 +119,11 @@ def _fused(
 
 
 def _in_torch(
-    rows: Rows, branches: Branches, spaces: Sequence[Space], offers: Sequence[Tensor | None], seats: Seats
-) -> tuple[Tensor, Record]:
+    rows: Rows, branches: Branches, spaces: Sequence[Space], offers: Sequence[Tensor | None], table_index: TableIndex
+) -> tuple[Tensor, StepOutput]:
     """Returns which branch [requests, width] each row is, and the record.
 
-    `offers` has `Follower.offers` [requests, branches] for each pool of a companion.
+    `offers` has `CompanionStep.offers` [requests, branches] for each pool of a companion.
     """
     table, logits, width, bounds = rows._table, rows._logits, rows.width, rows._bounds
     parent, token, chain = branches.parent, branches.token, bounds.chain
@@ -131,9 +131,9 @@ def _in_torch(
 
     grows, lineage = token != KEEP, Lineage(parent, width, chain)
     length = lineage.inherit(table.length) + lineage.along(grows).sum(2)
-    fate, flaws = _judge(rows, branches, length, lineage)
-    live, held = fate == Fate.LIVE, fate <= Fate.PARKED
-    grows &= fate != Fate.DROPPED
+    status, flaws = _judge(rows, branches, length, lineage)
+    live, held = status == Status.LIVE, status <= Status.PARKED
+    grows &= status != Status.DROPPED
 
     # Paths are zero past their end, so adding an entry appends it, and adding zero changes nothing.
     end = length.clamp(max=table.tokens.shape[-1] - 1)[..., None]
@@ -161,21 +161,21 @@ def _in_torch(
         slots[:, :, pool] = in_window(spaces[pool], slots[:, :, pool], length)
     shortest = [length.where(held, 2**31).amin(1)] if sliding else []
 
-    node = seats.first_node[:, None] + column
+    node = table_index.first_node[:, None] + column
     parent_node = take(torch.cat([table.node, node], 1), parent.clamp(0, width + len(column) - 1))
     source = torch.full_like(parent, -1)
     if chain > 1:
         above = take(live.cumsum(1) * live - 1, (parent - width).clamp(0, len(column) - 1))
         source = above.where(live & (parent >= width), -1)
 
-    order = fate.argsort(dim=1, stable=True)[:, :width]
+    order = status.argsort(dim=1, stable=True)[:, :width]
     score = branches.score.where(held, -math.inf)
-    grown = RowTable(tokens, slots, end[..., 0], fate, score, node, column.expand_as(node), source)
-    seats.table.write(seats.rows, RowTable(*(take(values, order) for values in grown)))
+    grown = RowTable(tokens, slots, end[..., 0], status, score, node, column.expand_as(node), source)
+    table_index.table.write(table_index.rows, RowTable(*(take(values, order) for values in grown)))
 
-    fates = torch.arange(Fate.DROPPED, device=fate.device)
-    live_rows, parked_rows, just_finished = (fate[..., None] == fates).sum(1).unbind(1)
-    finished = seats.finished[seats.rows[:, 0]] = rows.finished + just_finished
+    statuses = torch.arange(Status.DROPPED, device=status.device)
+    live_rows, parked_rows, just_finished = (status[..., None] == statuses).sum(1).unbind(1)
+    finished = table_index.finished[table_index.rows[:, 0]] = rows.finished + just_finished
     too_many = (live_rows + finished if bounds.shrinks else live_rows) > bounds.rows
     unsound = _unsound(rows, branches)
     too_many |= parked_rows > bounds.parked
@@ -183,7 +183,7 @@ def _in_torch(
         branches,
         torch.stack([live_rows, finished, *in_use, *shortest], 1),
         torch.stack([unsound, *flaws.unbind(1), too_many, overflow, torch.zeros_like(unsound)], 1),
-        torch.stack([parent_node, token, fate], 2),
+        torch.stack([parent_node, token, status], 2),
         torch.stack([branches.score, logits.logprob(parent, token)], 2),
     )
 
@@ -199,33 +199,35 @@ def _unsound(rows: Rows, branches: Branches) -> Tensor:
     return (broken & rows._settled[:, :scored]).any(1) | built_on.any(1)
 
 
-def _record(branches: Branches, counts: Tensor, faults: Tensor, links: Tensor, values: Tensor) -> Record:
-    return Record(counts, faults, links, values, None, None, branches.extras, branches.notes, {}, {}, {})
+def _record(branches: Branches, counts: Tensor, faults: Tensor, links: Tensor, values: Tensor) -> StepOutput:
+    return StepOutput(counts, faults, links, values, None, None, branches.extras, branches.notes, {}, {}, {})
 
 
 def _judge(rows: Rows, branches: Branches, length: Tensor, lineage: Lineage) -> tuple[Tensor, Tensor]:
-    """Each branch's fate, and [requests, 5]: whether any has each of the faults from SCORE to LENGTH."""
+    """Each branch's status, and [requests, 5]: whether any has each of the faults from SCORE to LENGTH."""
     parent, token, width, chain = branches.parent, branches.token, rows.width, rows._bounds.chain
     wanted = ~branches.score.isneginf()
-    fate = torch.where(branches.finished, Fate.FINISHED, Fate.LIVE if branches.parked is None else branches.parked * 1)
+    status = torch.where(
+        branches.finished, Status.FINISHED, Status.LIVE if branches.parked is None else branches.parked * 1
+    )
 
-    parents = rows._table.fate
+    parents = rows._table.status
     if chain > 1:
-        parents = torch.cat([parents, fate.where(wanted, Fate.DROPPED)], 1)
+        parents = torch.cat([parents, status.where(wanted, Status.DROPPED)], 1)
     place = parent.clamp(0, parents.shape[1] - 1)
-    parent_fate = take(parents, place)
-    orphan = (place != parent) | (parent_fate > (token == KEEP))  # a live parent will do, and for KEEP a parked one
+    parent_status = take(parents, place)
+    orphan = (place != parent) | (parent_status > (token == KEEP))  # a live parent will do, and for KEEP a parked one
     tangled = torch.zeros_like(wanted)
     if chain > 1:
         hops = lineage.along(torch.ones_like(parent)).sum(2)
         above = (place - width).clamp(min=0)
         sound = (above < torch.arange(parent.shape[1], device=parent.device)) & (take(hops, above) < chain)
-        tangled = (parent >= width) & ~(sound & (token != KEEP) & (fate == Fate.LIVE))
+        tangled = (parent >= width) & ~(sound & (token != KEEP) & (status == Status.LIVE))
 
     stray = token != token.clamp(KEEP, rows.vocab - 1)
     too_long = length > rows.max_new_tokens[:, None]
     flaws = torch.stack([branches.score.isnan(), stray, orphan, tangled, too_long], 2) & wanted[..., None]
-    return fate.where(wanted & ~flaws.any(2), Fate.DROPPED), flaws.any(1)
+    return status.where(wanted & ~flaws.any(2), Status.DROPPED), flaws.any(1)
 
 
 def _at_least(branches: Branches, count: int) -> Branches:

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.staging import Tensors, pad_lines, padded_size, power_of_two, stacked, upload
-from decodelab.engine.processors.params import Tape
-from decodelab.engine.processors.pipeline import Rules
+from decodelab.engine.processors.params import ProcessorParams
+from decodelab.engine.processors.pipeline import ProcessorPipeline
 from decodelab.engine.protocol.branches import checked
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import identity
 from decodelab.engine.scheduling.job import Job
 from decodelab.engine.state.logits import Logits
-from decodelab.engine.state.lookahead import Follower, Lookahead
+from decodelab.engine.state.lookahead import CompanionStep, Lookahead
 from decodelab.engine.step import details
-from decodelab.engine.step.buffers import Workspace, blocks_width, span_for
-from decodelab.engine.step.forced_tokens import append_given
-from decodelab.engine.step.fork import Record, Seats, fork
+from decodelab.engine.step.buffers import GraphBuffers, blocks_width, span_for
+from decodelab.engine.step.forced_tokens import append_forced
+from decodelab.engine.step.fork import StepOutput, TableIndex, fork
 from decodelab.engine.step.forward import Scored
 from decodelab.kernels.slots import Space
 
@@ -34,10 +34,10 @@ def group_key(job: Job) -> Hashable:
 
 
 class Group:
-    def __init__(self, workspace: Workspace, jobs: Sequence[Job], tape: Tape) -> None:
-        self._workspace, self._example = workspace, jobs[0]
+    def __init__(self, buffers: GraphBuffers, jobs: Sequence[Job], params: ProcessorParams) -> None:
+        self._buffers, self._example = buffers, jobs[0]
         self._strategy, self._bounds, self._key = jobs[0].strategy, jobs[0].bounds, group_key(jobs[0])
-        self._static = jobs[0].capturable and workspace.model.backend.static
+        self._static = jobs[0].capturable and buffers.model.backend.static
         self._captured = self._static and all(
             r.model.backend.static and r.model.stock for r in jobs[0].companions.values()
         )
@@ -47,55 +47,59 @@ class Group:
 
         # What the host tells each step, with a line for each job.
         self._line = {job: line for line, job in enumerate(jobs)}
-        self._rules, self._most_groups = tape.columns(jobs)
+        self._columns, self._most_groups = params.columns(jobs)
         self._seeds = np.array([job.seed for job in jobs])
         self._nodes = np.zeros(len(jobs), np.int64)
-        # A job's request state has a seat from its start to its end. Seat 0 is padding.
-        self._seats = np.zeros(len(jobs), np.int64)
-        self._free_seats = list(range(workspace.size.rows // jobs[0].width, 0, -1))
+        # A job's request state has a line from its start to its end. Line 0 is padding.
+        self._state_lines = np.zeros(len(jobs), np.int64)
+        self._free_state_lines = list(range(buffers.size.rows // jobs[0].width, 0, -1))
 
         def on_device(state: Mapping[str, Any]) -> dict[str, Tensor]:
-            made = {name: value(workspace.model.vocab) if callable(value) else value for name, value in state.items()}
-            return {name: torch.as_tensor(value).to(workspace.model.device) for name, value in made.items()}
+            made = {name: value(buffers.model.vocab) if callable(value) else value for name, value in state.items()}
+            return {name: torch.as_tensor(value).to(buffers.model.device) for name, value in made.items()}
 
         def tables(state: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
             return {name: value.expand(count + 1, *value.shape).clone() for name, value in state.items()}
 
         self._initial = on_device(self._strategy.row_state()), on_device(self._strategy.request_state())
-        kept = workspace.strategy_state if self._captured else {}  # graphs outlive the call, and hold these addresses
+        kept = buffers.strategy_state if self._captured else {}  # graphs outlive the call, and hold these addresses
         if self._key not in kept:
             kept[self._key] = (
-                tables(self._initial[0], workspace.size.rows),
-                tables(self._initial[1], self._free_seats[0]),
+                tables(self._initial[0], buffers.size.rows),
+                tables(self._initial[1], self._free_state_lines[0]),
             )
         self._state = kept[self._key]
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Make each prompt's last token its job's one live row."""
-        seats = self._seats[[self._line[job] for job in jobs]] = [self._free_seats.pop() for _ in jobs]
+        state_lines = self._state_lines[[self._line[job] for job in jobs]] = [
+            self._free_state_lines.pop() for _ in jobs
+        ]
         own, size = len(jobs[0].runner.cache.tails), jobs[0].runner.cache.block_size
         arrays = {
             "rows": np.concatenate([job.rows for job in jobs]),
             "first": np.array([job.rows[0] for job in jobs]),
             "token": np.array([job.prompt[-1] for job in jobs]),
-            "slot": np.array([[lease.tail[0] * size for lease in job.tails[:own]] for job in jobs], np.int64),
-            "seat": np.array(seats),
+            "slot": np.array(
+                [[block_table.tail[0] * size for block_table in job.tails[:own]] for job in jobs], np.int64
+            ),
+            "state_line": np.array(state_lines),
         }
-        plan = upload(arrays, self._workspace.model.device)
-        self._workspace.table.start(plan["rows"], plan["first"], plan["token"], plan["slot"])
-        self._workspace.finished.index_fill_(0, plan["first"], 0)
-        for tables, initial, index in zip(self._state, self._initial, (plan["first"], plan["seat"]), strict=True):
+        plan = upload(arrays, self._buffers.model.device)
+        self._buffers.table.start(plan["rows"], plan["first"], plan["token"], plan["slot"])
+        self._buffers.finished.index_fill_(0, plan["first"], 0)
+        for tables, initial, index in zip(self._state, self._initial, (plan["first"], plan["state_line"]), strict=True):
             for name, table in tables.items():
                 table[index] = initial[name]
 
     def end(self, job: Job) -> None:
-        if seat := self._seats.item(self._line[job]):
-            self._free_seats.append(seat)
+        if state_line := self._state_lines.item(self._line[job]):
+            self._free_state_lines.append(state_line)
 
-    def step(self, jobs: Sequence[Job], scored: Scored, offsets: np.ndarray, counts: np.ndarray) -> Record:
+    def step(self, jobs: Sequence[Job], scored: Scored, offsets: np.ndarray, counts: np.ndarray) -> StepOutput:
         """Launch a step of `jobs`, whose rows are the `counts` lines of `scored` from `offsets` on.
 
-        Either all of them are owed given tokens, or none.
+        Either all of them have forced tokens left, or none.
         """
         lines = [self._line[job] for job in jobs]
         arrays = {
@@ -103,13 +107,13 @@ class Group:
             "logits": offsets[:, None] + np.minimum(np.arange(self._bounds.rows), counts[:, None] - 1),
             "first_node": self._nodes[lines],
             "seed": self._seeds[lines],
-            "seat": self._seats[lines],
-            **{name: column[lines] for name, column in self._rules.items()},
+            "state_line": self._state_lines[lines],
+            **{name: column[lines] for name, column in self._columns.items()},
         }
         for pool, width in enumerate(self._tail_blocks):
             arrays[f"tail {pool}"] = stacked([job.tails[pool].tail for job in jobs], width)
         for index, (label, runner) in enumerate(self._example.companions.items(), 1):
-            plan = runner.plan([job.claims[index] for job in jobs], self._prompt_blocks)
+            plan = runner.plan([job.sequences[index] for job in jobs], self._prompt_blocks)
             if label in self._example.companion_ids:
                 first = np.array([job.input_of(runner)[1][-1] for job in jobs])
                 plan = {**plan, "first": first.clip(max=runner.model.vocab - 1)}
@@ -117,7 +121,7 @@ class Group:
         if self._static:
             arrays = {name: pad_lines(array, padded_size(len(jobs))) for name, array in arrays.items()}
         visible = None if self._example.capturable else jobs
-        record = self._workspace.graphs.run(
+        record = self._buffers.graphs.run(
             type(self._strategy).__name__,
             (self._key, self._span, *self._most_groups.values()) if self._captured else None,
             lambda plan: self._step(plan, scored, visible),
@@ -126,38 +130,43 @@ class Group:
         self._nodes[lines] += record.links.shape[1]
         return record
 
-    def _step(self, plan: Tensors, output: Scored, jobs: Sequence[Job] | None) -> Record:
-        workspace, (row_state, request_state), job = self._workspace, self._state, self._example
-        table, index, first = workspace.table.narrow(len(self._pools), self._span), plan["rows"], plan["rows"][:, 0]
-        model, before = workspace.model, table.read(index)
+    def _step(self, plan: Tensors, output: Scored, jobs: Sequence[Job] | None) -> StepOutput:
+        buffers, (row_state, request_state), job = self._buffers, self._state, self._example
+        table, index, first = buffers.table.narrow(len(self._pools), self._span), plan["rows"], plan["rows"][:, 0]
+        model, before = buffers.model, table.read(index)
         spaces = [
             Space(plan[f"tail {place}"], pool.block_size, pool.entries.shape[2], pool.window)
             for place, pool in enumerate(self._pools)
         ]
-        columns, callers = {name: plan[name] for name in self._rules}, jobs if jobs and job.options.calls_python else ()
+        columns, callers = (
+            {name: plan[name] for name in self._columns},
+            jobs if jobs and job.options.calls_python else (),
+        )
         scored = Logits(model.backend, output.logits, plan["logits"], output.hidden)
         rows = Rows(
-            workspace.finished[first],
+            buffers.finished[first],
             plan["seed"],
             {name: values[index] for name, values in row_state.items()},
-            {name: values.index_select(0, plan["seat"]) for name, values in request_state.items()},
+            {name: values.index_select(0, plan["state_line"]) for name, values in request_state.items()},
             model.vocab,
             before,
             scored,
-            Rules(model.backend, workspace.tape, columns, self._most_groups, before, callers),
+            ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._most_groups, before, callers),
             self._bounds,
             jobs,
             scored.dense() if details.watches(job) else None,
             Lookahead(before, self._companions(plan, spaces), self._bounds.rows, plan["max_new_tokens"], model.vocab),
             model,
         )
-        step = append_given if jobs and jobs[0].owed else self._strategy.step_batch
+        step = append_forced if jobs and jobs[0].forced_tokens else self._strategy.step_batch
         branches = checked(self._strategy, step(rows), rows)
-        forks = fork(rows, branches, self._bounds, spaces, Seats(table, workspace.finished, index, plan["first_node"]))
+        forks = fork(
+            rows, branches, self._bounds, spaces, TableIndex(table, buffers.finished, index, plan["first_node"])
+        )
         for name, values in forks.row_state.items():
             row_state[name][index] = values
         for name, values in branches.request_state.items():
-            request_state[name][plan["seat"]] = values
+            request_state[name][plan["state_line"]] = values
         late = {}
         if self._bounds.chain > 1 and job.options.logprobs is not None:
             late = details.of_tokens(
@@ -169,10 +178,10 @@ class Group:
             rows=details.of_rows(job, rows),
         )
 
-    def _companions(self, plan: Tensors, spaces: Sequence[Space]) -> dict[str, Follower]:
+    def _companions(self, plan: Tensors, spaces: Sequence[Space]) -> dict[str, CompanionStep]:
         companions, first = {}, len(self._example.runner.cache.tails)
         for index, (name, runner) in enumerate(self._example.companions.items(), 1):
             pools, label = slice(first, first := first + len(runner.cache.tails)), f"{index}: "
             own = {key.removeprefix(label): value for key, value in plan.items() if key.startswith(label)}
-            companions[name] = Follower(runner, own, pools, spaces[pools])
+            companions[name] = CompanionStep(runner, own, pools, spaces[pools])
         return companions

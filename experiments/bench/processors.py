@@ -14,7 +14,7 @@ from decodelab import Warp
 from decodelab.engine.base.staging import power_of_two
 from decodelab.experiments.bench.workloads import VOCAB, bad_words
 from decodelab.kernels import backend
-from decodelab.kernels.gumbel_sample import Stream
+from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.history import History, pack_words
 
 _ROWS, _PROMPT, _GENERATED = 256, 512, 128
@@ -33,13 +33,13 @@ def measure(device: torch.device) -> list[dict[str, Any]]:
     ids[:, -2:] = ids[:, :2]  # so that an n-gram is banned
 
     piece, groups = pack_words([(word, -math.inf) for word in words])
-    tape = torch.from_numpy(np.concatenate([piece, ids[:, :_PROMPT].int().cpu().numpy().ravel()])).to(device)
+    token_buffer = torch.from_numpy(np.concatenate([piece, ids[:, :_PROMPT].int().cpu().numpy().ravel()])).to(device)
     row = torch.arange(_ROWS, device=device)
     prompts = torch.stack([len(piece) + row * _PROMPT, torch.full_like(row, _PROMPT)], 1)
-    history = History(tape, prompts, row, ids[:, _PROMPT:], torch.full_like(row, _GENERATED))
+    history = History(token_buffer, prompts, row, ids[:, _PROMPT:], torch.full_like(row, _GENERATED))
     lists, sizes = row.new_tensor([[0, groups, 0, 2**40, 0]] * _ROWS), torch.full_like(row, _NGRAM)
     penalties = row.new_tensor([[_PENALTY, 0, 0]] * _ROWS, dtype=torch.float64)
-    stream = Stream(row, history.length, torch.zeros_like(row), 0)
+    stream = RandomKey(row, history.length, torch.zeros_like(row), 0)
 
     ban: tuple[Stage, Any] = (
         lambda x: kernels.bias_words(x, history, lists, power_of_two(groups)),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from decodelab import KEEP, Bounds, Branches, Engine, Greedy, Speculative, Strategy
-from decodelab.engine.state.row_table import Fate, RowTable
+from decodelab.engine.state.row_table import RowTable, Status
 from decodelab.engine.step import fork
 from decodelab.kernels import backend
 from decodelab.kernels.slots import Space
@@ -92,23 +92,25 @@ def faults(triton, monkeypatch):
     """Every fork is made both ways, and compared. This gets each request's faults at each step."""
     fused, found = fork._fused, []
 
-    def both(kernels, rows, branches, spaces, offers, seats):
-        twin = seats._replace(table=RowTable(*map(torch.clone, seats.table)), finished=seats.finished.clone())
-        wanted = fork._in_torch(rows, branches, spaces, offers, twin)
-        order, record = fused(kernels, rows, branches, spaces, offers, seats)
+    def both(kernels, rows, branches, spaces, offers, table_index):
+        shallow_copy = table_index._replace(
+            table=RowTable(*map(torch.clone, table_index.table)), finished=table_index.finished.clone()
+        )
+        wanted = fork._in_torch(rows, branches, spaces, offers, shallow_copy)
+        order, record = fused(kernels, rows, branches, spaces, offers, table_index)
         assert torch.equal(record.faults, wanted[1].faults)
-        sound = ~record.faults.any(1) & (seats.rows[:, 0] > 0)
-        for ours, theirs in zip(outcome(order, record, seats), outcome(*wanted, twin), strict=True):
+        sound = ~record.faults.any(1) & (table_index.rows[:, 0] > 0)
+        for ours, theirs in zip(outcome(order, record, table_index), outcome(*wanted, shallow_copy), strict=True):
             assert torch.equal(ours[sound], theirs[sound])
         given = *rows._table[:3:2], rows.stop_token_ids, rows.max_new_tokens, branches.parent, branches.token
         assert torch.equal(triton.ends(*given), backend.TORCH.ends(*given))
         found.extend({fault for fault, has in zip(fork.Fault, one, strict=True) if has} for one in record.faults)
         return order, record
 
-    def outcome(order, record, seats):
-        table = seats.table.read(seats.rows)
-        table.tokens[table.fate == Fate.DROPPED] = 0
-        return order, *record[:4], *table, seats.finished[seats.rows[:, 0]]
+    def outcome(order, record, table_index):
+        table = table_index.table.read(table_index.rows)
+        table.tokens[table.status == Status.DROPPED] = 0
+        return order, *record[:4], *table, table_index.finished[table_index.rows[:, 0]]
 
     mixed = dataclasses.replace(backend.TORCH, forks=triton.forks, allocate=triton.allocate)
     monkeypatch.setattr(fork, "_fused", both)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from decodelab.kernels.backend import TORCH, choose
-from decodelab.kernels.gumbel_sample import Stream, gumbel, uniform
+from decodelab.kernels.gumbel_sample import RandomKey, gumbel, uniform
 from decodelab.kernels.topk_topp import Warp
 from tests.models import DEVICE, DTYPES
 from tests.statistics import p_value
@@ -92,7 +92,7 @@ def draws(kernels, x, rows, warp, stream):
 @given(seed=st.integers(0, 2**63 - 9), vocab=st.sampled_from(VOCABS), warp=warps)
 def test_both_versions_draw_the_same_tokens(triton, dtype, seed, vocab, warp):
     x, rows = logits(seed, vocab, dtype), arange(4) % 3
-    stream = Stream(seed + arange(4), arange(4) * 7, arange(4) // 2, seed % 3)
+    stream = RandomKey(seed + arange(4), arange(4) * 7, arange(4) // 2, seed % 3)
     cut = TORCH.find_cut(x, rows, warp)
     assert torch.equal(triton.draw(x, rows, cut, warp.divisor, stream), TORCH.draw(x, rows, cut, warp.divisor, stream))
 
@@ -103,7 +103,7 @@ def test_a_draw_is_what_it_would_be_alone_however_many_repeat_it(kernels):
 
     def tokens(some):
         rows, *keys = some.T.contiguous()
-        return draws(kernels, x, rows, warp, Stream(*keys, 0)).tolist()
+        return draws(kernels, x, rows, warp, RandomKey(*keys, 0)).tolist()
 
     assert tokens(given) == [tokens(one[None])[0] for one in given]
 
@@ -111,14 +111,14 @@ def test_a_draw_is_what_it_would_be_alone_however_many_repeat_it(kernels):
 def test_large_seeds_stay_apart_beside_a_lane_of_floats():
     x, zeros = torch.zeros(1, 999, device=DEVICE), torch.zeros(6, dtype=torch.int64, device=DEVICE)
     seed = 2**40 + torch.arange(6, device=DEVICE)
-    whole, real = (draws(TORCH, x, zeros, Warp(), Stream(seed, zeros, lane, 0)) for lane in (zeros, zeros.float()))
+    whole, real = (draws(TORCH, x, zeros, Warp(), RandomKey(seed, zeros, lane, 0)) for lane in (zeros, zeros.float()))
     assert real.tolist() == whole.tolist() != [whole[0]] * 6
 
 
 @pytest.mark.parametrize("counter", ["seed", "position", "lane"])
 def test_draws_fit_their_distribution_and_neighbours_are_independent(counter):
     n, x, warp = 60_000, torch.tensor([[1.0, -1, 0.5, -9, 2, 0, -3]], device=DEVICE), Warp(1.5, top_k=6)
-    stream = Stream(arange(n) * 0, arange(n) * 0, arange(n) * 0, 0)._replace(**{counter: arange(n)})
+    stream = RandomKey(arange(n) * 0, arange(n) * 0, arange(n) * 0, 0)._replace(**{counter: arange(n)})
     tokens = draws(choose(DEVICE), x, arange(n) * 0, warp, stream)
     exact = (x[0] / 1.5).masked_fill(x[0] == -9, -math.inf).softmax(0)
     assert p_value(tokens.bincount(minlength=7), exact) > 1e-3
@@ -131,12 +131,12 @@ def test_draws_fit_their_distribution_and_neighbours_are_independent(counter):
 
 
 def test_both_backends_make_the_same_uniforms(triton):
-    stream = Stream(arange(3) * 2**40 + 5, arange(3), arange(3) * 7, 2)
+    stream = RandomKey(arange(3) * 2**40 + 5, arange(3), arange(3) * 7, 2)
     assert torch.equal(triton.uniform(stream, 2100), uniform(stream, 2100))
 
 
 def test_the_noise_is_gumbel_far_into_its_tail():
-    noise = gumbel(uniform(Stream(arange(40), arange(40) * 0, arange(40) * 0, 0), 100_000)).flatten()
+    noise = gumbel(uniform(RandomKey(arange(40), arange(40) * 0, arange(40) * 0, 0), 100_000)).flatten()
     edges = torch.arange(-2.0, 13.0, device=DEVICE)
     cdf = torch.cat([edges.new_zeros(1), (-(-edges.double()).exp()).exp(), edges.new_ones(1)])
     assert p_value(torch.bucketize(noise, edges).bincount(minlength=16), cdf.diff()) > 1e-3
@@ -145,14 +145,14 @@ def test_the_noise_is_gumbel_far_into_its_tail():
 @pytest.mark.parametrize("warp", [Warp(1e-4), Warp(1e-40), Warp(1e-40, 2, 0.5, 0.1, 2)], ids=str)
 def test_a_tiny_temperature_takes_the_largest(kernels, warp):
     x = torch.tensor([[3, 12, -math.inf]], dtype=torch.float16, device=DEVICE)
-    assert draws(kernels, x, arange(6) * 0, warp, Stream(arange(6), arange(6), arange(6), 0)).tolist() == [1] * 6
+    assert draws(kernels, x, arange(6) * 0, warp, RandomKey(arange(6), arange(6), arange(6), 0)).tolist() == [1] * 6
 
 
 @pytest.mark.parametrize("warp", [Warp(), Warp(0.7, 5, 0.9, 0.1, 2)], ids=str)
 def test_a_row_that_is_no_distribution_never_gives_an_id_outside_the_vocabulary(kernels, warp):
     x = torch.randn(5, 777, device=DEVICE)
     x[0], x[1], x[2, 5], x[3, 9] = math.nan, -math.inf, math.nan, math.inf
-    tokens = draws(kernels, x, arange(5), warp, Stream(arange(5), arange(5), arange(5), 0)).tolist()
+    tokens = draws(kernels, x, arange(5), warp, RandomKey(arange(5), arange(5), arange(5), 0)).tolist()
     assert tokens[:2] == [-1, -1]
     assert all(-1 <= token < 777 for token in tokens)
     assert tokens[4] >= 0

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from decodelab import BeamHF, CacheError, Engine, Greedy, Request, Sampling, Speculative
-from decodelab.engine.kv.allocator import BlockPool
-from decodelab.engine.state.row_table import Fate
+from decodelab.engine.kv.allocator import BlockAllocator
+from decodelab.engine.state.row_table import Status
 from tests.models import shared
 from tests.references import assert_same
 
@@ -107,10 +107,10 @@ class CacheMachine(RuleBasedStateMachine):
     @invariant()
     def rows_stand_on_their_own_blocks(self):
         for job in self.engine._loop._scheduler.running if self.engine._loop else ():
-            table = self.engine._workspace.table.read(torch.tensor(job.rows))
-            for pool, lease in enumerate(job.tails):
-                slots = table.slots[table.fate == Fate.LIVE][:, pool]
-                assert set((slots[slots > 0] // 2).tolist()) <= set(lease.tail.tolist())
+            table = self.engine._buffers.table.read(torch.tensor(job.rows))
+            for pool, block_table in enumerate(job.tails):
+                slots = table.slots[table.status == Status.LIVE][:, pool]
+                assert set((slots[slots > 0] // 2).tolist()) <= set(block_table.tail.tolist())
 
     def teardown(self):
         while self.stream:
@@ -125,7 +125,7 @@ TestCacheMachine.settings = settings(max_examples=15, stateful_step_count=25)
 
 
 def test_the_check_finds_a_lost_block_and_a_reference_too_many():
-    pool = BlockPool()
+    pool = BlockAllocator()
     pool.grow(4)
     block = pool.take()
     pool.check([block])

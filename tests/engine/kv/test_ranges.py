@@ -56,7 +56,7 @@ def assert_holds_hfs_keys(model, blocks):
 
 
 def held(engine):
-    engine._runner.cache.tidy()
+    engine._runner.cache.release_dropped()
     engine._runner.cache.check()
     return [pool.blocks.held for pool in engine._runner.cache.pools]
 
@@ -250,10 +250,10 @@ def test_a_bad_file_is_refused_and_the_pool_is_untouched(cause, tmp_path):
     engine = Engine(shared(), block_size=4, cache_tokens=24 if cause in DAMAGE else 12)
     engine.generate([[5] * 9], Greedy(), max_new_tokens=1)
     pool = engine._runner.cache.pools[0]
-    tree, entries = dict(pool.blocks.tree), pool.entries.clone()
+    tree, entries = dict(pool.blocks.by_hash), pool.entries.clone()
     with pytest.raises(BadExport if cause in DAMAGE else CacheError, match=cause):
         engine.import_blocks(path)
-    assert (pool.blocks.tree, held(engine)) == (tree, [0])
+    assert (pool.blocks.by_hash, held(engine)) == (tree, [0])
     assert torch.equal(pool.entries.view(torch.int32), entries.view(torch.int32))
 
 

@@ -183,7 +183,7 @@ def test_a_model_with_a_hook_reuses_nothing():
 def test_a_missing_window_is_computed_again_from_the_start():
     engine, prompt = Engine(shared("gemma2"), block_size=2), A * 3
     first = engine.generate([prompt], Greedy())
-    engine._runner.cache.pools[1].blocks.forget()
+    engine._runner.cache.pools[1].blocks.reset_prefix_cache()
     again = engine.generate([prompt], Greedy())
     assert again[0].stats.cached_tokens == 0
     assert_same(again, first)

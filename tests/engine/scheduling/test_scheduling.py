@@ -3,7 +3,7 @@ import random
 import pytest
 
 from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request
-from decodelab.engine.kv.allocator import BlockPool
+from decodelab.engine.kv.allocator import BlockAllocator
 from decodelab.engine.models.model import PagedModel
 from decodelab.engine.step import buffers
 from decodelab.engine.step.group import Group
@@ -89,8 +89,8 @@ def test_the_pool_is_sized_to_the_work_and_grows_between_calls(pace):
         (PagedModel, "__call__", 2),
         (Group, "_step", 0),
         (Group, "step", 7),
-        (BlockPool, "take", 9),
-        (BlockPool, "release", 1),
+        (BlockAllocator, "take", 9),
+        (BlockAllocator, "release", 1),
     ],
 )
 def test_after_an_interrupt_every_block_is_back_and_the_engine_works(owner, method, calls, error, pace, monkeypatch):
@@ -107,7 +107,7 @@ def test_after_an_interrupt_every_block_is_back_and_the_engine_works(owner, meth
         with pytest.raises(error):
             engine.generate(mixed(6))
     engine._runner.cache.check()
-    assert not engine._runner.cache.claims
+    assert not engine._runner.cache.sequences
     assert_all_right(engine, mixed(3, seed=1))
 
 
