@@ -1,15 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The models are small, so a process for each core does more than threads would.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 
-.PHONY: run test lint install
+.PHONY: run test test-all lint install
 
 run: install
 	$(BIN)/python run.py decoding=beam_hf $(ARGS)
 
-# The models are small, so a process for each core does more than threads would.
+# In both targets, a -m in ARGS replaces the selection.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not extended and not slow' $(ARGS)
+
+test-all: install
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,6 +20,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("hub"):
+        item.add_marker(pytest.mark.extended)
+
+
 def pytest_collection_finish():
     """The libraries' objects live for ever, and each full collection would walk them all."""
     gc.collect()
