@@ -9,7 +9,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from decodelab import Request
-from decodelab.kernels.gumbel_sample import Stream, gumbel, uniform
+from decodelab.kernels.gumbel_sample import RandomKey, gumbel, uniform
 from tests.models import VOCAB
 from tests.references import random_prompt
 
@@ -40,7 +40,7 @@ def forward(model, prompt, tokens):
 
 def noise(seed, position, vocab=VOCAB):
     """What a draw adds to the scores before it takes the largest."""
-    return gumbel(uniform(Stream(*torch.tensor([[seed], [position], [0]]), 0), vocab))[0]
+    return gumbel(uniform(RandomKey(*torch.tensor([[seed], [position], [0]]), 0), vocab))[0]
 
 
 def random_requests(name, count, strategy):

@@ -215,7 +215,7 @@ class HoardsInAGlobal(Best):
         (WrongParent, "runs", "a parent that does not exist"),
         (TooWide, "runs", "than its Bounds allow"),
         (NoBounds, "runs", "must define bounds"),
-        (Raises, "runs", "raised KeyError in scores (test_checking.py, line"),
+        (Raises, "runs", "raised KeyError in scores (test_check_strategy.py, line"),
         (Hoards, "memory", "keeps tensors"),
         (HoardsInAGlobal, "memory", "keeps tensors"),
     ],
