@@ -20,4 +20,4 @@ def _force(
 
 def force(scores: Tensor, tokens: Tensor) -> None:
     """See the torch version."""
-    _force[(len(scores),)](scores, tokens, scores.shape[1], *scores.stride(), N=2048)
+    _force[(len(scores),)](scores, tokens.contiguous(), scores.shape[1], *scores.stride(), N=2048)

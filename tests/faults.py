@@ -8,7 +8,7 @@ import torch
 from decodelab import BeamHF, Greedy, Sampling
 from decodelab.decoding import rejection
 from decodelab.engine.models.model import PagedModel
-from decodelab.engine.processors.pipeline import Rules
+from decodelab.engine.processors.pipeline import ProcessorPipeline
 
 
 def wrong_length_penalty(monkeypatch):
@@ -40,7 +40,7 @@ def coarse_logits(monkeypatch):
 
 
 def missed_ban(monkeypatch):
-    monkeypatch.setattr(Rules, "process", lambda self, scores: None)
+    monkeypatch.setattr(ProcessorPipeline, "process", lambda self, scores: None)
 
 
 def hasty_stop(monkeypatch):
@@ -94,14 +94,16 @@ def nan_late_in_long_prompts(monkeypatch):
 
 def ignored_eos(monkeypatch):
     monkeypatch.setattr(
-        Rules,
+        ProcessorPipeline,
         "ends",
         lambda self, parent, token: self.table.length.gather(1, parent) + 1 >= self.columns["max_new_tokens"][:, None],
     )
 
 
 def early_end(monkeypatch):
-    ends = Rules.ends
+    ends = ProcessorPipeline.ends
     monkeypatch.setattr(
-        Rules, "ends", lambda self, parent, token: ends(self, parent, token) | (self.table.length[:, :1] >= 1)
+        ProcessorPipeline,
+        "ends",
+        lambda self, parent, token: ends(self, parent, token) | (self.table.length[:, :1] >= 1),
     )

@@ -59,9 +59,8 @@ class ProcessorParams:
             arrays["forced_last"] = np.array([np.resize(ids or NONE, widest) for ids in forced])
         if arrays:
             arrays["prompt"] = np.array([line["prompt"] for line in lines])
-        arrays["stops"] = np.array(
-            [spec.options.stop_ids or (NONE,) for spec in specs]
-        )  # a group's requests have as many
+        # All the requests of a group have the same number of stop ids.
+        arrays["stops"] = np.array([spec.options.stop_ids or (NONE,) for spec in specs])
         arrays["max_new_tokens"] = np.array([spec.options.max_new_tokens for spec in specs])
         most = {name: power_of_two(max(256, int(arrays[name][:, 1].max()))) for name in used if name in WORD_LISTS}
         if specs[0].bounds.reads_prompt:

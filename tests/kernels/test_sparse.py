@@ -122,7 +122,7 @@ def test_each_distinct_token_is_penalised_once(kernels, dtype, seed, with_prompt
 def test_a_forced_token_is_the_only_one_left(kernels, dtype, seed):
     scene = Scene(seed, dtype)
     forced = scene.rng.choices([-1, *scene.alphabet], k=5)
-    kernels.force(scene.view(scene.whole), tensor(forced))
+    kernels.force(scene.view(scene.whole), tensor(forced).repeat_interleave(2)[::2])  # a column of a wider table
     for scores, token in zip(scene.view(scene.expected), forced, strict=True):
         if token >= 0:
             scores[:], scores[token] = -math.inf, 0
