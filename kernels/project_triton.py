@@ -53,9 +53,8 @@ def gated_tiling(rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> Ti
         return tiling(rows, outputs, dtype)
     if rows <= 128:
         return Tiling(32, 64, 128, 4, 4) if rows <= 32 else Tiling(128, 64, 64, 8, 4)
-    short = (
-        inputs <= 2048 and 192 < rows <= 256
-    )  # two nearly full tiles, and so little to multiply that the gate counts
+    # Two nearly full tiles, and so little to multiply that the gate counts.
+    short = inputs <= 2048 and 192 < rows <= 256
     return Tiling(128, 128, 64, 8, 4) if short else None
 
 

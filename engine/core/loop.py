@@ -167,13 +167,9 @@ class Loop:
             recompute(job, self._buffers.table, self._chunk_size)
 
     def _launch(self) -> list[_Transfer]:
-        groups = [
-            part
-            for forced_tokens in (False, True)
-            for part in self._by_group(
-                [job for job in self._scheduler.running if bool(job.forced_tokens) == forced_tokens]
-            ).items()
-        ]
+        choosing = [job for job in self._scheduler.running if not job.forced_tokens]
+        forced = [job for job in self._scheduler.running if job.forced_tokens]
+        groups = [*self._by_group(choosing).items(), *self._by_group(forced).items()]
         jobs = [job for _, members in groups for job in members]
         counts = np.array([job.most_live if job.in_flight else job.live for job in jobs])
         for job in jobs:

@@ -49,9 +49,8 @@ class BlockTable:
             else:
                 block = blocks.take()
             self.prompt[index], self.stop = block, index + 1
-        for index in range(
-            start // size, len(self.hashes) if stop == self.length else min(len(self.hashes), stop // size)
-        ):
+        complete = len(self.hashes) if stop == self.length else min(len(self.hashes), stop // size)
+        for index in range(start // size, complete):
             blocks.publish(self.prompt.item(index), self.hashes[index], self.prefix)
         place, offset = np.divmod(np.arange(start, stop), size)
         return np.where(self._borrowed[place], SCRATCH, self.prompt[place] * size + offset)
@@ -97,14 +96,14 @@ class SequenceBlocks:
         A sliding pool needs only the window behind the point from which the computation goes on.
         """
         size, count = self.cache.block_size, len(self.prefix.hashes) * self.reuse
-        for block_table in self.tails:
-            if block_table.pool.window is None:
-                count = [*block_table.found(0, count), None].index(None)
+        for table in self.tails:
+            if table.pool.window is None:
+                count = [*table.found(0, count), None].index(None)
             else:
                 count = min(count, self.keep_from // size)
         while (gap := self._latest_gap(count)) is not None:
             count = gap
-        spans = [(block_table.pool.first_needed(count * size), count) for block_table in self.tails]
+        spans = [(table.pool.first_needed(count * size), count) for table in self.tails]
         if self.source is not None:
             whole = len(self.source.hashes) * self.reuse
             spans.append((0, whole if all(self.source.found(0, whole)) else 0))
@@ -112,24 +111,19 @@ class SequenceBlocks:
 
     def wanted(self, spans: Sequence[tuple[int, int]]) -> list[int]:
         """How many available blocks of each pool the prompt takes, at the least."""
-        return [
-            max(
-                block_table.pool.prompt_blocks(block_table.length),
-                len(block_table.prompt) - block_table.pool.first_needed(self.keep_from),
-            )
-            - (
-                0
-                if block_table.pool.window
-                else block_table.pool.blocks.count_held(filter(None, block_table.found(*span)))
-            )
-            for block_table, span in zip(self.block_tables, spans, strict=True)
-        ]
+        counts = []
+        for table, span in zip(self.block_tables, spans, strict=True):
+            pool = table.pool
+            needed = max(pool.prompt_blocks(table.length), len(table.prompt) - pool.first_needed(self.keep_from))
+            held_by_others = 0 if pool.window else pool.blocks.count_held(filter(None, table.found(*span)))
+            counts.append(needed - held_by_others)
+        return counts
 
     def open(self, spans: Sequence[tuple[int, int]]) -> int:
         """Returns how many tokens need no computing."""
         self.cache.sequences.add(self)
-        for block_table, span in zip(self.block_tables, spans, strict=True):
-            block_table.adopt(*span)
+        for table, span in zip(self.block_tables, spans, strict=True):
+            table.adopt(*span)
         self.done = spans[0][1] * self.cache.block_size if self.tails else len(self.prefix.tokens)
         return self.done * bool(self.tails) + (self.source.length if self.source and self.source.stop else 0)
 
@@ -137,14 +131,14 @@ class SequenceBlocks:
         """Leaves go before their parents, so they are evicted first."""
         if self in self.cache.sequences:
             self.cache.sequences.remove(self)
-            for block_table in self.block_tables:
-                block_table.pool.blocks.release(reversed(block_table.blocks()))
+            for table in self.block_tables:
+                table.pool.blocks.release(reversed(table.blocks()))
 
     def _latest_gap(self, count: int) -> int | None:
         """A block that a sliding pool lacks in the window behind the first `count` blocks."""
-        for block_table in self.tails:
-            if block_table.pool.window is not None:
-                for index in range(count - 1, block_table.pool.first_needed(count * self.cache.block_size) - 1, -1):
-                    if block_table.hashes[index] not in block_table.pool.blocks.by_hash:
+        for table in self.tails:
+            if table.pool.window is not None:
+                for index in range(count - 1, table.pool.first_needed(count * self.cache.block_size) - 1, -1):
+                    if table.hashes[index] not in table.pool.blocks.by_hash:
                         return index
         return None

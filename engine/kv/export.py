@@ -36,16 +36,14 @@ def save(sequence: SequenceBlocks, spans: Sequence[range], settings: Settings, p
     prefix, size, tensors, ends = sequence.prefix, sequence.cache.block_size, {}, [0]
     if prefix.fingerprint is None:
         raise CacheError("a model with hooks or custom modules has no fingerprint, so its blocks cannot be exported")
-    for index, (block_table, span) in enumerate(zip(sequence.block_tables, spans, strict=True)):
-        start = min(span.start, len(block_table.hashes)) * size
-        place = np.arange(start, min(min(span.stop, len(block_table.hashes)) * size, block_table.length))
-        slots = torch.from_numpy(block_table.prompt[place // size] * size + place % size).to(
-            block_table.pool.entries.device
-        )
+    for index, (table, span) in enumerate(zip(sequence.block_tables, spans, strict=True)):
+        start = min(span.start, len(table.hashes)) * size
+        place = np.arange(start, min(min(span.stop, len(table.hashes)) * size, table.length))
+        slots = torch.from_numpy(table.prompt[place // size] * size + place % size).to(table.pool.entries.device)
         tensors[f"{index}.start"] = torch.tensor([start if len(place) else 0], device="cpu")
-        tensors[f"{index}.entries"] = block_table.pool.entries[:, :, slots].contiguous().cpu()
-        tensors[f"{index}.index_keys"] = block_table.pool.index_keys[:, slots].contiguous().cpu()
-        ends += [] if block_table.pool.is_source else (place[-1:] + 1).tolist()
+        tensors[f"{index}.entries"] = table.pool.entries[:, :, slots].contiguous().cpu()
+        tensors[f"{index}.index_keys"] = table.pool.index_keys[:, slots].contiguous().cpu()
+        ends += [] if table.pool.is_source else (place[-1:] + 1).tolist()
     tensors |= {
         "tokens": torch.from_numpy(prefix.tokens[: max(ends)].copy()),
         "source": torch.from_numpy(prefix.source.copy()),

@@ -53,13 +53,12 @@ class Model:
         self.stock = False  # whether its structure tells all that its behaviour depends on
         self._model = model
         self._read_code()
-        self._remembers = support.rope_settings(model.config.get_text_config()).get("rope_type") == "dynamic"
+        self._dynamic_rope = support.rope_settings(model.config.get_text_config()).get("rope_type") == "dynamic"
 
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
         """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`."""
-        module = (
-            shallow_copy(self._plain) if self._remembers else self._plain
-        )  # it would keep the longest row's frequencies
+        # A dynamic rotary embedding would keep the frequencies of the longest row that it has seen.
+        module = shallow_copy(self._plain) if self._dynamic_rope else self._plain
         given = {"input_ids": source, "decoder_input_ids": tokens} if self.has_encoder else {"input_ids": tokens}
         last = {"logits_to_keep": 1} if module._supports_logits_to_keep() else {}
         inputs = {name: ids[None] for name, ids in given.items()}
@@ -97,6 +96,11 @@ class Model:
                 f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine never uses that cache. "
                 "Patch the layers that compute the keys and values instead"
             )
+
+
+def _worth_packing(model: Any) -> bool:
+    size = sum(weight.nbytes for weight in model.parameters())
+    return size <= min(_PACKED_BYTES, psutil.virtual_memory().total / 4) and any(map(packs, model.parameters()))
 
 
 def _caller(module: Any, code: Code) -> Any:
@@ -159,15 +163,9 @@ class PagedModel(Model):
         if custom := fingerprint.custom_code(model, self._code):
             _warn_of_custom_code(self.name, custom)
         self.stock = not custom
-        small = sum(weight.nbytes for weight in model.parameters()) <= min(
-            _PACKED_BYTES, psutil.virtual_memory().total / 4
-        )
-        self.packed_weights: Packed | None = (
-            {} if self.stock and small and any(map(packs, model.parameters())) else None
-        )
-        self._row_model = _RowModel(
-            model, self._code, FusionContext(self.backend, self.packed_weights) if self.stock else None
-        )
+        self.packed_weights: Packed | None = {} if self.stock and _worth_packing(model) else None
+        fusion = FusionContext(self.backend, self.packed_weights) if self.stock else None
+        self._row_model = _RowModel(model, self._code, fusion)
         self.seq2seq = self._row_model.seq2seq
         self._structure = fingerprint.structure(model, self._code) if self.stock else None
         self.fingerprint = fingerprint.Fingerprint(model, self.backend)
@@ -208,7 +206,8 @@ class PagedModel(Model):
             views = [views[0]._replace(layout=replace(views[0].layout, bias=bias)), *views[1:]]
         if isinstance(head := self._row_model.head, Projection):
             head.out = out
-        context = ForwardContext(self.backend, views, self._places, self.stock and keep is not None and not len(keep))
+        only_writes = self.stock and keep is not None and not len(keep)
+        context = ForwardContext(self.backend, views, self._places, only_writes)
         try:
             return self._row_model(tokens, positions, keep, context, hidden)
         except Written:

@@ -34,9 +34,8 @@ _IDLE: dict[str, object] = {
 
 class Columns(NamedTuple):
     arrays: dict[str, np.ndarray]  # each [requests, ...]
-    most_groups: dict[
-        str, int
-    ]  # of each word list, and the longest "text"; rounded up so that calls share their graphs
+    # Of each word list, and the longest "text"; rounded up so that calls share their graphs.
+    most_groups: dict[str, int]
 
 
 class ProcessorParams:

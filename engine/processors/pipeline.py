@@ -143,8 +143,7 @@ class ProcessorPipeline:
 
     def _history(self, scored: int) -> History:
         table = RowTable(*(column[:, :scored] for column in self.table))
-        request = torch.arange(len(table.status), device=self.token_buffer.device)[:, None].where(
-            table.status == Status.LIVE, NONE
-        )
+        live = table.status == Status.LIVE
+        request = torch.arange(len(live), device=live.device)[:, None].where(live, NONE)
         generated, length = table.tokens.flatten(0, 1)[:, 1:], table.length.flatten().contiguous()
         return History(self.token_buffer, self.columns["prompt"], request.flatten(), generated, length)

@@ -232,17 +232,15 @@ class Rows:
             flat = scores.reshape(self._shape.numel(), self.vocab)
             index = torch.arange(len(flat), device=flat.device).view(self._shape)
         lines, random_key = index.gather(-1, parent).flatten(), self._random_key(parent, seed, lane, purpose)
-        token = backend.draw(flat, lines, backend.find_cut(flat, lines, warp), warp.divisor, random_key).view(
-            parent.shape
-        )
+        cut = backend.find_cut(flat, lines, warp)
+        token = backend.draw(flat, lines, cut, warp.divisor, random_key).view(parent.shape)
         return token.clamp(min=0), token >= 0 if peak is None else (token >= 0) & ~peak.isnan()
 
     def gumbel(self, *, purpose: int = 0) -> Tensor:
         """[scored, vocab]: standard Gumbel noise from the request's seed. Each row's lane is its place."""
         row = torch.arange(self._shape[-1], device=self.score.device).expand(self._shape)
-        return gumbel(self._pipeline.backend.uniform(self._random_key(row, None, row, purpose), self.vocab)).view(
-            *self._shape, self.vocab
-        )
+        uniform = self._pipeline.backend.uniform(self._random_key(row, None, row, purpose), self.vocab)
+        return gumbel(uniform).view(*self._shape, self.vocab)
 
     def uniform(
         self, parent: Tensor, *, seed: Tensor | None = None, lane: Tensor | int = 0, purpose: int = 0

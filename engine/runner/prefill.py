@@ -37,11 +37,7 @@ class Prefill:
             self._sources.append((sequence.prefix.source, source.extend(0, source.length, sequence.reuse)))
         length, block_size = len(sequence.prefix.tokens), sequence.cache.block_size
         while (start := sequence.done) < length:
-            sliding = [
-                block_table.stop + block_table.pool.blocks.available
-                for block_table in sequence.tails
-                if block_table.pool.window
-            ]
+            sliding = [table.stop + table.pool.blocks.available for table in sequence.tails if table.pool.window]
             stop = min(length, start + self._room, *(blocks * block_size for blocks in sliding))
             if stop > start:
                 self._chunks.append(
@@ -63,8 +59,8 @@ class Prefill:
         if chunks:
             _run(runner, chunks, self._graphs)
         for sequence, _, stop, _ in chunks:
-            for block_table in sequence.tails:
-                block_table.slide(min(stop, sequence.keep_from))
+            for table in sequence.tails:
+                table.slide(min(stop, sequence.keep_from))
         return bool(chunks or sources)
 
 
@@ -81,7 +77,7 @@ def _run(runner: PagedRunner, chunks: list[_Chunk], graphs: Graphs | None) -> No
         "request": np.repeat(np.arange(len(chunks)), counts),
         **{f"slot {pool}": np.concatenate([chunk.slots[pool] for chunk in chunks]) for pool in pools},
     }
-    width = max(len(block_table.prompt) for sequence in sequences for block_table in sequence.block_tables)
+    width = max(len(table.prompt) for sequence in sequences for table in sequence.block_tables)
     by_tile = {"tiles": tiles[np.argsort(-positions[tiles[:, 0]], kind="stable")]}  # the longest start first
     by_tile |= runner.plan(sequences, power_of_two(max(128, width)))
 

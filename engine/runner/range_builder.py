@@ -67,18 +67,14 @@ class RangeBuilder:
         sequence = SequenceBlocks(cache, lead.blocks.prefix[lead.blocks.by_hash[key]], reuse=True)
         stop = sequence.block_tables[cache.pools.index(lead)].hashes.index(key) + 1
         spans: list[tuple[int, int]] = []
-        for block_table in sequence.block_tables:
-            end = (
-                stop
-                if block_table.pool.is_source == lead.is_source
-                else len(block_table.hashes) * block_table.pool.is_source
-            )
-            there = [*reversed(block_table.found(0, end)), None].index(None)
-            if block_table.pool is lead and there < (count := count or there):
+        for table in sequence.block_tables:
+            end = stop if table.pool.is_source == lead.is_source else len(table.hashes) * table.pool.is_source
+            there = [*reversed(table.found(0, end)), None].index(None)
+            if table.pool is lead and there < (count := count or there):
                 raise ChainTooShort(
                     f"the prefix cache has a chain of {there} blocks that ends with {last}, not {count}"
                 )
-            whole = block_table.pool.is_source != lead.is_source or count is None
+            whole = table.pool.is_source != lead.is_source or count is None
             spans.append((end - (there if whole else min(there, count or 0)), end))
         sequence.open(spans)
         return self._range(sequence)
@@ -95,14 +91,14 @@ class RangeBuilder:
         sequence, added = SequenceBlocks(cache, prefix, reuse=True), 0
         spans = [(part.start // size, blocks_for(part.start + part.entries.shape[2], size)) for part in parts]
         wanted = [
-            stop - first - block_table.pool.blocks.count_held(filter(None, block_table.found(first, stop)))
-            for block_table, (first, stop) in zip(sequence.block_tables, spans, strict=True)
+            stop - first - table.pool.blocks.count_held(filter(None, table.found(first, stop)))
+            for table, (first, stop) in zip(sequence.block_tables, spans, strict=True)
         ]
         with self._opening(sequence, wanted):
             sequence.open([(first, first) for first, _ in spans])
-            for block_table, part in zip(sequence.block_tables, parts, strict=True):
-                pool, device = block_table.pool, block_table.pool.entries.device
-                slots = torch.from_numpy(block_table.extend(part.start, part.start + part.entries.shape[2], reuse=True))
+            for table, part in zip(sequence.block_tables, parts, strict=True):
+                pool, device = table.pool, table.pool.entries.device
+                slots = torch.from_numpy(table.extend(part.start, part.start + part.entries.shape[2], reuse=True))
                 new = slots != SCRATCH
                 pool.entries[:, :, slots[new].to(device)] = part.entries[:, :, new].to(device)
                 pool.index_keys[:, slots[new].to(device)] = part.index_keys[:, new].to(device)
@@ -111,10 +107,7 @@ class RangeBuilder:
         return added
 
     def _range(self, sequence: SequenceBlocks) -> BlockRange:
-        spans = {
-            block_table.pool.shape.window: range(block_table.first, block_table.stop)
-            for block_table in sequence.block_tables
-        }
+        spans = {table.pool.shape.window: range(table.first, table.stop) for table in sequence.block_tables}
         return BlockRange(Pin(sequence, self.runner.model.settings()), spans)
 
     def _prefix(self, source: Sequence[int], tokens: Sequence[int]) -> Prefix:

@@ -69,9 +69,8 @@ class Job(RequestSpec):
         if pool.is_source:
             return 0
         new = self.options.max_new_tokens
-        nodes = (self.most_live + self.bounds.parked) * (
-            min(new, pool.window + RECOMPUTE_DEPTH) if pool.window else new
-        )
+        each = min(new, pool.window + RECOMPUTE_DEPTH) if pool.window else new
+        nodes = (self.most_live + self.bounds.parked) * each
         if self.bounds.nodes is not None:
             nodes = min(nodes, self.bounds.nodes)
         # A companion scores the next nodes while the present ones are still held.

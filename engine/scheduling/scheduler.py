@@ -49,7 +49,7 @@ class Scheduler:
 
     def supply(self) -> bool:
         """Give each running job its tail blocks for the next step, oldest first. Returns whether all have them."""
-        return all(block_table.supply(count) for job in self.running for block_table, count in _next_tails(job))
+        return all(table.supply(count) for job in self.running for table, count in _next_tails(job))
 
     def preempt(self) -> None:
         """No step may be in flight."""
@@ -72,18 +72,17 @@ class Scheduler:
             for runner in job.runners:
                 # A companion may lack the padding.
                 source, prompt = (np.minimum(ids, runner.model.input_vocab - 1) for ids in job.input_of(runner))
-                job.sequences.append(
-                    SequenceBlocks(runner.cache, runner.prefix(source, prompt[:-1], keyed), self._reuse)
-                )
-            job.tails = [block_table for sequence in job.sequences for block_table in sequence.tails]
+                prefix = runner.prefix(source, prompt[:-1], keyed)
+                job.sequences.append(SequenceBlocks(runner.cache, prefix, self._reuse))
+            job.tails = [table for sequence in job.sequences for table in sequence.tails]
             job.tail_slots = job.tail_slots or [1] * len(job.tails)
         # Filling a sliding pool again takes more room than it had.
         tails = {one: job.tail_blocks(one.pool) if job.steps and one.pool.window else n for one, n in _next_tails(job)}
         matches = [sequence.match() for sequence in job.sequences]
         for sequence, spans in zip(job.sequences, matches, strict=True):
             room = []
-            for block_table in sequence.block_tables:
-                pool, tail = block_table.pool, tails.get(block_table, 0)
+            for table in sequence.block_tables:
+                pool, tail = table.pool, tails.get(table, 0)
                 headroom = int(_HEADROOM * (growth[pool] + job.tail_blocks(pool) - tail)) if self.running else 0
                 room.append(pool.blocks.available - tail - headroom)
             # Counting the blocks that others hold already is slow, so first try without.
@@ -91,8 +90,8 @@ class Scheduler:
                 return False
 
         found, *_ = [sequence.open(spans) for sequence, spans in zip(job.sequences, matches, strict=True)]
-        for block_table, count in tails.items():
-            block_table.supply(count)
+        for table, count in tails.items():
+            table.supply(count)
         for runner, sequence in zip(job.runners, job.sequences, strict=True):
             self._prefills[runner].add(sequence)
         job.cached_tokens = job.cached_tokens if job.steps else found
@@ -107,18 +106,16 @@ class Scheduler:
 def _next_tails(job: Job) -> Iterator[tuple[BlockTable, int]]:
     """The tail blocks for the steps in flight and the next one, whichever rows they fork."""
     own, each = len(job.runner.cache.tails), (job.in_flight + 1) * job.most_live
-    for index, (block_table, used) in enumerate(zip(job.tails, job.tail_slots, strict=True)):
+    for index, (table, used) in enumerate(zip(job.tails, job.tail_slots, strict=True)):
         # A companion catches up on the present rows as well.
         count = blocks_for(
-            used + (each if index < own else 2 * (job.in_flight + 1) * job.bounds.rows), block_table.pool.block_size
+            used + (each if index < own else 2 * (job.in_flight + 1) * job.bounds.rows), table.pool.block_size
         )
-        yield block_table, count if count <= len(block_table.tail) else min(count, job.tail_blocks(block_table.pool))
+        yield table, count if count <= len(table.tail) else min(count, job.tail_blocks(table.pool))
 
 
 def _growth(job: Job) -> dict[Pool, int]:
-    return {
-        block_table.pool: max(0, job.tail_blocks(block_table.pool) - len(block_table.tail)) for block_table in job.tails
-    }
+    return {table.pool: max(0, job.tail_blocks(table.pool) - len(table.tail)) for table in job.tails}
 
 
 def _close(job: Job) -> None:

@@ -49,9 +49,8 @@ class Lookahead:
     def __init__(self, table: RowTable, companions: Mapping[str, CompanionStep], most: int, limit: Tensor, vocab: int):
         """`table` has the step's rows; a companion scores `most` nodes; `limit` [requests] is max_new_tokens."""
         self.companions, self._table, self._most, self._limit, self._vocab = companions, table, most, limit, vocab
-        self.missed_tokens: list[
-            Tensor
-        ] = []  # each [requests]: whether a companion was asked about a path that it lacks
+        # Each [requests]: whether a companion was asked about a path that it lacks.
+        self.missed_tokens: list[Tensor] = []
         self.overflow: list[Tensor] = []
 
     def named(self, name: str) -> CompanionStep:

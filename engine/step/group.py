@@ -72,17 +72,14 @@ class Group:
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Make each prompt's last token its job's one live row."""
-        state_lines = self._state_lines[[self._line[job] for job in jobs]] = [
-            self._free_state_lines.pop() for _ in jobs
-        ]
+        state_lines = [self._free_state_lines.pop() for _ in jobs]
+        self._state_lines[[self._line[job] for job in jobs]] = state_lines
         own, size = len(jobs[0].runner.cache.tails), jobs[0].runner.cache.block_size
         arrays = {
             "rows": np.concatenate([job.rows for job in jobs]),
             "first": np.array([job.rows[0] for job in jobs]),
             "token": np.array([job.prompt[-1] for job in jobs]),
-            "slot": np.array(
-                [[block_table.tail[0] * size for block_table in job.tails[:own]] for job in jobs], np.int64
-            ),
+            "slot": np.array([[table.tail[0] * size for table in job.tails[:own]] for job in jobs], np.int64),
             "state_line": np.array(state_lines),
         }
         plan = upload(arrays, self._buffers.model.device)
@@ -138,10 +135,8 @@ class Group:
             Space(plan[f"tail {place}"], pool.block_size, pool.entries.shape[2], pool.window)
             for place, pool in enumerate(self._pools)
         ]
-        columns, callers = (
-            {name: plan[name] for name in self._columns},
-            jobs if jobs and job.options.calls_python else (),
-        )
+        columns = {name: plan[name] for name in self._columns}
+        callers = jobs if jobs and job.options.calls_python else ()
         scored = Logits(model.backend, output.logits, plan["logits"], output.hidden)
         rows = Rows(
             buffers.finished[first],
@@ -160,9 +155,8 @@ class Group:
         )
         step = append_forced if jobs and jobs[0].forced_tokens else self._strategy.step_batch
         branches = checked(self._strategy, step(rows), rows)
-        forks = fork(
-            rows, branches, self._bounds, spaces, TableIndex(table, buffers.finished, index, plan["first_node"])
-        )
+        table_index = TableIndex(table, buffers.finished, index, plan["first_node"])
+        forks = fork(rows, branches, self._bounds, spaces, table_index)
         for name, values in forks.row_state.items():
             row_state[name][index] = values
         for name, values in branches.request_state.items():
