@@ -30,7 +30,7 @@ from decodelab.experiments.parity import command as parity_report
 from decodelab.experiments.runs import attempts
 from decodelab.experiments.runs.folder import MERGED, FolderTaken, SavedRun, locked, read_marks
 from decodelab.experiments.runs.tracking import Tracker
-from decodelab.experiments.scoring import commands, comparison
+from decodelab.experiments.scoring import commands, comparison, humaneval
 from decodelab.experiments.sweep import Outcome, Sweep
 
 _EXPERIMENTS: dict[str, Callable[[Invocation], bool]] = {
@@ -40,7 +40,7 @@ _EXPERIMENTS: dict[str, Callable[[Invocation], bool]] = {
     "speculation": spec_bench.run,
     "score": commands.score,
     "compare": commands.compare,
-    "humaneval": commands.humaneval,
+    "humaneval": humaneval.export,
 }
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 

@@ -20,9 +20,9 @@ from decodelab.engine.inputs.options import Options
 from decodelab.engine.inputs.prompts import encode
 from decodelab.engine.models.loading import load_model
 from decodelab.experiments.bench.command import publish
-from decodelab.experiments.config import chat
 from decodelab.experiments.config.errors import UsageError, blaming_input
 from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings
+from decodelab.experiments.data import chat
 from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.hf.reference import HF
 from decodelab.experiments.runs import environment

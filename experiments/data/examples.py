@@ -21,6 +21,7 @@ from decodelab.experiments.data.fields import (
     COLUMN_OPTIONS,
     TOOLS,
     NoSuchField,
+    Records,
     Template,
     obvious_field,
     plain,
@@ -96,7 +97,7 @@ class _Reader:
         self.unmet: dict[str, tuple[str, str]] = {}
         """Named fields that any record may lack, but that none has had so far."""
 
-    def open(self) -> tuple[str, readers.Records]:
+    def open(self) -> tuple[str, Records]:
         """The source's name, and its records."""
         data = self._data
         self.unmet = {field: ("data.references", field) for field in self._references}

@@ -3,10 +3,13 @@
 import json
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from decodelab.engine.inputs.options import OPTION_NAMES
+
+Records = Iterator[tuple[str, Any]]
+"""The user's records, each with its place, such as "line 7"."""
 
 CANDIDATES = ("question", "text", "instruction", "input", "query", "source", "messages", "turns")
 

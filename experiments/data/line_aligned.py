@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from decodelab.experiments.data.readers import Records, lines
+from decodelab.experiments.data.fields import Records
+from decodelab.experiments.data.text_files import lines
 
 
 def text_records(path: Path, references: Sequence[Path], stated: bool, most: int) -> Records:

@@ -8,7 +8,8 @@ from typing import Any
 
 from decodelab.experiments.decode import summary
 from decodelab.experiments.runs import attempts
-from decodelab.experiments.runs.folder import REPORT, RunFolder, SavedRun, render, replace_file
+from decodelab.experiments.runs.folder import REPORT, RunFolder, SavedRun, replace_file
+from decodelab.experiments.runs.html import render
 from decodelab.experiments.scoring.scores import Scorer
 
 # These bound the report at a few megabytes, however many prompts and outputs there are.

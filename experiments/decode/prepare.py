@@ -12,7 +12,7 @@ from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import ENCODING_OPTIONS, Options, merged
 from decodelab.engine.models.loading import resolve_device
 from decodelab.engine.processors.callbacks import stop_criterion
-from decodelab.experiments.config import chat, model_defaults
+from decodelab.experiments.config import model_defaults
 from decodelab.experiments.config.settings import (
     DataSettings,
     EngineSettings,
@@ -25,6 +25,7 @@ from decodelab.experiments.config.settings import (
     build_strategy,
     keeps_state,
 )
+from decodelab.experiments.data import chat
 from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.runs import fingerprint, resuming
 from decodelab.experiments.runs.engine_cache import Loaded, load

@@ -13,8 +13,8 @@ from decodelab import Engine, Greedy, Request, Result
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import ENCODING_OPTIONS
 from decodelab.engine.text.detokenizer import Detokenizer
-from decodelab.experiments.config import chat
 from decodelab.experiments.config.settings import ModelSettings, build_callbacks, build_options, keeps_state
+from decodelab.experiments.data import chat
 from decodelab.experiments.hf.reference import HF, eager_attention
 from decodelab.experiments.parity import sampling_test
 from decodelab.experiments.parity.plan import Plan, is_likeliest

@@ -5,8 +5,8 @@ import gc
 from typing import Any
 
 from decodelab import Engine
-from decodelab.experiments.config.chat import stop_clock
 from decodelab.experiments.config.settings import EngineSettings, ModelSettings
+from decodelab.experiments.data.chat import stop_clock
 from decodelab.experiments.runs.fingerprint import weights
 
 

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from decodelab.experiments.config.errors import UsageError
-from decodelab.experiments.runs import attempts, traces
+from decodelab.experiments.runs import attempts
 from decodelab.experiments.runs.attempts import Attempt
 from decodelab.experiments.runs.fingerprint import digest
+from decodelab.experiments.runs.html import render
 
 FORMAT_VERSION = 3
 REPORT, MERGED, EARLIER = "report.html", "merged", "earlier"
@@ -48,12 +48,6 @@ def replace_file(path: Path, pieces: Iterable[str]) -> None:
     except BaseException:
         draft.unlink(missing_ok=True)  # it may be what fills the disk
         raise
-
-
-def render(template: str, **values: Any) -> Iterator[str]:
-    pages = Environment(loader=PackageLoader("decodelab.experiments"), autoescape=True, undefined=StrictUndefined)
-    pages.filters["drawn"] = traces.drawn
-    return pages.get_template(template).generate(**values)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
-"""The experiments that read saved runs: scoring again, comparing, and exporting code. None changes a run's files."""
+"""The experiments that score saved runs again and compare them. Neither changes a run's files."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,17 +7,15 @@ from typing import Any
 from decodelab.experiments.config.errors import blaming_input
 from decodelab.experiments.config.settings import DataSettings, Invocation
 from decodelab.experiments.data.examples import Example, read_examples
-from decodelab.experiments.runs.folder import FolderTaken, SavedRun, find_runs, replace_file
+from decodelab.experiments.runs.folder import FolderTaken, SavedRun, find_runs
 from decodelab.experiments.scoring import comparison
 from decodelab.experiments.scoring.scores import SCORES, Scored, Scorer, find_scored
-
-_FENCED = re.compile(r"^```[^\n]*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
 
 
 def score(invocation: Invocation) -> bool:
     """Keys under `data` bring new references and records for the same prompts."""
     with blaming_input():
-        runs, config = _runs(invocation, "metrics", "data"), invocation.config
+        runs, config = named_runs(invocation, "metrics", "data"), invocation.config
         new_data = any(key.partition(".")[0] == "data" for key in invocation.overridden)
         examples = read_examples(invocation.section("data", DataSettings)) if new_data else None
         folders = [invocation.folder / str(n) for n in range(len(runs))] if len(runs) > 1 else [invocation.folder]
@@ -42,34 +38,6 @@ def compare(invocation: Invocation) -> bool:
     return True
 
 
-def humaneval(invocation: Invocation) -> bool:
-    """Writes the samples that HumanEval's own harness reads. They are never run here."""
-    path = invocation.folder / "samples.jsonl"
-    with blaming_input():
-        runs = _runs(invocation)
-        if len(runs) > 1:
-            raise ValueError(f"runs holds {len(runs)} runs, whose samples would be mixed; name one, as {runs[0].path}")
-        samples = [json.dumps(sample) + "\n" for sample in _samples(runs[0])]
-        if path.exists() and path.read_text(encoding="utf-8") != "".join(samples):
-            raise FolderTaken(f"{path} holds other samples; choose another output_dir, or delete it")
-        invocation.folder.mkdir(parents=True, exist_ok=True)
-        replace_file(path, samples)
-    print(f"{len(samples)} samples are in {path}")
-    return True
-
-
-def _samples(run: SavedRun) -> Iterator[dict[str, str]]:
-    """A prompt that failed gets empty completions: the harness wants every task, and k samples of each for pass@k."""
-    most = max(len(line["outputs"]) for line in run.lines())
-    for line in run.lines():
-        if "task_id" not in line["record"]:
-            raise ValueError(f"{run.path}: the record of prompt {line['id']} has no task_id, as HumanEval's have")
-        texts = [output["text"] for output in line["outputs"]]
-        for text in texts + [""] * (max(most, 1) - len(texts)):
-            code = _FENCED.search(text) if run.metrics["chat_template"] else None
-            yield {"task_id": line["record"]["task_id"], "completion": code[1] if code else text}
-
-
 def _paths(invocation: Invocation, *keys: str) -> list[Path]:
     invocation.reads_only(["runs", *keys])
     name, given = invocation.config["experiment"]["name"], invocation.config["runs"]
@@ -80,7 +48,8 @@ def _paths(invocation: Invocation, *keys: str) -> list[Path]:
     return [Path(str(path)).expanduser() for path in (given if isinstance(given, list) else [given])]
 
 
-def _runs(invocation: Invocation, *keys: str) -> list[SavedRun]:
+def named_runs(invocation: Invocation, *keys: str) -> list[SavedRun]:
+    """The decoding runs under the key `runs`. `keys` are the others that the experiment reads."""
     runs: dict[Path, SavedRun] = {}
     for path in _paths(invocation, *keys):
         found = find_runs(path)

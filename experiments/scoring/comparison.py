@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from decodelab.experiments.config import units
 from decodelab.experiments.config.errors import printable
 from decodelab.experiments.runs import traces
-from decodelab.experiments.runs.folder import holds_run, read_run, render, replace_file
-from decodelab.experiments.scoring import tables
+from decodelab.experiments.runs.folder import holds_run, read_run, replace_file
+from decodelab.experiments.runs.html import render
+from decodelab.experiments.scoring import tables, units
 from decodelab.experiments.scoring.scores import SCORES, Scored, find_scored
 from decodelab.experiments.scoring.tables import Comparison, Group
 

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from decodelab.experiments.config.units import PREFIXED, SHARE
 from decodelab.experiments.scoring import tables
+from decodelab.experiments.scoring.units import PREFIXED, SHARE
 
 Rows = Sequence[Mapping[str, Any]]
 

@@ -22,11 +22,10 @@ from hydra.utils import get_object
 import decodelab
 from decodelab.engine.base import checks
 from decodelab.experiments import metrics
-from decodelab.experiments.config import units
 from decodelab.experiments.config.errors import UsageError
 from decodelab.experiments.metrics import Item, Metric, Seconds
 from decodelab.experiments.runs.folder import EARLIER, holds_run, replace_file
-from decodelab.experiments.scoring import bootstrap
+from decodelab.experiments.scoring import bootstrap, units
 from decodelab.experiments.scoring.bootstrap import Estimate
 
 FORMAT_VERSION = 2

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from decodelab.experiments.config.settings import DataSettings
 from decodelab.experiments.data import examples as data
-from decodelab.experiments.data import readers
+from decodelab.experiments.data import readers, text_files
 
 TEXTS = ["NA", "007", "${x}", ' a, "b"\t ', "你好\u2028still one\x0cline", "=1+1; {x}"]
 RECORDS = [{"id": str(index), "prompt": text, "reference": f"r{index}"} for index, text in enumerate(TEXTS)]
@@ -307,8 +307,9 @@ def test_columns_set_options_and_a_wrong_cell_fails_only_its_prompt():
     ],
 )
 def test_a_wrong_file_gets_a_message_with_the_cause(monkeypatch, name, content, keys, message):
-    for limit, value in {"MAX_LINE": 50, "MAX_LINES": 10, "MAX_SIZE": 150, "MAX_JSON": 100}.items():
-        monkeypatch.setattr(readers, limit, value)
+    for limit, value in {"MAX_LINE": 50, "MAX_LINES": 10, "MAX_SIZE": 150}.items():
+        monkeypatch.setattr(text_files, limit, value)
+    monkeypatch.setattr(readers, "MAX_JSON", 100)
     monkeypatch.setattr(data, "MAX_PROMPTS", 3)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         read(name, content, **keys)

@@ -5,10 +5,10 @@ import pytest
 from matplotlib.figure import Figure
 
 from decodelab.experiments import analysis
-from decodelab.experiments.config.units import spell
 from decodelab.experiments.decode import summary
 from decodelab.experiments.runs.folder import read_run
 from decodelab.experiments.scoring import comparison
+from decodelab.experiments.scoring.units import spell
 from tests.scored_runs import save, target, valued
 
 

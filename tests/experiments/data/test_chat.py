@@ -14,7 +14,7 @@ from transformers.utils import chat_template_utils
 
 from decodelab import Engine
 from decodelab.experiments import cli
-from decodelab.experiments.config import chat
+from decodelab.experiments.data import chat
 from decodelab.experiments.runs import resuming
 from decodelab.experiments.runs.folder import read_run
 from decodelab.experiments.scoring import comparison
