@@ -216,7 +216,7 @@ def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome
 def _left_as_it_was(outcome: Outcome) -> bool:
     """Whether another release wrote its folder's `metrics.json`, and so this one has not."""
     marks = read_marks(Path(outcome.folder)) if outcome.finished else []
-    return any(attempts.other_releases([mark | {"attempts": []}]) for mark in marks)
+    return bool(attempts.other_releases(mark.writer for mark in marks))
 
 
 def _publish(tracker: Tracker, folder: Path, sweep: Path | None, sound: bool) -> bool:

@@ -136,7 +136,7 @@ def run(invocation: Invocation) -> bool:
         for row in _measure_model(invocation, settings, size, names, device):
             keep("workloads", row)
     folder.write_outputs(found["workloads"])
-    metrics = {"experiment": "benchmark", "config": config, **environment.describe(device), **found}
+    metrics: dict[str, Any] = {"experiment": "benchmark", "config": config, **environment.describe(device), **found}
     folder.write_metrics(metrics)  # before anything is drawn
     picture = _draw(folder.path, {metrics["hardware"]["device"]: found["workloads"]}) if found["workloads"] else None
     publish(folder, metrics, _tables(found), picture)
@@ -176,7 +176,7 @@ def _redraw(invocation: Invocation, paths: Sequence[Path]) -> bool:
         raise FolderTaken(f"{invocation.folder} holds a run, whose plot stays as it is; choose another output_dir")
     latest: dict[str, dict[tuple, Any]] = {}
     for path in paths:
-        metrics = read_metrics(path) if path.is_file() else read_run(path).metrics
+        metrics: Mapping[str, Any] = read_metrics(path) if path.is_file() else read_run(path).metrics
         if metrics.get("experiment") != "benchmark":
             raise ValueError(f"benchmark.saved: {path} is not a run of experiment=benchmark")
         for row in metrics["workloads"]:

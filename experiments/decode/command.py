@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from tqdm import tqdm
 
@@ -15,11 +15,13 @@ from decodelab.experiments.config.errors import blaming_input
 from decodelab.experiments.config.settings import Invocation
 from decodelab.experiments.data.examples import Example
 from decodelab.experiments.decode import finalize
-from decodelab.experiments.decode.prepare import Job, make_plan, prepare
+from decodelab.experiments.decode.plan import make_plan
+from decodelab.experiments.decode.run import DecodeRun, prepare
 from decodelab.experiments.metrics.cost import model_size
 from decodelab.experiments.parity import spot_check
 from decodelab.experiments.parity.verdicts import Parity
 from decodelab.experiments.runs import environment, resuming, traces
+from decodelab.experiments.runs.formats import Attempt, Provenance, RunMetrics
 from decodelab.experiments.runs.progress import Progress
 
 PROMPTS_IN_A_CALL = 4096  # the engine holds a call's requests and results, so this bounds the memory
@@ -31,61 +33,117 @@ _CIRCUMSTANTIAL = ("time_to_first_token", "cached_tokens")
 _STATS = [field.name for field in dataclasses.fields(RequestStats) if field.name not in _CIRCUMSTANTIAL]
 
 
+class _Decoded(NamedTuple):
+    progress: Progress
+    """With that of earlier attempts."""
+    traced: dict[str, Result]
+    """The results that are to be checked against HF, by id."""
+
+
 def run(invocation: Invocation) -> bool:
     """Returns whether the run is sound: no parity fault, and not every prompt failed."""
     with blaming_input():
         plan = make_plan(invocation)
-        resuming.take_over(plan.folder, invocation)
-        resuming.check_release(plan.folder, invocation)
-        retries = resuming.across_releases(invocation) and len(plan.folder.done) < len(plan.examples)
-        if plan.folder.other_releases and (finished := plan.folder.finished) and not retries:
+        folder = plan.folder
+        resuming.take_over(folder, invocation)
+        resuming.check_release(folder, invocation)
+        retries = resuming.across_releases(invocation) and len(folder.done) < len(plan.examples)
+        if folder.other_releases and (finished := folder.finished) and not retries:
             return finalize.leave(finished)
-        job = prepare(invocation, plan)
-        model, done = job.engine.model, set(job.folder.done)
-        made_with = environment.describe(model.device)
-        settled = {"dtype": job.loaded.dtype, "decoding": job.config["decoding"]}
-        resuming.check_settled(job.folder, settled)
-        saved = job.folder.resume(made_with | settled | {"date": job.date.isoformat()})
-    progress, traced = _decode_rest(job, Progress.saved(saved) if saved else Progress())
-    checked = [example for example in job.examples if int(example.id) < job.check_limit]
-    if untraced := [example for example in checked if example.id in done and example.id not in traced]:
-        traced |= _checked(job, job.generate(list(map(job.request, untraced))))  # a folder need not keep traces
-    lines = job.folder.lines(example.id for example in checked if example.id in traced)
-    stored = {line["id"]: spot_check.as_stored(traced[line["id"]], line) for line in lines}
-    job.folder.write_outputs(job.folder.lines(example.id for example in job.examples))
+        prepared = prepare(invocation, plan)
+        made_with = environment.describe(prepared.engine.model.device)
+        progress = _begin_attempt(prepared, made_with)
+    resumed = set(folder.done)
+    decoded = _decode_rest(prepared, progress)
+    to_check = _results_to_check(prepared, decoded.traced, resumed)
+    folder.write_outputs(folder.lines(example.id for example in plan.examples))
 
-    metrics = {
+    model, shard = prepared.engine.model, plan.shard
+    metrics: RunMetrics = {
         "experiment": "decode",
-        "config": job.config,
-        "overrides": invocation.overrides,
+        "config": prepared.config,
+        "overrides": list(invocation.overrides),
         **made_with,
-        "attempts": job.folder.attempts(),
-        "date": job.date.isoformat(),
-        "strategy": repr(job.strategy),
-        "chat_template": job.chat,
-        "eos_token_id": list(job.options.eos),
-        "model_settings_not_applied": model_defaults.not_applied(model, job.config),
-        "model_size": model_size(model, job.strategy, plan.model.trust_remote_code),
-        "shard": vars(job.shard) if job.shard.count > 1 else None,
-        "resumed": len(done),
-        **vars(progress),
-        **_compare(job, [(example, stored[example.id]) for example in checked if example.id in stored]),
+        "attempts": folder.attempts(),
+        "date": prepared.date.isoformat(),
+        "strategy": repr(prepared.strategy),
+        "chat_template": prepared.chat,
+        "eos_token_id": list(prepared.options.eos),
+        "model_settings_not_applied": model_defaults.not_applied(model, prepared.config),
+        "model_size": model_size(model, prepared.strategy, plan.model.trust_remote_code),
+        "shard": {"index": shard.index, "count": shard.count} if shard.count > 1 else None,
+        "resumed": len(resumed),
+        **decoded.progress.entries(),
+        **_check_against_hf(prepared, to_check),
     }
-    return finalize.complete(job.folder, metrics, job.scorer)
+    return finalize.complete(folder, metrics, plan.scorer)
 
 
-def _decode_rest(job: Job, progress: Progress) -> tuple[Progress, dict[str, Result]]:
-    if done := job.folder.done:
-        print(f"note: {len(done)} of {len(job.examples)} prompts are in the folder already", file=sys.stderr)
-    if not (job.scorer.timed and progress.shared_cache):
-        return _decode(job, [example for example in job.examples if example.id not in done], progress)
+def _begin_attempt(run: DecodeRun, made_with: Provenance) -> Progress:
+    """Returns what earlier attempts have cost."""
+    settled = Attempt(dtype=run.loaded.dtype, decoding=run.config["decoding"])
+    resuming.check_settled(run.folder, settled)
+    return run.folder.resume({**made_with, **settled, "date": run.date.isoformat()})
+
+
+def _decode_rest(run: DecodeRun, progress: Progress) -> _Decoded:
+    examples, done = run.plan.examples, run.folder.done
+    if done:
+        print(f"note: {len(done)} of {len(examples)} prompts are in the folder already", file=sys.stderr)
+    if not (run.plan.scorer.timed and progress.shared_cache):
+        return _decode(run, [example for example in examples if example.id not in done], progress)
     print("note: decoding again for the time alone, as the earlier run shared its cache", file=sys.stderr)
-    progress, traced = _decode(job, job.examples, Progress(shared_cache=True))  # a time counts only once it is whole
-    job.folder.note(progress=(progress := dataclasses.replace(progress, shared_cache=False)))
-    return progress, traced
+    again = _decode(run, examples, Progress(shared_cache=True))  # a time counts only once it is whole
+    progress = dataclasses.replace(again.progress, shared_cache=False)
+    run.folder.note(progress=progress)
+    return _Decoded(progress, again.traced)
 
 
-def _line(job: Job, example: Example, result: Result | None, error: str | None = None) -> dict[str, Any]:
+def _decode(run: DecodeRun, left: Sequence[Example], progress: Progress) -> _Decoded:
+    if run.plan.scorer.timed:  # no job pays for the process's first call, and none gains from another's prompts
+        run.generate([run.request(example) for example in left[:_WARM_UP] if not run.error_of(example)])
+        run.engine.clear_cache()
+    total, traced = len(run.plan.examples), dict[str, Result]()
+    with tqdm(total=total, initial=total - len(left), desc="decoding", unit="prompt") as bar:
+        for start in range(0, len(left), PROMPTS_IN_A_CALL):
+            call = _call(run, left[start : start + PROMPTS_IN_A_CALL], progress, bar)
+            progress = call.progress
+            traced |= call.traced
+    return _Decoded(progress, traced)
+
+
+def _call(run: DecodeRun, examples: Sequence[Example], before: Progress, bar: tqdm) -> _Decoded:
+    """One call of the engine. Each prompt's line is stored as soon as it has finished."""
+    sound = {}
+    for example in examples:
+        if error := run.error_of(example):
+            run.folder.add(_line(run, example, None, error))
+            bar.update()
+        else:
+            sound[example.id] = example
+    requests = list(map(run.request, sound.values()))
+    start = due = time.perf_counter()
+
+    def note_progress() -> Progress:
+        nonlocal due
+        now = time.perf_counter()
+        due = now + _NOTE_EVERY
+        progress = before.plus(Progress.of_call(now - start, run.engine.stats, run.shares_cache))
+        run.folder.note(progress=progress)
+        return progress
+
+    def keep(result: Result) -> None:
+        if time.perf_counter() >= due:
+            note_progress()
+        run.folder.add(_line(run, sound[result.id], result))
+        bar.update()
+
+    results = run.generate(requests, keep)
+    return _Decoded(note_progress(), _traced(run, results))
+
+
+def _line(run: DecodeRun, example: Example, result: Result | None, error: str | None = None) -> dict[str, Any]:
+    """What becomes an `OutputLine` once it is written."""
     return {
         "id": example.id,
         "prompt": example.prompt,
@@ -94,68 +152,39 @@ def _line(job: Job, example: Example, result: Result | None, error: str | None =
         "references": example.references,
         "record": example.record,
         "stats": {name: getattr(result.stats, name) if result else 0 for name in _STATS},
-        **({"trace": traces.saved(result.trace)} if job.keeps_traces and result and result.trace else {}),
+        **({"trace": traces.saved(result.trace)} if run.keeps_traces and result and result.trace else {}),
     }
 
 
-def _decode(job: Job, left: Sequence[Example], progress: Progress) -> tuple[Progress, dict[str, Result]]:
-    """Returns the progress at the end, and the results that are to be checked."""
-    traced: dict[str, Result] = {}
-    if job.scorer.timed:  # no job pays for the process's first call, and none gains from another's prompts
-        job.generate([job.request(example) for example in left[:_WARM_UP] if not job.fault(example)])
-        job.engine.clear_cache()
-    with tqdm(total=len(job.examples), initial=len(job.examples) - len(left), desc="decoding", unit="prompt") as bar:
-        for start in range(0, len(left), PROMPTS_IN_A_CALL):
-            progress, results = _call(job, left[start : start + PROMPTS_IN_A_CALL], progress, bar)
-            traced |= _checked(job, results)
-    return progress, traced
+def _traced(run: DecodeRun, results: Sequence[Result]) -> dict[str, Result]:
+    started = (result for result in results if result.stats.time_to_first_token is not None)
+    return {result.id: result for result in started if run.is_checked(result.id)}
 
 
-def _checked(job: Job, results: Sequence[Result]) -> dict[str, Result]:
-    return {r.id: r for r in results if int(r.id) < job.check_limit and r.stats.time_to_first_token is not None}
+def _results_to_check(run: DecodeRun, traced: dict[str, Result], resumed: set[str]) -> dict[str, Result]:
+    """The stored outputs by id, in order. A folder need not keep traces, so resumed prompts are decoded for theirs."""
+    examples = [example for example in run.plan.examples if run.is_checked(example.id)]
+    if untraced := [example for example in examples if example.id in resumed and example.id not in traced]:
+        traced = traced | _traced(run, run.generate(list(map(run.request, untraced))))
+    lines = run.folder.lines(example.id for example in examples if example.id in traced)
+    return {line["id"]: spot_check.as_stored(traced[line["id"]], line) for line in lines}
 
 
-def _call(job: Job, examples: Sequence[Example], before: Progress, bar: tqdm) -> tuple[Progress, list[Result]]:
-    sound = {}
-    for example in examples:
-        if fault := job.fault(example):
-            job.folder.add(_line(job, example, None, fault))
-            bar.update()
-        else:
-            sound[example.id] = example
-    requests = list(map(job.request, sound.values()))
-    shared = job.loaded.jobs > 1 and job.config["engine"]["reuse"] and not job.scorer.timed
-    start = due = time.perf_counter()
-
-    def note() -> Progress:
-        nonlocal due
-        due = (now := time.perf_counter()) + _NOTE_EVERY
-        job.folder.note(progress=(progress := before.plus(Progress.of_call(now - start, job.engine.stats, shared))))
-        return progress
-
-    def keep(result: Result) -> None:
-        if time.perf_counter() >= due:
-            note()
-        job.folder.add(_line(job, sound[result.id], result))
-        bar.update()
-
-    results = job.generate(requests, keep)
-    return note(), results
-
-
-def _compare(job: Job, pairs: Sequence[tuple[Example, Result]]) -> dict[str, Any]:
-    """The entries `parity` and `speed` of the metrics."""
-    if not pairs:
+def _check_against_hf(run: DecodeRun, by_id: dict[str, Result]) -> RunMetrics:
+    """The entries `parity` and `speed`."""
+    if not by_id:
         return {"parity": None, "speed": None}
-    engine, results = job.engine, [result for _, result in pairs]
+    engine, results = run.engine, list(by_id.values())
+    examples = [example for example in run.plan.examples if example.id in by_id]
 
     def parity(options: Options) -> Parity:
-        return Parity(engine.model, job.strategy, options, engine.tokenizer, job.loaded.references)
+        return Parity(engine.model, run.strategy, options, engine.tokenizer, run.loaded.references)
 
-    shared = parity(job.options)
-    parities = [parity(job.options_of(example)) if example.options else shared for example, _ in pairs]
+    shared = parity(run.options)
+    parities = [parity(run.options_of(example)) if example.options else shared for example in examples]
     found = spot_check.check(engine, results, parities)
-    found = [spot_check.excused(one, job.folder.maker(one.id)) for one in found]
-    races = shared.exact and job.shard.count == 1 and not any(e.options or result.error for e, result in pairs)
-    speed = spot_check.race(engine, job.generate_from_ids, shared, results, found) if races else None
-    return {"parity": spot_check.describe(engine, results, found, parities), "speed": speed}
+    found = [spot_check.excused(one, run.folder.maker(one.id)) for one in found]
+    one_batch = not any(example.options for example in examples) and not any(result.error for result in results)
+    is_timed = shared.exact and one_batch and run.plan.shard.count == 1
+    speed = spot_check.race(engine, run.generate_from_ids, shared, results, found) if is_timed else None
+    return cast(RunMetrics, {"parity": spot_check.describe(engine, results, found, parities), "speed": speed})

@@ -46,7 +46,7 @@ def run(invocation: Invocation) -> bool:
             folder.start()
         made_with, done = environment.describe(resolve_device(plan.models[0].device)), set(folder.done)
         plan = dataclasses.replace(plan, date=resuming.run_date(folder, invocation))
-        folder.resume(made_with | {"date": plan.date.isoformat()})
+        folder.resume({**made_with, "date": plan.date.isoformat()})
 
     matrix = {str(i): case for i, case in enumerate(itertools.product(plan.models, plan.strategies, plan.settings))}
     with tqdm(desc="checking against HF", total=len(matrix), initial=len(done), unit="case") as progress:

@@ -13,7 +13,7 @@ from decodelab.engine.text.detokenizer import Detokenizer
 from decodelab.experiments.hf.reference import eager_attention
 from decodelab.experiments.parity.verdicts import VERDICTS, Check, Parity
 from decodelab.experiments.runs import attempts
-from decodelab.experiments.runs.attempts import Attempt
+from decodelab.experiments.runs.formats import Attempt
 from decodelab.experiments.runs.timing import timed
 
 TIMED_PROMPTS = 16  # one batch for HF
@@ -33,7 +33,7 @@ def as_stored(result: Result, line: Mapping[str, Any]) -> Result:
 
 def excused(found: Check, maker: Attempt) -> Check:
     """Another release may have had other prompt tokens, EOS ids or bans, so its line is no fault of this one."""
-    if found.verdict == "fault" and (others := attempts.other_releases([{"attempts": [maker]}])):
+    if found.verdict == "fault" and (others := attempts.other_releases([maker])):
         return dataclasses.replace(found, verdict="different", reason=f"{others[0]} made this line; {found.reason}")
     return found
 

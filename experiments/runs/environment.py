@@ -6,12 +6,12 @@ import subprocess
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
 import decodelab
+from decodelab.experiments.runs.formats import Hardware, Provenance
 
 
 def versions() -> dict[str, str]:
@@ -22,8 +22,8 @@ def versions() -> dict[str, str]:
     return found
 
 
-def describe(device: torch.device) -> dict[str, Any]:
-    hardware = {
+def describe(device: torch.device) -> Provenance:
+    hardware: Hardware = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
         "cpu_threads": torch.get_num_threads(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),

@@ -12,15 +12,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from filelock import FileLock, Timeout
 
 from decodelab.experiments.config.errors import UsageError
 from decodelab.experiments.runs import attempts
-from decodelab.experiments.runs.attempts import Attempt
+from decodelab.experiments.runs.attempts import Mark
 from decodelab.experiments.runs.fingerprint import digest
+from decodelab.experiments.runs.formats import Attempt, OutputLine, RunMetrics
 from decodelab.experiments.runs.html import render
+from decodelab.experiments.runs.progress import Progress
 
 FORMAT_VERSION = 3
 REPORT, MERGED, EARLIER = "report.html", "merged", "earlier"
@@ -81,13 +83,23 @@ def read_metrics(path: Path) -> dict[str, Any]:
 @dataclasses.dataclass(frozen=True)
 class SavedRun:
     path: Path
-    metrics: dict[str, Any]
+    metrics: RunMetrics
 
-    def lines(self) -> Iterator[dict[str, Any]]:
+    @property
+    def mark(self) -> Mark:
+        return Mark.of(self.metrics)
+
+    @property
+    def other_releases(self) -> list[str]:
+        return attempts.other_releases(attempts.workers([self.mark]))
+
+    def lines(self) -> Iterator[OutputLine]:
         """Those of `outputs.jsonl`, one at a time, with the fields that format 1 lacked."""
         path, count = self.path / _OUTPUTS, 0
         with path.open("rb") as file:
-            for number, text in ((number, text) for number, text in enumerate(file, 1) if text.strip()):
+            for number, text in enumerate(file, 1):
+                if not text.strip():
+                    continue
                 count += 1
                 try:
                     line = json.loads(text)
@@ -114,15 +126,15 @@ def holds_results(path: Path) -> bool:
     return any((path / name).exists() for name in (_METRICS, *_UNMARKED))
 
 
-def read_marks(path: Path) -> list[dict[str, Any]]:
+def read_marks(path: Path) -> list[Mark]:
     """What says whose a folder is: `started.json` while an attempt has not ended, and `metrics.json` once one has."""
-    return [read_metrics(path / name) for name in (_STARTED, _METRICS) if (path / name).exists()]
+    return [Mark.of(read_metrics(path / name)) for name in (_STARTED, _METRICS) if (path / name).exists()]
 
 
 def read_run(path: str | os.PathLike[str]) -> SavedRun:
     path = Path(path).expanduser()
     if (path / _METRICS).is_file():
-        return SavedRun(path, read_metrics(path / _METRICS))
+        return SavedRun(path, cast(RunMetrics, read_metrics(path / _METRICS)))
     if (path / _STARTED).is_file():
         raise ValueError(f"the run in {path} has not finished; its command resumes it")
     raise ValueError(f"{path} is not a run's folder: it has no {_METRICS}")
@@ -139,6 +151,8 @@ def find_runs(path: str | os.PathLike[str]) -> list[SavedRun]:
 
 
 class _Place(NamedTuple):
+    """Where a prompt's line is, and the index of the attempt that made it."""
+
     file: str
     offset: int
     attempt: int
@@ -153,33 +167,44 @@ class RunFolder:
     def __init__(self, path: Path, identity: object) -> None:
         self.path = path
         self._parts = {key: digest(part) for key, part in identity.items()} if isinstance(identity, Mapping) else {}
-        fingerprint = digest(self._parts or identity)
-        self._header = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "identity": self._parts}
+        self._fingerprint = digest(self._parts or identity)
+        self._header = RunMetrics(format_version=FORMAT_VERSION, fingerprint=self._fingerprint, identity=self._parts)
         self._noted: dict[str, Any] = {}
         self._open()
 
     def _open(self) -> None:
         self._marks = read_marks(self.path) if holds_results(self.path) else []
-        others = [mark for mark in self._marks if mark.get("fingerprint") != self._header["fingerprint"]]
+        self._check_ours()
+        listing = next((mark for mark in self._marks if mark.lists_attempts), None)
+        oldest_first = [listing] if listing else reversed(self._marks)
+        self._attempts = [attempt for mark in oldest_first for attempt in mark.attempts]
+        self.done: set[str] = set()
+        """The ids whose line has no error. Such a line is never replaced."""
+        self._places: dict[str, _Place] = {}
+        self._find_lines()
+
+    def _check_ours(self) -> None:
+        others = [mark for mark in self._marks if mark.fingerprint != self._fingerprint]
         if others or (not self._marks and holds_results(self.path)):
             changed = ", ".join(self.differs_from(others[0])) if others else ""
             raise FolderTaken(
                 f"{self.path} holds the files of a different run{f' (it differs in: {changed})' if changed else ''}; "
                 "choose another output_dir, or delete them"
             )
-        self.done: set[str] = set()
-        """The ids whose line has no error. Such a line is never replaced."""
-        self._places: dict[str, _Place] = {}
-        listing = [mark for mark in self._marks if "attempts" in mark][:1] or self._marks[::-1]
-        self._attempts = [one for mark in listing for one in attempts.of_mark(mark)]
-        # An attempt that has ended lists its ids, unless it was the only one. One that was killed has the lines from
-        # its offset on.
-        listed = {id: n for n, one in enumerate(self._attempts) for id in attempts.read_ids(one.get("prompts", ""))}
-        killed_from = self._attempts[-1].get("offset", math.inf) if self._attempts else math.inf
+
+    def _find_lines(self) -> None:
+        """An attempt that has ended lists its ids, unless it was the only one. One that was killed is the last, and
+        has the lines from its offset on.
+        """
+        makers: dict[str, int] = {}
+        for number, attempt in enumerate(self._attempts):
+            makers |= dict.fromkeys(attempts.read_ids(attempt.get("prompts", "")), number)
+        last = len(self._attempts) - 1
+        killed_from = self._attempts[last].get("offset", math.inf) if self._attempts else math.inf
         for name in _OUTPUTS, _PARTIAL:
             for offset, line in _whole_lines(self.path / name):
-                latest = name == _PARTIAL and offset >= killed_from
-                self._keep(line, _Place(name, offset, len(self._attempts) - 1 if latest else listed.get(line["id"], 0)))
+                by_killed = name == _PARTIAL and offset >= killed_from
+                self._keep(line, _Place(name, offset, last if by_killed else makers.get(line["id"], 0)))
 
     def _keep(self, line: Mapping[str, Any], place: _Place) -> None:
         if line["id"] not in self.done:
@@ -187,9 +212,9 @@ class RunFolder:
             if not line["error"]:
                 self.done.add(line["id"])
 
-    def differs_from(self, mark: Mapping[str, Any]) -> list[str]:
+    def differs_from(self, mark: Mark) -> list[str]:
         """The parts of the identity. A mark of another experiment, or of format 1, lacks ours and differs in none."""
-        return [name for name, part in self._parts.items() if mark.get("identity", {}).get(name, part) != part]
+        return [name for name, part in self._parts.items() if mark.identity.get(name, part) != part]
 
     @property
     def finished(self) -> SavedRun | None:
@@ -198,15 +223,15 @@ class RunFolder:
     @property
     def other_releases(self) -> list[str]:
         """Of decodelab or transformers, that have worked here."""
-        return attempts.other_releases(self._marks)
+        return attempts.other_releases(attempts.workers(self._marks))
 
     @property
     def date(self) -> str | None:
         """The run's own. Format 2 stored none, and its mark was written while it decoded."""
         if not self._marks:
             return None
-        written = next(path for name in (_STARTED, _METRICS) if (path := self.path / name).exists()).stat().st_mtime
-        return self._marks[0].get("date") or datetime.fromtimestamp(int(written)).isoformat()
+        file = self.path / (_STARTED if (self.path / _STARTED).exists() else _METRICS)
+        return self._marks[0].date or datetime.fromtimestamp(int(file.stat().st_mtime)).isoformat()
 
     def maker(self, id: str) -> Attempt:
         return self._attempts[self._places[id].attempt]
@@ -216,11 +241,14 @@ class RunFolder:
         ids = defaultdict[int, list[str]](list)
         for id, place in self._places.items():
             ids[place.attempt].append(id)
-        return [
-            {key: value for key, value in one.items() if key != "offset"} | {"prompts": attempts.spell_ids(ids[number])}
-            for number, one in enumerate(self._attempts)
+        ended = [
+            attempt | {"prompts": attempts.spell_ids(ids[number])}
+            for number, attempt in enumerate(self._attempts)
             if number in ids
         ]
+        for attempt in ended:
+            attempt.pop("offset", None)
+        return ended
 
     def start(self) -> None:
         """Begin from nothing. An earlier run's files move to a numbered folder under `earlier`."""
@@ -231,28 +259,29 @@ class RunFolder:
             )
         self.note()
         if files := [name for name in _RESULTS if (self.path / name).exists()]:
-            aside = next(path for n in itertools.count() if not (path := self.path / EARLIER / str(n)).exists())
+            numbered = (self.path / EARLIER / str(number) for number in itertools.count())
+            aside = next(path for path in numbered if not path.exists())
             aside.mkdir(parents=True)
             for name in files:
                 (self.path / name).replace(aside / name)
             print(f"note: the earlier results in this folder are now in {aside}", file=sys.stderr)
         self._open()
 
-    def resume(self, attempt: Attempt) -> dict[str, Any] | None:
-        """Go on from earlier attempts. Returns the `progress` that they noted last, or else their metrics."""
-        progress = next((mark.get("progress", mark) for mark in self._marks if {"progress", "seconds"} & {*mark}), None)
+    def resume(self, attempt: Attempt) -> Progress:
+        """Go on from earlier attempts. Returns what they have cost."""
+        progress = next((mark.progress for mark in self._marks if mark.progress), None)
         listed = [*self.attempts(), attempt | {"offset": _cut_torn_line(self.path / _PARTIAL)}]
         self._attempts.append(attempt)
         self.note(progress=progress, attempts=listed, date=attempt["date"])
-        return progress
+        return progress or Progress()
 
     def take_over(self, candidates: Iterable[Path], across_releases: bool) -> Path | None:
         """Move here what a killed attempt at this run left in one of these folders. Returns that folder."""
         for other in (one for one in candidates if (one / _PARTIAL).exists() and not (one / _METRICS).exists()):
             with suppress(FolderTaken, FileNotFoundError, PermissionError, ValueError):
-                mark = read_metrics(other / _STARTED)
-                same_release = not attempts.other_releases([mark])
-                if mark.get("fingerprint") == self._header["fingerprint"] and (same_release or across_releases):
+                mark = Mark.of(read_metrics(other / _STARTED))
+                same_release = not attempts.other_releases(attempts.workers([mark]))
+                if mark.fingerprint == self._fingerprint and (same_release or across_releases):
                     with locked(other):
                         shutil.copy2(other / _STARTED, self.path)
                         (other / _PARTIAL).replace(self.path / _PARTIAL)
@@ -265,7 +294,7 @@ class RunFolder:
         """Mark the folder as this run's, with entries for `resume`."""
         self._noted |= entries
         self.path.mkdir(parents=True, exist_ok=True)
-        replace_file(self.path / _STARTED, [_json(self._header | self._noted)])
+        replace_file(self.path / _STARTED, [_json({**self._header, **self._noted})])
 
     def add(self, line: Mapping[str, Any]) -> None:
         """Keep one finished prompt, in case the run dies."""
@@ -281,14 +310,14 @@ class RunFolder:
         with ExitStack() as stack:
             names = {place.file for place in self._places.values()}
             files = {name: stack.enter_context((self.path / name).open("rb")) for name in names}
-            for name, offset, _ in map(self._places.__getitem__, ids):
-                files[name].seek(offset)
-                yield json.loads(files[name].readline())
+            for place in (self._places[id] for id in ids):
+                files[place.file].seek(place.offset)
+                yield json.loads(files[place.file].readline())
 
     def write_outputs(self, lines: Iterable[Mapping[str, Any]]) -> None:
         replace_file(self.path / _OUTPUTS, map(_json, lines))
 
-    def outputs(self) -> Iterator[dict[str, Any]]:
+    def outputs(self) -> Iterator[OutputLine]:
         return SavedRun(self.path, self._header).lines()
 
     def write_metrics(self, metrics: Mapping[str, Any]) -> SavedRun:

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from decodelab import Stats
+from decodelab.experiments.runs.formats import RunMetrics
 
 _SIZES = ("cache_tokens", "peak_cache_tokens", "graphs")  # the engine's other statistics are counts
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Its fields are entries of metrics.json."""
-
     seconds: float = 0.0
     engine: dict[str, int] = field(default_factory=dict)
     shared_cache: bool = False
@@ -26,9 +25,12 @@ class Progress:
     def saved(cls, entries: Mapping[str, Any]) -> "Progress":
         return cls(entries["seconds"], entries["engine"], entries["shared_cache"])
 
+    def entries(self) -> RunMetrics:
+        return {"seconds": self.seconds, "engine": self.engine, "shared_cache": self.shared_cache}
+
     def plus(self, other: "Progress") -> "Progress":
-        engine = {
-            name: (max if name in _SIZES else sum)((self.engine.get(name, 0), other.engine.get(name, 0)))
-            for name in self.engine | other.engine
-        }
+        engine = dict(self.engine)
+        for name, theirs in other.engine.items():
+            ours = engine.get(name, 0)
+            engine[name] = max(ours, theirs) if name in _SIZES else ours + theirs
         return Progress(self.seconds + other.seconds, engine, self.shared_cache or other.shared_cache)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from decodelab.experiments.config.errors import blaming_input
 from decodelab.experiments.config.settings import DataSettings, Invocation
 from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.runs.folder import FolderTaken, SavedRun, find_runs
+from decodelab.experiments.runs.formats import OutputLine
 from decodelab.experiments.scoring import comparison
 from decodelab.experiments.scoring.scores import SCORES, Scored, Scorer, find_scored
 
@@ -66,7 +66,7 @@ def _check_free(folder: Path, run: SavedRun) -> None:
         raise FolderTaken(f"{folder} holds the scores of a different run; choose another output_dir, or delete them")
 
 
-def _lines(run: SavedRun, examples: Sequence[Example] | None) -> Iterator[dict[str, Any]]:
+def _lines(run: SavedRun, examples: Sequence[Example] | None) -> Iterator[OutputLine]:
     if examples is None:
         yield from run.lines()
         return
