@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,9 @@ from decodelab import Trace
 from decodelab.engine.base import checks
 from decodelab.experiments.runs import traces
 from decodelab.experiments.runs.folder import read_run
-from decodelab.experiments.scoring.scores import PROMPT_SCORES, SCORES, Scored, find_scored
-from decodelab.experiments.scoring.tables import Comparison
+from decodelab.experiments.runs.formats import OutputLine
+from decodelab.experiments.scoring.scores import PROMPT_SCORES, SCORES, ScoredRun, find_scored
+from decodelab.experiments.scoring.tables import Comparison, Difference, Group
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,7 +38,7 @@ def load_table(*folders: Folder) -> pd.DataFrame:
     return table
 
 
-def _compare(runs: list[Scored]) -> Comparison:
+def _compare(runs: list[ScoredRun]) -> Comparison:
     comparison = Comparison(runs)
     if comparison.rescoring:
         warnings.warn(comparison.rescoring, stacklevel=3)
@@ -49,19 +50,25 @@ def load_outputs(folder: Folder) -> pd.DataFrame:
     folder, scores = Path(folder), {}
     source = folder
     if (folder / SCORES).exists():
-        source = (folder / Scored.read(folder).saved["run"]).resolve()
+        source = ScoredRun.read(folder).source.resolve()
         with (folder / PROMPT_SCORES).open(encoding="utf-8") as file:
             scores = {line["id"]: line for line in map(json.loads, file)}
-    fields = ("index", "text", "finish_reason", "score", "logprob")
-    return pd.DataFrame(
-        {
-            **{key: line[key] for key in ("id", "prompt", "references", "error")},
-            **{f"output_{key}" if key == "logprob" else key: output.get(key) for key in fields},
-            **scores.get(line["id"], {}),
+    lines = read_run(source).lines()
+    return pd.DataFrame(row | scores.get(line["id"], {}) for line in lines for row in _output_rows(line))
+
+
+def _output_rows(line: OutputLine) -> Iterator[dict[str, Any]]:
+    prompt = {"id": line["id"], "prompt": line["prompt"], "references": line["references"], "error": line["error"]}
+    if not line["outputs"]:
+        yield prompt | dict.fromkeys(("index", "text", "finish_reason", "score", "output_logprob"))
+    for index, output in enumerate(line["outputs"]):
+        yield prompt | {
+            "index": index,
+            "text": output["text"],
+            "finish_reason": output["finish_reason"],
+            "score": output["score"],
+            "output_logprob": output["logprob"],
         }
-        for line in read_run(source).lines()
-        for output in [{**output, "index": index} for index, output in enumerate(line["outputs"])] or [{}]
-    )
 
 
 def load_trace(folder: Folder, id: int | str = 0) -> Trace:
@@ -76,16 +83,23 @@ def load_trace(folder: Folder, id: int | str = 0) -> Trace:
 
 def paired_test(baseline: Folder | Iterable[Folder], other: Folder | Iterable[Folder]) -> pd.DataFrame:
     """For each metric: `other` less `baseline`, its interval, and p. Each is a run, or several seeds of one setting."""
-    sides = [find_scored([side] if isinstance(side, str | os.PathLike) else side) for side in (baseline, other)]
-    groups = []
-    for name, runs in zip(("baseline", "other"), sides, strict=True):
-        if len(settings := Comparison(runs).groups) > 1:
-            raise ValueError(f"{name} holds {len(settings)} settings; name the folders of one, from load_runs")
-        groups += settings
-    if not groups[0].pairs_with(groups[1]):
+    sides = {"baseline": _find(baseline), "other": _find(other)}
+    first, second = (_only_group(name, runs) for name, runs in sides.items())
+    if not first.pairs_with(second):
         raise ValueError("the runs have different prompts or references, so they cannot be paired")
-    differences = _compare(sides[0] + sides[1]).differences(*groups)
-    return pd.DataFrame(differences, columns=["metric", "difference", "low", "high", "p"]).set_index("metric")
+    differences = _compare(sides["baseline"] + sides["other"]).differences(first, second)
+    return pd.DataFrame(differences, columns=Difference._fields).set_index("metric")
+
+
+def _find(folders: Folder | Iterable[Folder]) -> list[ScoredRun]:
+    return find_scored([folders] if isinstance(folders, str | os.PathLike) else folders)
+
+
+def _only_group(name: str, runs: list[ScoredRun]) -> Group:
+    groups = Comparison(runs).groups
+    if len(groups) > 1:
+        raise ValueError(f"{name} holds {len(groups)} settings; name the folders of one, from load_runs")
+    return groups[0]
 
 
 def plot(table: pd.DataFrame, x: str, y: str, ax: "Axes | None" = None) -> "Axes":
@@ -99,8 +113,11 @@ def plot(table: pd.DataFrame, x: str, y: str, ax: "Axes | None" = None) -> "Axes
         raise ValueError("table must be rows of load_table's result, with their settings and the column seeds")
     checks.known("column", [x, y], columns)
     rows: Any = table.to_dict("records")
-    for name in (name for name in (x, y) if any(isinstance(row[name], str) for row in rows)):
-        raise TypeError(f"the column {name} holds text; it names the curves, and cannot be an axis")
+    for name in x, y:
+        if any(isinstance(row[name], str) for row in rows):
+            raise TypeError(f"the column {name} holds text; it names the curves, and cannot be an axis")
     ax = ax or pyplot.subplots(layout="constrained")[1]
-    plots.legend(ax, plots.draw(ax, rows, columns[: columns.index("seeds")], x, y, table.attrs.get("units", {})))
+    settings = columns[: columns.index("seeds")]
+    curves = plots.draw(ax, rows, settings, x, y, table.attrs.get("units", {}))
+    plots.legend(ax, curves)
     return ax

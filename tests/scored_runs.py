@@ -1,7 +1,7 @@
 """Run folders with outputs that a test chooses, written and scored by the real code."""
 
 from decodelab.experiments.runs.folder import RunFolder
-from decodelab.experiments.scoring.scores import Scorer
+from decodelab.experiments.scoring.scorer import Scorer
 
 
 def target(name, **arguments):

@@ -9,7 +9,7 @@ from decodelab.experiments.decode import summary
 from decodelab.experiments.runs.folder import REPORT, RunFolder, SavedRun, replace_file
 from decodelab.experiments.runs.formats import OutputLine, RunMetrics
 from decodelab.experiments.runs.html import render
-from decodelab.experiments.scoring.scores import Scorer
+from decodelab.experiments.scoring.scorer import Scorer
 
 # These bound the report at a few megabytes, however many prompts and outputs there are.
 _PROMPTS, _OUTPUTS, _CHARACTERS = 200, 8, 1500

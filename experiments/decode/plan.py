@@ -22,7 +22,7 @@ from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.runs import fingerprint
 from decodelab.experiments.runs.folder import RunFolder
 from decodelab.experiments.runs.identity import without_later_defaults
-from decodelab.experiments.scoring.scores import Scorer
+from decodelab.experiments.scoring.scorer import Scorer
 
 _KEYS = ("decoding", "model", "generation", "seed", "data", "engine", "parity", "metrics", "shard", "resume")
 

@@ -16,7 +16,7 @@ from decodelab.experiments.runs.fingerprint import digest
 from decodelab.experiments.runs.folder import RunFolder, SavedRun, holds_run, read_run
 from decodelab.experiments.runs.formats import Attempt, OutputLine, ParityEntry, RunMetrics, Shard
 from decodelab.experiments.runs.progress import Progress
-from decodelab.experiments.scoring.scores import Scorer
+from decodelab.experiments.scoring.scorer import Scorer
 
 _OWN = ("format_version", "fingerprint", "identity")
 _HASHED = ("decoding", "generation", "seed", "model")

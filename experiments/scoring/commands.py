@@ -9,7 +9,8 @@ from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.runs.folder import FolderTaken, SavedRun, find_runs
 from decodelab.experiments.runs.formats import OutputLine
 from decodelab.experiments.scoring import comparison
-from decodelab.experiments.scoring.scores import SCORES, Scored, Scorer, find_scored
+from decodelab.experiments.scoring.scorer import Scorer
+from decodelab.experiments.scoring.scores import SCORES, ScoredRun, find_scored
 
 
 def score(invocation: Invocation) -> bool:
@@ -62,7 +63,7 @@ def named_runs(invocation: Invocation, *keys: str) -> list[SavedRun]:
 def _check_free(folder: Path, run: SavedRun) -> None:
     if any(folder.glob("outputs.jsonl*")):
         raise FolderTaken(f"{folder} holds a run, whose scores stay as they are; choose another output_dir")
-    if (folder / SCORES).exists() and Scored.read(folder).saved["fingerprint"] != run.metrics["fingerprint"]:
+    if (folder / SCORES).exists() and ScoredRun.read(folder).fingerprint != run.metrics["fingerprint"]:
         raise FolderTaken(f"{folder} holds the scores of a different run; choose another output_dir, or delete them")
 
 

@@ -9,21 +9,40 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from decodelab.experiments.config.errors import printable
 from decodelab.experiments.runs import traces
 from decodelab.experiments.runs.folder import holds_run, read_run, replace_file
+from decodelab.experiments.runs.formats import OutputLine
 from decodelab.experiments.runs.html import render
 from decodelab.experiments.scoring import tables, units
-from decodelab.experiments.scoring.scores import SCORES, Scored, find_scored
-from decodelab.experiments.scoring.tables import Comparison, Group
+from decodelab.experiments.scoring.scores import SCORES, ScoredRun, find_scored
+from decodelab.experiments.scoring.tables import Comparison, Difference, Group, Pair, Row
 
 _TABLE, _PAIRED, PAGE = "table.csv", "paired.csv", "comparison.html"
 _BY_WIDTH, _BY_COST = "quality_by_width.png", "quality_by_cost.png"
 _BESIDE_QUALITY = ("length", "logprob", "rows", "seconds")  # the terminal has no room for every metric
 _PRINTED_PAIRS = 3
 _DRAWN_PAIRS, _SEARCHED_PROMPTS = 3, 100
+
+
+class _PairedTest(NamedTuple):
+    """Of two settings, which go by their labels."""
+
+    baseline: str
+    other: str
+    differences: dict[str, Difference]
+
+    def rows(self) -> list[Row]:
+        return [{"baseline": self.baseline, "other": self.other, **one._asdict()} for one in self.differences.values()]
+
+
+class _Parting(NamedTuple):
+    """A prompt on which two searches part."""
+
+    line: OutputLine
+    drawing: str
 
 
 def report(folder: Path, jobs: Sequence[Path]) -> list[Path]:
@@ -36,65 +55,71 @@ def report(folder: Path, jobs: Sequence[Path]) -> list[Path]:
     return write(folder, find_scored(scored))
 
 
-def write(folder: Path, runs: Sequence[Scored]) -> list[Path]:
+def write(folder: Path, runs: Sequence[ScoredRun]) -> list[Path]:
     comparison = Comparison(runs)
     rows, names = comparison.rows(), _names(comparison)
-    pairs = [(names[a], names[b], comparison.differences(a, b)) for a, b in comparison.pairs() if a.pairs_with(b)]
-    paired = [{"baseline": a, "other": b, **difference} for a, b, differences in pairs for difference in differences]
+    tests = [_paired_test(comparison, pair, names) for pair in comparison.pairs() if pair.is_testable]
     metrics = [name for name in comparison.kinds if not all(math.isnan(row[name]) for row in rows)]
     headline = [name for name in metrics if comparison.kinds[name] == "quality" or name in _BESIDE_QUALITY]
+    notes = _notes(comparison)
 
     folder.mkdir(parents=True, exist_ok=True)
     for name in (_BY_WIDTH, _BY_COST):  # an earlier comparison's must not stand beside this table
         (folder / name).unlink(missing_ok=True)
     _write_csv(folder / _TABLE, rows, list(dict.fromkeys(key for row in rows for key in row)))
-    _write_csv(folder / _PAIRED, paired, ["baseline", "other", "metric", "difference", "low", "high", "p"])
+    paired = [row for test in tests for row in test.rows()]
+    _write_csv(folder / _PAIRED, paired, ["baseline", "other", *Difference._fields])
     pictures = dict(_pictures(comparison, rows, metrics))
     for name, picture in pictures.items():
         (folder / name).write_bytes(picture)
     page = render(
         "comparison.html",
-        metrics=runs[0].saved,
+        metrics={"config": runs[0].config, **runs[0].made_with},
         comparison=comparison,
-        rows=list(zip(names.values(), rows, strict=True)),
+        names=names,
         columns=metrics,
         headline=headline,
-        pairs=[(a, b, {one["metric"]: one for one in differences}) for a, b, differences in pairs],
+        tests=tests,
         pictures={name: base64.b64encode(picture).decode() for name, picture in pictures.items()},
-        searches=list(itertools.islice(_searches(comparison, names), _DRAWN_PAIRS)),
-        notes=(notes := _notes(comparison)),
+        partings=list(itertools.islice(_partings(comparison, names), _DRAWN_PAIRS)),
+        notes=notes,
         parts=units.parts,
         spell_p=_spell_p,
     )
     replace_file(folder / PAGE, page)
 
-    def spell(metric: str, value: float, low: float, high: float, change: bool = False) -> str:
-        return units.spell(value, low, high, comparison.units.get(metric, ""), change)
-
-    _print_columns(
-        [["", "seeds", *headline]]
-        + [
-            [name, str(row["seeds"]), *(spell(m, row[m], row[f"{m}_low"], row[f"{m}_high"]) for m in headline)]
-            for name, row in zip(names.values(), rows, strict=True)
-        ]
-    )
-    for a, b, differences in pairs if len(pairs) <= _PRINTED_PAIRS else ():
-        _print_columns(
-            [["", "difference", "", f"({b}, less {a})"]]
-            + [
-                [
-                    d["metric"],
-                    spell(d["metric"], d["difference"], d["low"], d["high"], change=True),
-                    _spell_p(d["p"]),
-                    "",
-                ]
-                for d in differences
-                if d["metric"] in headline
-            ]
-        )
+    _print_table(comparison, names, headline)
+    if len(tests) <= _PRINTED_PAIRS:
+        for test in tests:
+            _print_test(comparison, test, headline)
     asked = [comparison.rescoring] if comparison.rescoring else []
     print("", *map(printable, notes + asked), f"the whole table, plots and paired tests: {folder / PAGE}", sep="\n")
     return [folder / name for name in (_TABLE, _PAIRED, *pictures, PAGE)]
+
+
+def _paired_test(comparison: Comparison, pair: Pair, names: Mapping[Group, str]) -> _PairedTest:
+    differences = comparison.differences(pair.baseline, pair.other)
+    return _PairedTest(names[pair.baseline], names[pair.other], {one.metric: one for one in differences})
+
+
+def _print_table(comparison: Comparison, names: Mapping[Group, str], metrics: Sequence[str]) -> None:
+    def figure(group: Group, metric: str) -> str:
+        estimate = group.estimate(metric)
+        return units.spell(estimate.value, *estimate.interval, comparison.units.get(metric, ""))
+
+    lines = [["", "seeds", *metrics]]
+    for group, name in names.items():
+        lines.append([name, str(len(group.runs)), *(figure(group, metric) for metric in metrics)])
+    _print_columns(lines)
+
+
+def _print_test(comparison: Comparison, test: _PairedTest, metrics: Sequence[str]) -> None:
+    lines = [["", "difference", "", f"({test.other}, less {test.baseline})"]]
+    for metric, one in test.differences.items():
+        if metric in metrics:
+            figure = units.spell(one.difference, one.low, one.high, comparison.units.get(metric, ""), change=True)
+            lines.append([metric, figure, _spell_p(one.p), ""])
+    _print_columns(lines)
 
 
 def _spell_p(p: float) -> str:
@@ -104,7 +129,8 @@ def _spell_p(p: float) -> str:
 
 def _names(comparison: Comparison) -> dict[Group, str]:
     widths = {group.settings["width"] for group in comparison.groups}
-    keys = sorted((key for key in comparison.columns if key != "width" or widths != {1}), key=comparison.axis.__eq__)
+    keys = [key for key in comparison.columns if key != "width" or widths != {1}]
+    keys.sort(key=lambda key: key == comparison.axis)  # the axis comes last
     return {group: tables.label({key: group.settings[key] for key in keys}) for group in comparison.groups}
 
 
@@ -112,23 +138,24 @@ def _notes(comparison: Comparison) -> list[str]:
     """What a reader must know before trusting the table."""
     notes = []
     for name in comparison.kinds:
-        scores = [(run.saved["scores"].get(name), run.saved["prompts"]) for run in comparison.runs]
-        notes += [
-            f"{name}: {text}" for text in dict.fromkeys(s["signature"] for s, _ in scores if s and s["signature"])
-        ]
-        if partial := [(s["prompts"], total) for s, total in scores if s and 0 < s["prompts"] < total]:
-            note = "{} applies to only {} of a run's {} prompts, so a difference in it may compare different prompts"
-            notes.append(note.format(name, *min(partial)))
-    if failed := sum(run.saved["failed"] for run in comparison.runs):
+        runs = [run for run in comparison.runs if name in run.scores]
+        signatures = dict.fromkeys(run.scores[name].signature for run in runs)
+        notes += [f"{name}: {signature}" for signature in signatures if signature]
+        counts = [(run.scores[name].prompts, run.prompts) for run in runs]
+        if partial := [(scored, total) for scored, total in counts if 0 < scored < total]:
+            scored, total = min(partial)
+            notes.append(
+                f"{name} applies to only {scored} of a run's {total} prompts, "
+                "so a difference in it may compare different prompts"
+            )
+    if failed := sum(run.failed for run in comparison.runs):
         notes.append(f"{failed} prompts failed, over all runs; against references they count as empty outputs")
-    if not all(a.pairs_with(b) for a, b in comparison.pairs()):
+    if not all(pair.is_testable for pair in comparison.pairs()):
         notes.append("runs with different prompts or references have no paired test")
     return notes
 
 
-def _pictures(
-    comparison: Comparison, rows: Sequence[Mapping[str, Any]], metrics: Sequence[str]
-) -> Iterator[tuple[str, bytes]]:
+def _pictures(comparison: Comparison, rows: Sequence[Row], metrics: Sequence[str]) -> Iterator[tuple[str, bytes]]:
     if len(rows) < 2:
         return
     from decodelab.experiments.scoring import plots
@@ -145,32 +172,37 @@ def _pictures(
     }
     for name, panels in figures.items():
         if panels:
-            plots.figure(rows, comparison.columns, panels, comparison.units).savefig(
-                picture := io.BytesIO(), format="png"
-            )
+            picture = io.BytesIO()
+            plots.figure(rows, comparison.columns, panels, comparison.units).savefig(picture, format="png")
             yield name, picture.getvalue()
 
 
-def _searches(comparison: Comparison, names: Mapping[Group, str]) -> Iterator[tuple[Mapping[str, Any], str]]:
-    """For each pair of runs that kept traces: the first prompt on which their searches part, and its drawing."""
-    for pair in (pair for pair in comparison.pairs() if pair[0].pairs_with(pair[1])):
-        runs = [group.runs[0] for group in pair]
-        folders = [run.folder / run.saved["run"] for run in runs]
-        traced = all(run.saved["config"].get("generation", {}).get("trace") for run in runs)
-        if not traced or not all(map(holds_run, folders)):
+def _partings(comparison: Comparison, names: Mapping[Group, str]) -> Iterator[_Parting]:
+    """For each pair of runs that kept traces, the first prompt on which their searches part."""
+    for pair in comparison.pairs():
+        baseline, other = pair.baseline.runs[0], pair.other.runs[0]
+        if not (pair.is_testable and _has_traces(baseline) and _has_traces(other)):
             continue
-        for lines in itertools.islice(zip(*(read_run(f).lines() for f in folders), strict=True), _SEARCHED_PROMPTS):
-            if all("trace" in line for line in lines):
-                first, second = (traces.restored(line["trace"]) for line in lines)
-                if first.parting(second) is not None:
-                    yield lines[0], first.beside(second, names=[names[g] for g in pair], length=traces.DRAWN).svg
-                    break
+        lines = zip(read_run(baseline.source).lines(), read_run(other.source).lines(), strict=True)
+        for line, other_line in itertools.islice(lines, _SEARCHED_PROMPTS):
+            if "trace" not in line or "trace" not in other_line:
+                continue
+            first, second = traces.restored(line["trace"]), traces.restored(other_line["trace"])
+            if first.parting(second) is not None:
+                labels = [names[pair.baseline], names[pair.other]]
+                yield _Parting(line, first.beside(second, names=labels, length=traces.DRAWN).svg)
+                break
 
 
-def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+def _has_traces(run: ScoredRun) -> bool:
+    return bool(run.config.get("generation", {}).get("trace")) and holds_run(run.source)
+
+
+def _write_csv(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # some spreadsheets also split bare text at semicolons
-    writer.writerows([columns, *([_cell(row.get(column)) for column in columns] for row in rows)])
+    writer.writerow(columns)
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
     replace_file(path, ["\ufeff", text.getvalue()])  # without the mark, Excel does not read it as UTF-8
 
 

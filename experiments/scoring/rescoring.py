@@ -5,40 +5,52 @@ import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
 from decodelab.experiments.config.overrides import spell
-from decodelab.experiments.scoring.scores import Scored
+from decodelab.experiments.scoring.scores import ScoredRun
 
 
-def incomparable(runs: Sequence[Scored]) -> list[str]:
-    """The metrics whose definition differs between the runs."""
-    names = dict.fromkeys(name for run in runs for name in run.saved["scores"])
-    return [name for name in names if _differs(name, [run for run in runs if name in run.saved["scores"]])]
+class _Scoring(NamedTuple):
+    """How one run was scored by one metric."""
 
+    release: str
+    arguments: str
+    definition: int
+    signature: str | None
 
-def _differs(name: str, runs: Sequence[Scored]) -> bool:
-    kinds = {
-        (run.saved["scored_by"], spell(run.saved["config"]["metrics"][name]), score["definition"], score["signature"])
-        for run in runs
-        if (score := run.saved["scores"][name])
-    }
-    for pair in itertools.combinations(kinds, 2):
-        same_release, same_arguments, same_definition, same_signature = (a == b for a, b in zip(*pair, strict=True))
-        swept = same_release and not same_arguments  # the table has a column for that
-        vouched = same_signature and not same_release and pair[0][-1] is not None  # a signature names all that matters
-        if not (same_definition or swept or vouched):
+    @classmethod
+    def of(cls, run: ScoredRun, name: str) -> "_Scoring":
+        score = run.scores[name]
+        return cls(run.scored_by, spell(run.config["metrics"][name]), score.definition, score.signature)
+
+    def compares_with(self, other: "_Scoring") -> bool:
+        if self.definition == other.definition:
             return True
-    return False
+        if self.release == other.release:
+            return self.arguments != other.arguments  # they were swept, and the table has a column for that
+        return self.signature is not None and self.signature == other.signature  # it names all that matters
 
 
-def request(runs: Sequence[Scored], names: Collection[str]) -> str:
+def incomparable(runs: Sequence[ScoredRun]) -> list[str]:
+    """The metrics whose definition differs between the runs."""
+    names = dict.fromkeys(name for run in runs for name in run.scores)
+    return [name for name in names if _differs(name, runs)]
+
+
+def _differs(name: str, runs: Sequence[ScoredRun]) -> bool:
+    scorings = {_Scoring.of(run, name) for run in runs if name in run.scores}
+    return not all(one.compares_with(other) for one, other in itertools.combinations(scorings, 2))
+
+
+def request(runs: Sequence[ScoredRun], names: Collection[str]) -> str:
     """What to tell the user about these metrics. The command scores each with its latest definition's arguments."""
-    scores = [(run, name, score["definition"]) for run in runs for name, score in run.saved["scores"].items()]
-    latest = {name: run.saved["config"]["metrics"][name] for run, name, _ in sorted(scores, key=lambda one: one[2])}
-    folders = dict.fromkeys(os.path.relpath((run.folder / run.saved["run"]).resolve()) for run in runs)
+    scored = [(run, name) for run in runs for name in run.scores]
+    scored.sort(key=lambda run_and_name: _Scoring.of(*run_and_name).definition)
+    latest = {name: run.config["metrics"][name] for run, name in scored}
+    folders = dict.fromkeys(os.path.relpath(run.source.resolve()) for run in runs)
     command = ["decodelab", "experiment=score", f"runs={spell(list(folders))}", *_overrides(latest)]
     return (
         f"left out, as the runs were scored under different definitions: {', '.join(names)}. "
@@ -53,9 +65,8 @@ def _overrides(section: Mapping[str, Any]) -> list[str]:
         group: Any = OmegaConf.create(file.read_text(encoding="utf-8"))
         if any(name in section for name in group):
             groups[file.name.removesuffix(".yaml")] = group
-    config: Any = OmegaConf.to_container(
-        OmegaConf.create({"metrics": OmegaConf.merge({}, *groups.values())}), resolve=True
-    )
+    merged = OmegaConf.create({"metrics": OmegaConf.merge({}, *groups.values())})
+    config: Any = OmegaConf.to_container(merged, resolve=True)
     shipped = {name: spec for name, spec in config["metrics"].items() if name != "defaults"}
     chosen = [name for name in groups if name != "basic"]  # every group includes it
     return [

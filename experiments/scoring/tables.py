@@ -3,22 +3,26 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from decodelab.experiments.runs import identity
 from decodelab.experiments.scoring import rescoring
 from decodelab.experiments.scoring.bootstrap import Estimate
-from decodelab.experiments.scoring.scores import Scored
+from decodelab.experiments.scoring.scores import ScoredRun
 
 Settings = dict[str, Any]
+"""Config values under their dotted keys, which differ from one comparison to the next."""
+Row = dict[str, Any]
+"""A table's cells under their columns, as pandas and the CSV files take them."""
 
 _SECTIONS = ("decoding", "model", "generation", "data", "engine", "metrics")  # the rest change no score
 _WIDTHS = ("decoding.num_beams", "decoding.n", "decoding.num_draft_tokens", "decoding.base.n")
 _ROUNDING = 1e-5  # equal outputs' float32 log-probabilities differ so much between batches, and a test would find it
+_KINDS = ("quality", "other", "cost")  # what the user chose comes before the counts that every run has
 _ALL_PAIRS = 4  # of more series than this, only the first is paired with the others
 
 
@@ -27,58 +31,78 @@ class Group:
     """Runs that differ only in their seeds."""
 
     settings: Settings
-    runs: list[Scored]
+    runs: list[ScoredRun]
 
     def estimate(self, name: str) -> Estimate:
         return Estimate.mean([run.estimate(name) for run in self.runs])
 
     def pairs_with(self, other: "Group") -> bool:
-        return self.runs[0].saved["data"] == other.runs[0].saved["data"]
+        return self.runs[0].data == other.runs[0].data
+
+
+class Pair(NamedTuple):
+    baseline: Group
+    other: Group
+
+    @property
+    def is_testable(self) -> bool:
+        return self.baseline.pairs_with(self.other)
+
+
+class Difference(NamedTuple):
+    """In one metric: the other less the baseline. The fields are columns of paired.csv."""
+
+    metric: str
+    difference: float
+    low: float
+    high: float
+    p: float
 
 
 class Comparison:
-    def __init__(self, runs: Sequence[Scored]) -> None:
+    def __init__(self, runs: Sequence[ScoredRun]) -> None:
         self.runs, self._settings = runs, _settings(runs)
         self.columns = list(self._settings[0])
         left_out = rescoring.incomparable(runs)
         self.rescoring = rescoring.request(runs, left_out) if left_out else None
-        scores = {name: score for run in runs for name, score in run.saved["scores"].items() if name not in left_out}
-        self.kinds = {name: score["kind"] for name, score in scores.items()}
-        self.units = {name: s["unit"] for run in runs for name, s in run.saved["scores"].items() if s["unit"]}
-        self.meanings = {name: score["meaning"] for name, score in scores.items()}
-        # What the user chose comes before the counts that every run has.
-        self.kinds = dict(sorted(self.kinds.items(), key=lambda pair: ("quality", "other", "cost").index(pair[1])))
+        every_score = [(name, score) for run in runs for name, score in run.scores.items()]
+        scores = {name: score for name, score in every_score if name not in left_out}
+        by_kind = sorted(scores, key=lambda name: _KINDS.index(scores[name].kind))
+        self.kinds = {name: scores[name].kind for name in by_kind}
+        self.units = {name: score.unit for name, score in every_score if score.unit}
+        self.meanings = {name: score.meaning for name, score in scores.items()}
         groups: dict[str, Group] = {}
         for run, settings in zip(runs, self._settings, strict=True):
             groups.setdefault(json.dumps(settings), Group(settings, [])).runs.append(run)
         self.groups = list(groups.values())
         self.axis = axis(self._settings)
 
-    def run_rows(self) -> list[dict[str, Any]]:
+    def run_rows(self) -> list[Row]:
         return [
             {
                 "folder": str(run.folder),
                 **settings,
-                "seed": run.saved["config"]["seed"],
-                **self._scores(settings, [run]),
+                "seed": run.config["seed"],
+                **self._scores(Group(settings, [run])),
             }
             for run, settings in zip(self.runs, self._settings, strict=True)
         ]
 
-    def rows(self) -> list[dict[str, Any]]:
-        return [{**g.settings, "seeds": len(g.runs), **self._scores(g.settings, g.runs)} for g in self.groups]
+    def rows(self) -> list[Row]:
+        return [{**group.settings, "seeds": len(group.runs), **self._scores(group)} for group in self.groups]
 
-    def _scores(self, settings: Settings, runs: list[Scored]) -> dict[str, Any]:
-        row = {"prompts": runs[0].saved["prompts"], "failed": max(run.saved["failed"] for run in runs)}
+    def _scores(self, group: Group) -> Row:
+        row: Row = {"prompts": group.runs[0].prompts, "failed": max(run.failed for run in group.runs)}
         for name in self.kinds:
-            estimate = Group(settings, runs).estimate(name)
-            row |= {name: estimate.value, **dict(zip((f"{name}_low", f"{name}_high"), estimate.interval, strict=True))}
-            if len(runs) > 1:
-                row[f"{name}_sd"] = float(np.std([run.estimate(name).value for run in runs], ddof=1))
+            estimate = group.estimate(name)
+            low, high = estimate.interval
+            row |= {name: estimate.value, f"{name}_low": low, f"{name}_high": high}
+            if len(group.runs) > 1:
+                row[f"{name}_sd"] = float(np.std([run.estimate(name).value for run in group.runs], ddof=1))
         return row
 
-    def pairs(self) -> Iterator[tuple[Group, Group]]:
-        """(baseline, other). Series meet at equal places on the axis; then each is set against its own start."""
+    def pairs(self) -> Iterator[Pair]:
+        """Series meet at equal places on the axis; then each is set against its own start."""
         by_series: dict[str, list[Group]] = {}
         for group in self.groups:
             by_series.setdefault(json.dumps({**group.settings, self.axis: None}), []).append(group)
@@ -86,21 +110,22 @@ class Comparison:
         for first, second in itertools.combinations(series, 2):
             if len(series) <= _ALL_PAIRS or first is series[0]:
                 places = {group.settings[self.axis]: group for group in first}
-                yield from ((places.get(group.settings[self.axis], first[0]), group) for group in second)
+                yield from (Pair(places.get(group.settings[self.axis], first[0]), group) for group in second)
         for start, *rest in series:
-            yield from ((start, group) for group in rest)
+            yield from (Pair(start, group) for group in rest)
 
-    def differences(self, baseline: Group, other: Group) -> list[dict[str, Any]]:
-        """A row for each metric that both have: `other` less `baseline`."""
-        rows = []
+    def differences(self, baseline: Group, other: Group) -> list[Difference]:
+        """One for each metric that both have."""
+        found = []
         for name in self.kinds:
-            change = other.estimate(name) - (base := baseline.estimate(name))
+            base = baseline.estimate(name)
+            change = other.estimate(name) - base
             if np.all(abs(change.replicates) < _ROUNDING * abs(base.value)):
                 change = base - base
             if not np.isnan(change.value):
                 low, high = change.interval
-                rows.append({"metric": name, "difference": change.value, "low": low, "high": high, "p": change.p_value})
-        return rows
+                found.append(Difference(name, change.value, low, high, change.p_value))
+        return found
 
 
 def axis(rows: Sequence[Settings]) -> str:
@@ -121,40 +146,56 @@ def label(settings: Mapping[str, Any]) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(words))
 
 
-def _settings(runs: Sequence[Scored]) -> list[Settings]:
+def _settings(runs: Sequence[ScoredRun]) -> list[Settings]:
     """For each run: its strategy, its width, and the config keys that differ among the runs, seeds aside."""
-    configs = [dict(_flat({key: run.saved["config"].get(key) for key in _SECTIONS})) for run in runs]
+    configs = [dict(_flat({key: run.config.get(key) for key in _SECTIONS})) for run in runs]
     rows: list[Settings] = []
-    for config in configs:
+    seeds = []
+    for run, config in zip(runs, configs, strict=True):
         width = next((config.pop(key) for key in _WIDTHS if key in config), 1)
         rows.append({"strategy": config["decoding._target_"].removeprefix("decodelab."), "width": width})
-    seeds = [
-        (run.saved["config"]["seed"], *(config.pop(key) for key in list(config) if key.endswith(".seed")))
-        for run, config in zip(runs, configs, strict=True)
-    ]
+        inner_seeds = [config.pop(key) for key in list(config) if key.endswith(".seed")]
+        seeds.append([run.config["seed"], *inner_seeds])
+
     keys = dict.fromkeys(key for config in configs for key in config if key != "decoding._target_")
     # An older run lacks the later keys, which is no difference while they are at their defaults.
-    chosen = {key for run in runs for key, _ in _flat(identity.without_later_defaults(run.saved["config"]))}
-    for key in (key for key in keys if key in chosen and _varies(key, configs)):
-        for row, config in zip(rows, configs, strict=True):
-            row[key] = config.get(key)
+    chosen = {key for run in runs for key, _ in _flat(identity.without_later_defaults(run.config))}
+    for key in keys:
+        if key in chosen and _varies(key, configs):
+            _add_column(rows, key, [config.get(key) for config in configs])
+
     # Runs with equal configs are still kept apart if their data differs, or if they have the same seed.
-    data = [run.saved["data"][:8] for run in runs]
-    if len({*zip(map(json.dumps, rows), data, strict=True)}) > len({*map(json.dumps, rows)}):
-        rows = [{**row, "data": digest} for row, digest in zip(rows, data, strict=True)]
+    data = [run.data[:8] for run in runs]
+    spelt = [json.dumps(row) for row in rows]
+    if len(set(zip(spelt, data, strict=True))) > len(set(spelt)):
+        _add_column(rows, "data", data)
+    repeats = _occurrences(json.dumps([row, seed]) for row, seed in zip(rows, seeds, strict=True))
+    if max(repeats) > 1:
+        _add_column(rows, "repeat", repeats)
+    return rows
+
+
+def _add_column(rows: Sequence[Settings], key: str, values: Sequence[object]) -> None:
+    for row, value in zip(rows, values, strict=True):
+        row[key] = value
+
+
+def _occurrences(values: Iterable[str]) -> list[int]:
+    """For each value, how often it has come up to there."""
     seen: Counter[str] = Counter()
-    repeats = []
-    for key in map(json.dumps, zip(rows, seeds, strict=True)):
-        seen[key] += 1
-        repeats.append(seen[key])
-    return [{**row, "repeat": n} for row, n in zip(rows, repeats, strict=True)] if max(repeats) > 1 else rows
+    counts = []
+    for value in values:
+        seen[value] += 1
+        counts.append(seen[value])
+    return counts
 
 
 def _varies(key: str, configs: Sequence[Settings]) -> bool:
     """That a run lacks a key is a difference only if a run with the same `_target_` has it."""
     owner = key.removesuffix("._target_").rpartition(".")[0] + "._target_"
     owners = [config.get(owner) for config in configs if key in config]
-    comparable = [c for c in configs if key in c or (c.get(owner) in owners and not key.startswith("metrics."))]
+    could_have = [] if key.startswith("metrics.") else owners
+    comparable = [config for config in configs if key in config or config.get(owner) in could_have]
     return any(config.get(key) != comparable[0].get(key) for config in comparable)
 
 

@@ -10,7 +10,7 @@ from rouge_score import rouge_scorer, tokenizers
 
 from decodelab.experiments.config.errors import UsageError
 from decodelab.experiments.metrics import words
-from decodelab.experiments.scoring.scores import Scorer
+from decodelab.experiments.scoring.scorer import Scorer
 from tests.scored_runs import line, save, target
 
 CHINESE = "今天天气很好我们去公园吧", "今天天气很好我们去学校吧"

@@ -12,7 +12,8 @@ from decodelab.experiments.metrics import Metric
 from decodelab.experiments.runs.folder import read_run
 from decodelab.experiments.scoring import bootstrap
 from decodelab.experiments.scoring.bootstrap import Estimate
-from decodelab.experiments.scoring.scores import Scored, Scorer, facts, find_scored
+from decodelab.experiments.scoring.scorer import Scorer
+from decodelab.experiments.scoring.scores import ScoredRun, facts, find_scored
 from tests.scored_runs import VALUE, line, save, target, valued
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -146,7 +147,7 @@ def test_intervals_cover_and_p_rejects_as_often_as_they_promise():
 def test_scores_of_every_format_still_pair_with_new_ones(tmp_path, version):
     save(tmp_path, valued(n * n % 17 for n in range(30)))
     sample = SAMPLES / f"scores_format_{version}"
-    assert Scored.read(sample).saved["format_version"] == version
+    assert ScoredRun.read(sample).format_version == version
     assert paired_test(sample, tmp_path).loc["mine"].tolist() == pytest.approx([0, 0, 0, 1])
 
 

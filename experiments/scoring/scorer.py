@@ -1,0 +1,195 @@
+"""Scoring one run, a line at a time."""
+
+import hashlib
+import json
+import math
+import os
+import pickle
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import decodelab
+from decodelab.experiments.config.errors import UsageError
+from decodelab.experiments.metrics import Item, Metric, Seconds
+from decodelab.experiments.runs.folder import replace_file
+from decodelab.experiments.runs.formats import OutputLine, RunMetrics, ScoreEntry
+from decodelab.experiments.scoring import bootstrap
+from decodelab.experiments.scoring.bootstrap import Estimate
+from decodelab.experiments.scoring.metric_config import build_metric, keyed
+from decodelab.experiments.scoring.scores import FORMAT_VERSION, PROMPT_SCORES, SCORES, Score
+
+
+class Scorer:
+    """The metrics of a config's `metrics` section, in which null turns one off. It scores one run."""
+
+    def __init__(self, section: object) -> None:
+        if not isinstance(section, Mapping):
+            raise TypeError(f"metrics is a group of keys, as in metrics=translation, not {section!r}")
+        self._section = {name: spec for name, spec in section.items() if spec is not None}
+        self._tallies = [_Tally(name, build_metric(name, spec)) for name, spec in self._section.items()]
+
+    @property
+    def timed(self) -> bool:
+        return any(isinstance(tally.metric, Seconds) for tally in self._tallies)
+
+    def check(self, references: Sequence[Sequence[str]]) -> None:
+        """Refuses, before any work, a run with these references for each prompt that could not be scored."""
+        names = [tally.name for tally in self._tallies if tally.metric.needs_references]
+        if names and not any(references):
+            raise ValueError(f"there are no references for {', '.join(names)}; name them with data.references")
+        self._prepare(lambda: references)
+
+    def save(
+        self, folder: Path, run: RunMetrics, lines: Iterable[OutputLine], source: Path | None = None
+    ) -> dict[str, ScoreEntry]:
+        """Writes the scores into `folder`, and returns them without their replicates. `run` is the run's
+        metrics.json, and `source` its folder, if that is another.
+        """
+        failed: list[bool] = []
+        data = hashlib.sha256()  # two runs can be paired if this is equal
+
+        def scored() -> Iterator[str]:
+            for item in self._items(lines, run, folder):
+                failed.append(not item.outputs)
+                data.update(json.dumps([item.prompt, item.references]).encode())
+                yield json.dumps({"id": item.id, **{tally.name: tally.add(item) for tally in self._tallies}}) + "\n"
+
+        replace_file(folder / PROMPT_SCORES, scored())
+        scores = {tally.name: tally.score(replicates) for tally, replicates in self._resample(len(failed)).items()}
+        saved = {
+            "format_version": FORMAT_VERSION,
+            "run": os.path.relpath((source or folder).resolve(), folder.resolve()),
+            "config": {**run["config"], "metrics": self._section},
+            **{key: run.get(key) for key in ("fingerprint", "versions", "commit", "hardware")},
+            "scored_by": decodelab.__version__,
+            "data": data.hexdigest(),
+            "prompts": len(failed),
+            "failed": sum(failed),
+            "scores": {name: vars(score) for name, score in scores.items()},
+        }
+        replace_file(folder / SCORES, [json.dumps(saved), "\n"])
+        return {name: score.entry() for name, score in scores.items()}
+
+    def _items(self, lines: Iterable[OutputLine], run: RunMetrics, folder: Path) -> Iterator[Item]:
+        """The lines, once the metrics have seen all references. They wait on disk, as a run may not fit in memory."""
+        with tempfile.TemporaryFile(dir=folder) as file:
+            count = 0
+            for line in lines:
+                pickle.dump({**line, "trace": None}, file)  # no metric reads a trace, which is large
+                count += 1
+
+            def again() -> Iterator[OutputLine]:
+                file.seek(0)
+                yield from (pickle.load(file) for _ in range(count))
+
+            self._prepare(lambda: (line["references"] for line in again()))
+            for line in again():
+                yield Item(
+                    id=line["id"],
+                    prompt=line["prompt"],
+                    outputs=line["outputs"],
+                    references=line["references"],
+                    record=line["record"],
+                    stats=line["stats"] or {},
+                    run=run,
+                )
+
+    def _prepare(self, references: Callable[[], Iterable[Sequence[str]]]) -> None:
+        for tally in self._tallies:
+            try:
+                tally.metric.prepare(text for texts in references() for text in texts)
+            except ValueError as error:
+                raise UsageError(f"metrics.{tally.name}: {keyed(error, tally.name)}") from error
+
+    def _resample(self, prompts: int) -> dict["_Tally", list[float]]:
+        replicates: dict[_Tally, list[float]] = {tally: [] for tally in self._tallies}
+        varying = [tally for tally in self._tallies if tally.has_interval]
+        for draws in bootstrap.resamples(prompts) if varying else ():
+            for tally in varying:
+                replicates[tally] += tally.values(draws)
+        return replicates
+
+
+class _Tally:
+    """One metric's statistics, packed as machine numbers."""
+
+    def __init__(self, name: str, metric: Metric) -> None:
+        self.name, self.metric = name, metric
+        self._seen = 0
+        self._positions, self._numbers = array("q"), array("d")
+
+    @property
+    def has_interval(self) -> bool:
+        return len(self._positions) >= bootstrap.FEWEST_PROMPTS and not isinstance(self.metric, Seconds)
+
+    def add(self, item: Item) -> float | None:
+        """Returns the prompt's own score."""
+        self._seen += 1
+        if not (item.references if self.metric.needs_references else item.outputs):
+            return None
+        with self._blamed(f"on prompt {item.id}"):
+            if (given := self.metric.statistics(item)) is None:
+                return None
+            numbers = _numbers(given)
+            if len(numbers) * len(self._positions) != len(self._numbers):
+                raise ValueError(f"it gave {len(numbers)} numbers, and another count for the prompts before")
+            self._positions.append(self._seen - 1)
+            self._numbers.extend(numbers)
+            return _or_none(self._value(numbers, 1))
+
+    def values(self, draws: np.ndarray) -> list[float]:
+        """The score of each resample in `draws` [resamples, prompts]."""
+        if len(self._positions) < self._seen:
+            draws = draws[:, np.frombuffer(self._positions, np.int64)]
+        totals = draws @ np.frombuffer(self._numbers).reshape(len(self._positions), -1)
+        with self._blamed("on the totals"):
+            return [self._value(row, int(n)) for row, n in zip(totals.tolist(), draws.sum(1), strict=True)]
+
+    def score(self, replicates: Sequence[float]) -> Score:
+        value = self.values(np.ones((1, self._seen)))[0] if self._positions else math.nan
+        low, high = Estimate(value, np.array(replicates)).interval
+        return Score(
+            value=_or_none(value),
+            low=_or_none(low),
+            high=_or_none(high),
+            prompts=len(self._positions),
+            signature=self.metric.signature() if self._positions else None,
+            kind=self.metric.kind,
+            unit=self.metric.unit,
+            meaning=self.metric.meaning,
+            definition=self.metric.definition,
+            replicates=[_or_none(replicate) for replicate in replicates],
+        )
+
+    def _value(self, totals: Sequence[float], prompts: int) -> float:
+        try:
+            return float(self.metric.value(totals, prompts)) if prompts else math.nan
+        except ZeroDivisionError:  # a ratio that these prompts do not define
+            return math.nan
+
+    @contextmanager
+    def _blamed(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise UsageError(
+                f"metrics.{self.name} failed {where}: {error!r}. The outputs are saved, and need no decoding again"
+            ) from error
+
+
+def _numbers(given: Any) -> list[float]:
+    several = given if isinstance(given, tuple) or np.ndim(given) else [given]
+    if isinstance(given, str) or not all(map(math.isfinite, several)):
+        raise ValueError(f"it must give finite numbers, or None to leave the prompt out, not {given!r}")
+    return [float(number) for number in several]
+
+
+def _or_none(number: float) -> float | None:
+    """JSON has no NaN."""
+    return number if math.isfinite(number) else None
