@@ -5,12 +5,18 @@ import pytest
 
 from decodelab import Engine
 from decodelab.experiments import cli
+from tests.experiments import start_up
 from tests.models import save_text_model
 
 # Its import closes all logging handlers. Inside a test that uses capsys, absl's handler, which comes with rouge-score,
 # would then close pytest's own stderr.
 with suppress(ImportError):
     import submitit  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def quick_start_up(monkeypatch):
+    start_up.hasten(monkeypatch)
 
 
 @pytest.fixture(scope="session")
