@@ -1,37 +1,23 @@
 """`experiment=benchmark`: the engine and its peers on the same weights and prompts. See docs/performance.md."""
 
-import base64
 import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 
 from decodelab import Strategy
 from decodelab.engine.base import checks
 from decodelab.engine.models.loading import load_model, load_tokenizer, resolve_device
-from decodelab.experiments.bench import prefix_cache as reuse_bench
-from decodelab.experiments.bench import processors as processor_bench
-from decodelab.experiments.bench import report as benchmark_report
-from decodelab.experiments.bench import scaling as scaling_bench
-from decodelab.experiments.bench import speculation_round as round_bench
-from decodelab.experiments.bench import startup as startup_bench
-from decodelab.experiments.bench.end_to_end import race
+from decodelab.experiments.bench import prefix_cache, processors, report, scaling, speculation_round, startup
+from decodelab.experiments.bench.end_to_end import measure_workload, workload_row
 from decodelab.experiments.bench.peers import PEERS
-from decodelab.experiments.bench.workloads import (
-    SIZES,
-    WORKLOADS,
-    Task,
-    bytes_read,
-    floor_seconds,
-    prompts_for,
-    random_model,
-    random_stream,
-)
+from decodelab.experiments.bench.report import Cells, StoredRow
+from decodelab.experiments.bench.workloads import SIZES, WORKLOADS, Task, prompts_for, random_model, random_stream
 from decodelab.experiments.config.errors import blaming_input, printable
 from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings, build_strategy
 from decodelab.experiments.data.examples import read_examples
@@ -40,17 +26,25 @@ from decodelab.experiments.runs.folder import FolderTaken, RunFolder, holds_run,
 from decodelab.experiments.runs.identity import without_later_defaults
 from decodelab.experiments.runs.timing import device_limits
 
-# Workloads for a GPU that each have a table of their own.
-_SPECIAL = {
-    "processors": processor_bench,
-    "reuse": reuse_bench,
-    "round": round_bench,
-    "scaling": scaling_bench,
-    "startup": startup_bench,
-}
-_PLOT = "benchmark.png"
 
-Tables = Sequence[Sequence[Mapping[str, str]]]
+class SpecialRow(Protocol):
+    """A result of one of the GPU workloads that have a table of their own."""
+
+    @property
+    def right(self) -> bool: ...
+
+    def as_json(self) -> dict[str, object]: ...
+
+    def cells(self) -> Cells: ...
+
+
+_SPECIAL: dict[str, Callable[[torch.device], Iterable[SpecialRow]]] = {
+    "processors": processors.run,
+    "reuse": prefix_cache.run,
+    "round": speculation_round.run,
+    "scaling": scaling.run,
+    "startup": startup.run,
+}
 
 
 @dataclass(frozen=True)
@@ -86,7 +80,8 @@ class BenchmarkSettings:
         names = [name for name in _names(self.workloads) if name in _SPECIAL]
         if names and device.type != "cuda":
             raise ValueError(f"the workload {names[0]} needs a GPU")
-        return list(_SPECIAL) if not (self.workloads or self.own_strategy) and device.type == "cuda" else names
+        by_default = not self.workloads and not self.own_strategy
+        return list(_SPECIAL) if by_default and device.type == "cuda" else names
 
     def plan(self, device: torch.device) -> dict[str | None, list[str]]:
         """The workloads for each random or named model, and under None those for the configured one."""
@@ -94,18 +89,21 @@ class BenchmarkSettings:
         names = _names(self.workloads) or [name for name, load in WORKLOADS.items() if bool(load.sizes) == on_gpu]
         plan: dict[str | None, list[str]] = {}
         for name in (name for name in names if name not in _SPECIAL):
-            sizes = [size for size in _names(self.sizes) if size in WORKLOADS[name].sizes]
-            if WORKLOADS[name].sizes and not on_gpu:
+            workload = WORKLOADS[name]
+            sizes = [size for size in _names(self.sizes) if size in workload.sizes]
+            if workload.sizes and not on_gpu:
                 raise ValueError(f"the workload {name} needs a GPU")
-            if WORKLOADS[name].sizes and not sizes and self.workloads:
-                raise ValueError(f"the workload {name} runs only on {', '.join(WORKLOADS[name].sizes)}")
-            for size in sizes if WORKLOADS[name].sizes else [WORKLOADS[name].model]:
-                plan.setdefault(size, []).append(name)
+            if workload.sizes and not sizes and self.workloads:
+                raise ValueError(f"the workload {name} runs only on {', '.join(workload.sizes)}")
+            for label in sizes if workload.sizes else [workload.model]:
+                plan.setdefault(label, []).append(name)
         return plan
 
 
 def _names(value: object) -> list[str]:
-    return [str(name) for name in value] if isinstance(value, list | tuple) else [] if value is None else [str(value)]
+    if isinstance(value, list | tuple):
+        return [str(name) for name in value]
+    return [] if value is None else [str(value)]
 
 
 def run(invocation: Invocation) -> bool:
@@ -116,55 +114,43 @@ def run(invocation: Invocation) -> bool:
             return _redraw(invocation, [Path(name).expanduser() for name in _names(settings.saved)])
         device = resolve_device(model.device)
         plan, special = settings.plan(device), settings.special(device)
-        on_text = ["data", "model.dtype"] * bool(plan.keys() - SIZES.keys()) + ["model"] * (None in plan)
-        invocation.reads_only(["benchmark", "model.device", *on_text])
+        keys_read = ["benchmark", "model.device"]
+        if plan.keys() - SIZES.keys():  # a real model, on text
+            keys_read += ["data", "model.dtype"]
+        if None in plan:
+            keys_read.append("model")
+        invocation.reads_only(keys_read)
         config = {key: invocation.config[key] for key in ("experiment", "benchmark", "model", "data")}
         folder = RunFolder(invocation.folder, without_later_defaults(config))
         folder.start()
 
-    found: dict[str, list] = {name: [] for name in ("workloads", *_SPECIAL)}
-
-    def keep(name: str, row: dict[str, Any]) -> None:
-        found[name].append(row)
+    def keep(row: Mapping[str, object], cells: Cells) -> None:
         folder.add(row)
-        print(printable(" | ".join(_tables({name: [row]})[0][0].values())), file=sys.stderr, flush=True)
+        print(printable(" | ".join(cells.values())), file=sys.stderr, flush=True)
 
+    special_rows: dict[str, list[SpecialRow]] = {name: [] for name in _SPECIAL}
     for name in special:
-        for row in _SPECIAL[name].measure(device):
-            keep(name, row)
-    for size, names in plan.items():
-        for row in _measure_model(invocation, settings, size, names, device):
-            keep("workloads", row)
-    folder.write_outputs(found["workloads"])
-    metrics: dict[str, Any] = {"experiment": "benchmark", "config": config, **environment.describe(device), **found}
+        for found in _SPECIAL[name](device):
+            special_rows[name].append(found)
+            keep(found.as_json(), found.cells())
+    workloads: list[StoredRow] = []
+    for label, names in plan.items():
+        for row in _measure_model(invocation, settings, label, names, device):
+            workloads.append(row)
+            keep(row, report.table([row])[0])
+
+    folder.write_outputs(workloads)
+    metrics: dict[str, Any] = {"experiment": "benchmark", "config": config, **environment.describe(device)}
+    metrics["workloads"] = workloads
+    tables = [report.table(workloads)]
+    for name, rows in special_rows.items():
+        metrics[name] = [row.as_json() for row in rows]
+        tables.append([row.cells() for row in rows])
     folder.write_metrics(metrics)  # before anything is drawn
-    picture = _draw(folder.path, {metrics["hardware"]["device"]: found["workloads"]}) if found["workloads"] else None
-    publish(folder, metrics, _tables(found), picture)
-    return all(row["right"] for rows in found.values() for row in rows)
-
-
-def publish(folder: RunFolder, metrics: Mapping[str, Any], tables: Tables, picture: bytes | None = None) -> None:
-    """Finish the folder, and print the tables as Markdown."""
-    folder.finish(metrics, "benchmark.html", tables=tables, picture=picture and base64.b64encode(picture).decode())
-    _print(tables)
-    print(f"on {metrics['hardware']['device']}; results in {folder.path}")
-
-
-def _tables(found: Mapping[str, Any]) -> Tables:
-    special = (list(map(module.cells, found.get(name, []))) for name, module in _SPECIAL.items())
-    return [table for table in (benchmark_report.table(found.get("workloads", [])), *special) if table]
-
-
-def _print(tables: Tables) -> None:
-    for table in tables:
-        for cells in (table[0], ["---"] * len(table[0]), *(line.values() for line in table)):
-            print(printable(f"| {' | '.join(cells)} |"))
-        print()
-
-
-def _draw(folder: Path, by_device: Mapping[str, Sequence[Mapping[str, Any]]]) -> bytes:
-    (folder / _PLOT).write_bytes(picture := benchmark_report.plot(by_device))
-    return picture
+    picture = report.save_plot(folder.path, {metrics["hardware"]["device"]: workloads}) if workloads else None
+    report.publish(folder, metrics, [table for table in tables if table], picture)
+    special_right = all(row.right for rows in special_rows.values() for row in rows)
+    return special_right and all(row["right"] for row in workloads)
 
 
 def _redraw(invocation: Invocation, paths: Sequence[Path]) -> bool:
@@ -174,7 +160,7 @@ def _redraw(invocation: Invocation, paths: Sequence[Path]) -> bool:
         raise ValueError("benchmark.saved logs nothing to W&B; leave wandb.mode out")
     if holds_run(invocation.folder):
         raise FolderTaken(f"{invocation.folder} holds a run, whose plot stays as it is; choose another output_dir")
-    latest: dict[str, dict[tuple, Any]] = {}
+    latest: dict[str, dict[tuple[str, str, str], StoredRow]] = {}
     for path in paths:
         metrics: Mapping[str, Any] = read_metrics(path) if path.is_file() else read_run(path).metrics
         if metrics.get("experiment") != "benchmark":
@@ -185,17 +171,17 @@ def _redraw(invocation: Invocation, paths: Sequence[Path]) -> bool:
     if not latest:
         raise ValueError("benchmark.saved names no run with a workload that has peers, such as G1 or C1")
     by_device = {device: [rows[key] for key in sorted(rows)] for device, rows in latest.items()}
-    _draw(invocation.folder, by_device)
+    report.save_plot(invocation.folder, by_device)
     for device, rows in by_device.items():
         print(printable(f"on {device}:"))
-        _print([benchmark_report.table(rows)])
-    print(f"the plot is {invocation.folder / _PLOT}")
+        report.print_markdown(report.table(rows))
+    print(f"the plot is {invocation.folder / report.PLOT}")
     return True
 
 
 def _measure_model(
     invocation: Invocation, settings: BenchmarkSettings, label: str | None, names: Sequence[str], device: torch.device
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[StoredRow]:
     tokenizer: Any = None
     if label in SIZES:
         model = random_model(label, device)
@@ -209,28 +195,15 @@ def _measure_model(
             if (tokenizer := load_tokenizer(label, revision, trust_remote_code=given.trust_remote_code)) is None:
                 raise ValueError(f"model.name: the folder {label} holds no tokenizer")
         stream = tokenizer("\n".join(str(one.text) for one in examples)[:100_000], verbose=False)["input_ids"]
-    bandwidth, flops = device_limits(device, model.dtype)
+    limits = device_limits(device, model.dtype)
     peers = None if settings.peers is None else list(dict.fromkeys(_names(settings.peers)))
     for name in names:
         workload = WORKLOADS[name]
         if workload.template:
-            lines = list(itertools.islice(itertools.cycle(examples), len(workload.items)))
+            lines = list(itertools.islice(itertools.cycle(examples), len(workload.requests)))
             prompts = tokenizer([workload.template.format(line.text) for line in lines], verbose=False)["input_ids"]
             task = Task(workload, model, prompts, tokenizer, [line.references for line in lines])
         else:
             task = Task(workload, model, prompts_for(workload, stream), tokenizer)
-        row = race(task, settings.repeats, peers, settings.own_strategy)
-        causal = not model.config.is_encoder_decoder
-        # With more rows than one, the matmuls and the prefill count too, and the floor says more.
-        one_row = causal and sum(item.strategy.bounds(item.new_tokens).rows for item in workload.items) == 1
-        yield {
-            "workload": name,
-            "model": label,
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "description": workload.description,
-            **row,
-            "floor_seconds": floor_seconds(workload, model, bandwidth, flops) if causal else None,
-            "bandwidth_share": bytes_read(workload, model) / row["ours"]["seconds"] / bandwidth if one_row else None,
-            "bytes_per_second": bandwidth,
-            "flops_per_second": flops,
-        }
+        measurement = measure_workload(task, settings.repeats, peers, settings.own_strategy)
+        yield cast(StoredRow, workload_row(name, label, measurement, limits))

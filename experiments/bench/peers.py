@@ -2,11 +2,14 @@
 
 import dataclasses
 import importlib.util
+import math
 import os
 import tempfile
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +20,7 @@ from decodelab import BeamHF
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import Options, checked_options
 from decodelab.experiments.bench.workloads import Task
-from decodelab.experiments.hf.reference import HF, Hypothesis, hf_arguments, sampler
+from decodelab.experiments.hf.reference import HF, HFStrategy, Hypothesis, hf_arguments, sampler
 
 Work = Callable[[], list[list[int]]]
 """One call. Returns the tokens of each prompt's first output."""
@@ -36,26 +39,35 @@ class NotInstalled(Exception):
 
 def _options(task: Task, new_tokens: int) -> Options:
     options = Resolver(task.model, None)(checked_options(task.workload.options))
-    return dataclasses.replace(options, max_new_tokens=new_tokens, min_new_tokens=task.least(new_tokens))
+    return dataclasses.replace(options, max_new_tokens=new_tokens, min_new_tokens=task.min_new_tokens(new_tokens))
+
+
+def _batches(task: Task) -> Iterator[list[int]]:
+    """The indices of each batch's requests: those of one strategy, sorted by prompt length."""
+    by_strategy = defaultdict[HFStrategy, list[int]](list)
+    for index, request in enumerate(task.workload.requests):
+        by_strategy[request.strategy].append(index)
+    for indices in by_strategy.values():
+        indices.sort(key=lambda index: len(task.prompts[index]))
+        size = task.workload.hf_batch or len(indices)
+        for start in range(0, len(indices), size):
+            yield indices[start : start + size]
 
 
 @contextmanager
 def hf(task: Task, **more: Any) -> Iterator[Work]:
-    """Each kind of request sorted by prompt length, in batches that each run to their longest limit."""
-    items, batches = task.workload.items, []
-    for strategy in dict.fromkeys(item.strategy for item in items):
-        kind = sorted(
-            (i for i in range(len(items)) if items[i].strategy == strategy), key=lambda i: len(task.prompts[i])
-        )
-        size = task.workload.hf_batch or len(kind)
-        for batch in (kind[i : i + size] for i in range(0, len(kind), size)):
-            batches.append((batch, HF(task.model, strategy, _options(task, max(items[i].new_tokens for i in batch)))))
+    """In batches that each run to their longest limit."""
+    requests, batches = task.workload.requests, []
+    for batch in _batches(task):
+        longest = max(requests[index].new_tokens for index in batch)
+        batches.append((batch, HF(task.model, requests[batch[0]].strategy, _options(task, longest))))
 
     def work() -> list[list[int]]:
-        found: dict[int, list[Hypothesis]] = {}
+        best: dict[int, Hypothesis] = {}
         for batch, peer in batches:
-            found.update(zip(batch, peer.generate([task.prompts[i] for i in batch], **more), strict=True))
-        return [list(found[i][0].tokens[: item.new_tokens]) for i, item in enumerate(items)]
+            outputs = peer.generate([task.prompts[index] for index in batch], **more)
+            best |= {index: own[0] for index, own in zip(batch, outputs, strict=True)}
+        return [list(best[index].tokens[: request.new_tokens]) for index, request in enumerate(requests)]
 
     yield work
 
@@ -80,13 +92,13 @@ def hf_paged(task: Task) -> Iterator[Work]:
     It would ignore beams and `min_new_tokens`, so it is refused the first and runs without an EOS.
     """
     workload, model = task.workload, task.model
-    strategy, length, new = workload.items[0]
-    if any(isinstance(item.strategy, BeamHF) for item in workload.items):
+    first = workload.requests[0]
+    strategy, length, new = first.strategy, first.prompt_length, first.new_tokens
+    if any(isinstance(request.strategy, BeamHF) for request in workload.requests):
         raise Unable("no beam search")
-    if len(set(workload.items)) > 1 or workload.options or workload.template or model.config.is_encoder_decoder:
+    if not workload.is_uniform or workload.options or workload.template or model.config.is_encoder_decoder:
         raise Unable("only equal requests of a fixed length")
-    each = getattr(strategy, "n", 1)
-    rows = len(task.prompts) * each
+    rows = len(task.prompts) * getattr(strategy, "n", 1)
     # Left alone, it takes most of the free memory. Half as much again as the rows need keeps it from holding any back.
     sizes = transformers.ContinuousBatchingConfig(
         num_blocks=3 * rows * ((length + new) // _PAGE + 1) // 2 + 2,
@@ -116,11 +128,12 @@ def hf_paged(task: Task) -> Iterator[Work]:
 def ctranslate2(task: Task, side_by_side: bool) -> Iterator[Work]:
     """In float32 on torch's number of threads, which share each batch or, `side_by_side`, take a batch each."""
     workload, model, tokenizer = task.workload, task.model, task.tokenizer
-    strategy, _, new = workload.items[0]
+    first = workload.requests[0]
+    strategy, new = first.strategy, first.new_tokens
     threads = torch.get_num_threads()
     if model.device.type != "cpu" or model.dtype != torch.float32 or tokenizer is None:
         raise Unable("only in float32 on a CPU")
-    if len(set(workload.items)) > 1 or workload.options or sampler(strategy):
+    if not workload.is_uniform or workload.options or sampler(strategy):
         raise Unable("only equal searches")
     if side_by_side and min(threads, len(task.prompts)) == 1:
         raise Unable("nothing to run side by side")
@@ -144,7 +157,7 @@ def ctranslate2(task: Task, side_by_side: bool) -> Iterator[Work]:
     torch.set_num_threads(threads)  # it shares torch's OpenMP, and has just set that to its own number
     settings = {
         "beam_size": getattr(strategy, "num_beams", 1),
-        "max_batch_size": min(workload.hf_batch or len(task.prompts), -(-len(task.prompts) // workers)),
+        "max_batch_size": min(workload.hf_batch or len(task.prompts), math.ceil(len(task.prompts) / workers)),
         "end_token": list(_options(task, new).eos),
         "return_end_token": True,
     }
@@ -152,10 +165,14 @@ def ctranslate2(task: Task, side_by_side: bool) -> Iterator[Work]:
 
     def work() -> list[list[int]]:
         if model.config.is_encoder_decoder:
-            lengths = {"max_input_length": 0, "min_decoding_length": task.least(new), "max_decoding_length": new}
+            lengths = {
+                "max_input_length": 0,
+                "min_decoding_length": task.min_new_tokens(new),
+                "max_decoding_length": new,
+            }
             results = peer.translate_batch(prompts, **lengths, **settings)
             return [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
-        lengths = {"min_length": task.least(new), "max_length": new}
+        lengths = {"min_length": task.min_new_tokens(new), "max_length": new}
         results = peer.generate_batch(prompts, include_prompt_in_result=False, **lengths, **settings)
         return [result.sequences_ids[0] for result in results]
 
@@ -169,15 +186,15 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "hf": Peer("HF", {"default": hf}, True),
-    "hf_static": Peer("HF, static cache", {"static cache": hf_static}, True),
-    "hf_paged": Peer("HF, paged", {"default": hf_paged}, False),
+    "hf": Peer("HF", {"default": hf}, memory=True),
+    "hf_static": Peer("HF, static cache", {"static cache": hf_static}, memory=True),
+    "hf_paged": Peer("HF, paged", {"default": hf_paged}, memory=False),
     "ctranslate2": Peer(
         "CTranslate2",
         {
-            "one worker": lambda task: ctranslate2(task, False),
-            "a worker a thread": lambda task: ctranslate2(task, True),
+            "one worker": partial(ctranslate2, side_by_side=False),
+            "a worker a thread": partial(ctranslate2, side_by_side=True),
         },
-        False,
+        memory=False,
     ),
 }

@@ -1,50 +1,76 @@
 """The benchmark's workload `reuse`: how much sooner prompts that the cache has seen reach their first token."""
 
+import dataclasses
 import math
 import random
 import statistics
-from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from decodelab import Engine, Greedy
+from decodelab import Engine, Greedy, Result
+from decodelab.experiments.bench.report import Cells, outputs_cell
 from decodelab.experiments.bench.workloads import random_model
 from decodelab.experiments.hf.reference import Rescorer
+from decodelab.experiments.runs.timing import Timing, time_calls
 
 _PROMPTS, _LENGTH, _NEW, _REPEATS, _RESCORED = 32, 2048, 8, 7, 4
 
 
-def measure(device: torch.device) -> list[dict[str, Any]]:
-    return [{"model": "1B", **passes(random_model("1B", device), _PROMPTS, _LENGTH)}]
+@dataclass(frozen=True)
+class ReuseRow:
+    model: str
+    description: str
+    first_seconds: float
+    second_seconds: float
+    cached_tokens: int  # in the second pass
+    right: bool
+
+    def as_json(self) -> dict[str, object]:
+        return dataclasses.asdict(self)
+
+    def cells(self) -> Cells:
+        return {
+            "Prompts": f"{self.description} on {self.model}",
+            "First pass, ms": f"{1e3 * self.first_seconds:.1f}",
+            "Second pass, ms": f"{1e3 * self.second_seconds:.1f}",
+            "Sooner": f"{self.first_seconds / self.second_seconds:.1f}x",
+            "Outputs": outputs_cell(self.right),
+        }
 
 
-def passes(model: Any, count: int, length: int) -> dict[str, Any]:
-    """From the call until the host has every prompt's first token: with the hashing and the weights' checksum."""
+def run(device: torch.device) -> list[ReuseRow]:
+    return [measure_reuse("1B", random_model("1B", device), _PROMPTS, _LENGTH)]
+
+
+def measure_reuse(label: str, model: Any, count: int, length: int) -> ReuseRow:
+    """Two passes over the same prompts, the first on an empty cache."""
     rng, engine = random.Random(0), Engine(model)
     prompts = [rng.choices(range(model.config.vocab_size), k=length) for _ in range(count)]
-    seconds: tuple[list[float], list[float]] = [], []
-    for _ in range(1 + _REPEATS):
-        engine.clear_cache()
-        for times in seconds:
-            results = engine.generate(prompts, Greedy(), max_new_tokens=_NEW)
-            times.append(max(result.stats.time_to_first_token or math.inf for result in results))
-    first, second = (statistics.median(times[1:]) for times in seconds)
-    rescore, outputs = Rescorer(model), [(r.prompt_ids, r.outputs[0]) for r in results[:_RESCORED]]
-    return {
-        "description": f"{count} x {length}",
-        "first_seconds": first,
-        "second_seconds": second,
-        "cached_tokens": sum(result.stats.cached_tokens for result in results),
-        "right": all(rescore(prompt, one.token_ids).excess(one.token_logprobs) <= 1 for prompt, one in outputs),
-    }
+    call = partial(engine.generate, prompts, Greedy(), max_new_tokens=_NEW)
+    first, second = time_calls(model.device, [call, call], _REPEATS, before_round=engine.clear_cache)
+    rescore = Rescorer(model)
+
+    def is_right(result: Result) -> bool:
+        (output,) = result.outputs
+        return rescore(result.prompt_ids, output.token_ids).excess(output.token_logprobs) <= 1
+
+    return ReuseRow(
+        model=label,
+        description=f"{count} x {length}",
+        first_seconds=_time_to_first_tokens(first),
+        second_seconds=_time_to_first_tokens(second),
+        cached_tokens=sum(result.stats.cached_tokens for result in second.result),
+        right=all(map(is_right, second.result[:_RESCORED])),
+    )
 
 
-def cells(row: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        "Prompts": f"{row['description']} on {row['model']}",
-        "First pass, ms": f"{1e3 * row['first_seconds']:.1f}",
-        "Second pass, ms": f"{1e3 * row['second_seconds']:.1f}",
-        "Sooner": f"{row['first_seconds'] / row['second_seconds']:.1f}x",
-        "Outputs": "right" if row["right"] else "WRONG",
-    }
+def _time_to_first_tokens(timing: Timing[list[Result]]) -> float:
+    """From the call until the host has every prompt's first token: with the hashing and the weights' checksum."""
+
+    def latest(results: list[Result]) -> float:
+        return max(result.stats.time_to_first_token or math.inf for result in results)
+
+    return statistics.median(map(latest, timing.results))

@@ -1,9 +1,10 @@
 """The logit processors alone, beside HF's and beside one read of the logits."""
 
+import dataclasses
 import math
-import statistics
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +13,54 @@ from torch import Tensor
 
 from decodelab import Warp
 from decodelab.engine.base.staging import power_of_two
+from decodelab.experiments.bench.report import Cells, outputs_cell
 from decodelab.experiments.bench.workloads import VOCAB, bad_words
+from decodelab.experiments.runs.timing import time_calls, timed_by_events
 from decodelab.kernels import backend
 from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.history import History, pack_words
 
 _ROWS, _PROMPT, _GENERATED = 256, 512, 128
 _PENALTY, _NGRAM = 1.2, 3
-_REPEATS = 30
-
-Stage = Callable[[Tensor], object]
+_CALLS, _REPEATS = 30, 5  # calls that are timed together, and such timings
 
 
-def measure(device: torch.device) -> list[dict[str, Any]]:
+class Stage(NamedTuple):
+    ours: Callable[[Tensor], object]  # changes the logits in place
+    theirs: hf.LogitsProcessor
+
+
+class Chain(NamedTuple):
+    name: str
+    stages: Sequence[Stage] = ()
+    warp: Warp | None = None  # with one, the chain ends in a draw
+    hf_warpers: Sequence[hf.LogitsProcessor] = ()
+
+
+@dataclass(frozen=True)
+class ChainRow:
+    chain: str
+    ms: float
+    hf_ms: float
+    read_ms: float
+    right: bool
+
+    def as_json(self) -> dict[str, object]:
+        return dataclasses.asdict(self)
+
+    def cells(self) -> Cells:
+        return {
+            f"On {_ROWS} x {VOCAB:,} float32 logits": self.chain,
+            "Ours, ms": f"{self.ms:.3f}",
+            "HF, ms": f"{self.hf_ms:.2f}",
+            "Speed-up": f"{self.hf_ms / self.ms:.1f}x",
+            "One read, ms": f"{self.read_ms:.3f}",
+            "Reads": f"{self.ms / self.read_ms:.1f}",
+            "Outputs": outputs_cell(self.right),
+        }
+
+
+def run(device: torch.device) -> list[ChainRow]:
     """A row for each chain. Each side is called as plain Python, with no graph, on its own fresh logits."""
     torch.manual_seed(0)
     kernels, words = backend.choose(device), bad_words()
@@ -41,29 +77,33 @@ def measure(device: torch.device) -> list[dict[str, Any]]:
     penalties = row.new_tensor([[_PENALTY, 0, 0]] * _ROWS, dtype=torch.float64)
     stream = RandomKey(row, history.length, torch.zeros_like(row), 0)
 
-    ban: tuple[Stage, Any] = (
-        lambda x: kernels.bias_words(x, history, lists, power_of_two(groups)),
-        hf.NoBadWordsLogitsProcessor(words),
+    penalty = Stage(
+        lambda x: kernels.penalise(x, history, penalties, True), hf.RepetitionPenaltyLogitsProcessor(_PENALTY)
     )
-    sparse: list[tuple[Stage, Any]] = [
-        (lambda x: kernels.penalise(x, history, penalties, True), hf.RepetitionPenaltyLogitsProcessor(_PENALTY)),
-        (lambda x: kernels.ban_ngrams(x, history, sizes), hf.NoRepeatNGramLogitsProcessor(_NGRAM)),
-        ban,
+    ngrams = Stage(lambda x: kernels.ban_ngrams(x, history, sizes), hf.NoRepeatNGramLogitsProcessor(_NGRAM))
+    ban = Stage(
+        lambda x: kernels.bias_words(x, history, lists, power_of_two(groups)), hf.NoBadWordsLogitsProcessor(words)
+    )
+    top_p = hf.TopPLogitsWarper(0.9)
+    chains = [
+        Chain("128 bad words", stages=[ban]),
+        Chain("top-p 0.9, draw", warp=Warp(top_p=0.9), hf_warpers=[top_p]),
+        Chain(
+            "repetition, 3-gram, bad words, temperature, top-k 50, top-p 0.9, draw",
+            stages=[penalty, ngrams, ban],
+            warp=Warp(0.7, 50, 0.9),
+            hf_warpers=[hf.TemperatureLogitsWarper(0.7), hf.TopKLogitsWarper(50), top_p],
+        ),
     ]
-    warpers = [hf.TemperatureLogitsWarper(0.7), hf.TopKLogitsWarper(50), hf.TopPLogitsWarper(0.9)]
-    chains = {
-        "128 bad words": ([ban], None, []),
-        "top-p 0.9, draw": ([], Warp(top_p=0.9), warpers[2:]),
-        "repetition, 3-gram, bad words, temperature, top-k 50, top-p 0.9, draw": (sparse, Warp(0.7, 50, 0.9), warpers),
-    }
-    read = min(_milliseconds(logits, lambda x: x.sum()), _milliseconds(logits, lambda x: x.amax(1)))
+    read_ms = min(_milliseconds(logits, lambda x: x.sum()), _milliseconds(logits, lambda x: x.amax(1)))
 
-    def compare(name: str, stages: list[tuple[Stage, Any]], warp: Warp | None, hf_warpers: list[Any]) -> dict[str, Any]:
-        hf_chain = hf.LogitsProcessorList([theirs for _, theirs in stages] + hf_warpers)
+    def compare(chain: Chain) -> ChainRow:
+        warp = chain.warp
+        hf_chain = hf.LogitsProcessorList([*(stage.theirs for stage in chain.stages), *chain.hf_warpers])
 
         def ours(x: Tensor) -> Tensor:
-            for stage, _ in stages:
-                stage(x)
+            for stage in chain.stages:
+                stage.ours(x)
             return x if warp is None else kernels.draw(x, row, kernels.find_cut(x, row, warp), warp.divisor, stream)
 
         def theirs(x: Tensor) -> Tensor:
@@ -77,36 +117,20 @@ def measure(device: torch.device) -> list[dict[str, Any]]:
             kept = kernels.find_cut(scores, row, warp).keeps(scores)
             disputed = ((scores / warp.divisor).softmax(1) * (kept != expected.isfinite())).sum(1)
             right = bool(disputed.max() < 1e-4 and kept[row, found].all())
-        timings = {"ms": _milliseconds(logits, ours), "hf_ms": _milliseconds(logits, theirs), "read_ms": read}
-        return {"chain": name, **timings, "right": right}
+        return ChainRow(chain.name, _milliseconds(logits, ours), _milliseconds(logits, theirs), read_ms, right)
 
-    return [compare(name, *chain) for name, chain in chains.items()]
+    return [compare(chain) for chain in chains]
 
 
-def _milliseconds(logits: Tensor, work: Stage) -> float:
+def _milliseconds(logits: Tensor, call: Callable[[Tensor], object]) -> float:
     """The median time of a call in a run of calls, each on logits of its own, so that none is still in the cache."""
-    work(logits.clone())
-    times = []
-    for _ in range(5):
-        copies = logits.expand(_REPEATS, -1, -1).clone()
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda.synchronize()
-        start.record()
+    copies = logits.new_empty(_CALLS, *logits.shape)
+
+    def calls() -> None:
         for copy in copies:
-            work(copy)
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / _REPEATS)
-    return statistics.median(times)
+            call(copy)
 
-
-def cells(row: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        f"On {_ROWS} x {VOCAB:,} float32 logits": row["chain"],
-        "Ours, ms": f"{row['ms']:.3f}",
-        "HF, ms": f"{row['hf_ms']:.2f}",
-        "Speed-up": f"{row['hf_ms'] / row['ms']:.1f}x",
-        "One read, ms": f"{row['read_ms']:.3f}",
-        "Reads": f"{row['ms'] / row['read_ms']:.1f}",
-        "Outputs": "right" if row["right"] else "WRONG",
-    }
+    (timing,) = time_calls(
+        logits.device, [calls], _REPEATS, before_round=lambda: copies.copy_(logits), stopwatch=timed_by_events
+    )
+    return 1e3 * timing.seconds / _CALLS

@@ -1,12 +1,48 @@
-"""The benchmark's rows as a table and as a plot."""
+"""The benchmark's rows as tables, as a plot and as a page. Workloads are read as stored, since saved runs are too."""
 
+import base64
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
 
 from decodelab.experiments.bench.peers import PEERS
+from decodelab.experiments.config.errors import printable
+from decodelab.experiments.runs.folder import RunFolder
 
-Row = Mapping[str, Any]
+PLOT = "benchmark.png"
+
+Cells = Mapping[str, str]
+"""A line of a table, by the headings of its columns."""
+
+
+class StoredTiming(TypedDict, total=False):
+    """What the report reads of one side. A peer that did not run has only `missing`."""
+
+    seconds: float
+    cold_seconds: float
+    peak_gib: float
+    bleu: float
+    missing: str
+
+
+class StoredRow(TypedDict):
+    """What the report reads of an entry of `workloads` in `metrics.json`. Older releases stored fewer fields."""
+
+    workload: str
+    model: str
+    description: str
+    ours: StoredTiming
+    hf: dict[str, StoredTiming]
+    hf_setting: str | None
+    floor_seconds: float | None
+    right: bool
+    strategy: NotRequired[str | None]
+    peers: NotRequired[dict[str, StoredTiming]]
+    cache_tokens: NotRequired[dict[str, int]]
+    bandwidth_share: NotRequired[float | None]
+    error: NotRequired[str | None]
+
 
 _STYLES = {
     "ours": ("#0072b2", "o"),
@@ -18,30 +54,56 @@ _STYLES = {
 }
 
 
-def _peers(row: Row) -> Mapping[str, Row]:
-    """A row without the field `peers` is from a release that timed HF's `generate` alone."""
-    older = {"hf" if name == "default" else "hf_static": timing for name, timing in row["hf"].items()}
-    return row.get("peers", older or {"hf": {"missing": "out of memory"}})
+def publish(
+    folder: RunFolder, metrics: Mapping[str, Any], tables: Sequence[Sequence[Cells]], picture: bytes | None = None
+) -> None:
+    """Finish the folder, and print the tables."""
+    folder.finish(metrics, "benchmark.html", tables=tables, picture=picture and base64.b64encode(picture).decode())
+    for lines in tables:
+        print_markdown(lines)
+    print(f"on {metrics['hardware']['device']}; results in {folder.path}")
 
 
-def table(rows: Sequence[Row]) -> list[dict[str, str]]:
+def print_markdown(lines: Sequence[Cells]) -> None:
+    headings = list(lines[0])
+    for cells in (headings, ["---"] * len(headings), *(line.values() for line in lines)):
+        print(printable(f"| {' | '.join(cells)} |"))
+    print()
+
+
+def outputs_cell(right: bool, error: str | None = None) -> str:
+    return "right" if right else error or "WRONG"
+
+
+def number_cell(value: float | None, form: str = "{}") -> str:
+    return "-" if value is None else form.format(value)
+
+
+def table(rows: Sequence[StoredRow]) -> list[Cells]:
     """Without the columns that no row fills."""
     lines = [_cells(row) for row in rows]
-    return [{name: cell or "-" for name, cell in line.items() if any(one[name] for one in lines)} for line in lines]
+    filled = {heading for line in lines for heading, cell in line.items() if cell}
+    return [{heading: cell or "-" for heading, cell in line.items() if heading in filled} for line in lines]
 
 
-def _cells(row: Row) -> dict[str, str | None]:
-    ours, peers, hf = row["ours"], _peers(row), row["hf"].get(row["hf_setting"])
+def _peers(row: StoredRow) -> Mapping[str, StoredTiming]:
+    """A row without the field `peers` is from a release that timed HF's `generate` alone."""
+    if "peers" in row:
+        return row["peers"]
+    older = {"hf" if setting == "default" else "hf_static": timing for setting, timing in row["hf"].items()}
+    return older or {"hf": {"missing": "out of memory"}}
 
-    def time(timing: Row) -> str:
+
+def _cells(row: StoredRow) -> dict[str, str | None]:
+    ours, peers = row["ours"], _peers(row)
+    hf = row["hf"].get(row["hf_setting"] or "", StoredTiming())
+
+    def time(timing: StoredTiming) -> str:
         if "missing" in timing:
             return timing["missing"]
         notes = [] if timing is ours else [f"{timing['seconds'] / ours['seconds']:.2f}x"]
         notes += [f"BLEU {timing['bleu']:.1f}"] if "bleu" in timing else []
         return f"{timing['seconds']:.3f}" + (f" ({', '.join(notes)})" if notes else "")
-
-    def pair(key: str, digits: int) -> str:
-        return " / ".join(f"{timing[key]:.{digits}f}" if timing else "-" for timing in (ours, hf))
 
     cache, share = row.get("cache_tokens", {}), row.get("bandwidth_share")
     return {
@@ -52,14 +114,20 @@ def _cells(row: Row) -> dict[str, str | None]:
         **{f"{peer.label}, s": time(peers[name]) if name in peers else None for name, peer in PEERS.items()},
         "Floor, s": None if row["floor_seconds"] is None else f"{row['floor_seconds']:.3f}",
         "Of the copy bandwidth": None if share is None else f"{share:.0%}",
-        "First call, s (ours / HF)": pair("cold_seconds", 1),
-        "Peak GiB (ours / HF)": pair("peak_gib", 2),
+        "First call, s (ours / HF)": " / ".join(number_cell(side.get("cold_seconds"), "{:.1f}") for side in (ours, hf)),
+        "Peak GiB (ours / HF)": " / ".join(number_cell(side.get("peak_gib"), "{:.2f}") for side in (ours, hf)),
         "Cache, of HF's": f"{cache['ours'] / cache['hf']:.1%}" if cache.get("hf") else None,
-        "Outputs": "right" if row["right"] else row.get("error") or "WRONG",
+        "Outputs": outputs_cell(row["right"], row.get("error")),
     }
 
 
-def plot(by_device: Mapping[str, Sequence[Row]]) -> bytes:
+def save_plot(folder: Path, by_device: Mapping[str, Sequence[StoredRow]]) -> bytes:
+    picture = plot(by_device)
+    (folder / PLOT).write_bytes(picture)
+    return picture
+
+
+def plot(by_device: Mapping[str, Sequence[StoredRow]]) -> bytes:
     """A PNG with a panel for each device, and in it a line for each workload, from its floor to its slowest peer."""
     from matplotlib import ticker
     from matplotlib.figure import Figure
@@ -95,6 +163,8 @@ def plot(by_device: Mapping[str, Sequence[Row]]) -> bytes:
     return picture.getvalue()
 
 
-def _label(row: Row) -> str:
-    parts = [row["workload"], row["model"].rpartition("/")[2][:30], (row.get("strategy") or "").partition("(")[0][:30]]
-    return ", ".join(filter(None, parts)) + ("" if row["right"] else " (WRONG)")
+def _label(row: StoredRow) -> str:
+    model = row["model"].rpartition("/")[2]
+    strategy = (row.get("strategy") or "").partition("(")[0]
+    label = ", ".join(filter(None, [row["workload"], model[:30], strategy[:30]]))
+    return label if row["right"] else f"{label} (WRONG)"

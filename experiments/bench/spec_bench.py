@@ -1,7 +1,7 @@
 """`experiment=speculation`: where drafting pays, by category of prompt, beside plain greedy decoding and HF."""
 
 import copy
-import statistics
+import dataclasses
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from transformers import GenerationConfig
 
 from decodelab import Engine, Greedy, NgramDrafter, Speculative, Strategy
@@ -19,7 +20,7 @@ from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.inputs.prompts import encode
 from decodelab.engine.models.loading import load_model
-from decodelab.experiments.bench.command import publish
+from decodelab.experiments.bench.report import Cells, publish
 from decodelab.experiments.config.errors import UsageError, blaming_input
 from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings
 from decodelab.experiments.data import chat
@@ -28,14 +29,43 @@ from decodelab.experiments.hf.reference import HF
 from decodelab.experiments.runs import environment
 from decodelab.experiments.runs.folder import RunFolder
 from decodelab.experiments.runs.identity import without_later_defaults
-from decodelab.experiments.runs.timing import timed
+from decodelab.experiments.runs.timing import time_calls
 
 # Spec-Bench reports MT-Bench's eight kinds of question as one category.
 _CONVERSATION = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 _MODEL_KEYS = ("name", "revision", "dtype", "device", "chat_template", "trust_remote_code")
 
-Decode = Callable[[list[int]], tuple[list[int], int | None]]
-"""From a prompt to its tokens and, on our side, the target's passes."""
+
+class Decoded(NamedTuple):
+    tokens: list[int]
+    passes: int | None = None  # the target's, on our side
+
+
+Decode = Callable[[list[int]], Decoded]
+
+
+@dataclass(frozen=True)
+class CategoryRow:
+    category: str
+    ids: list[str]
+    prompt_tokens: int
+    tokens: int
+    seconds: dict[str, float]  # by method
+    passes: dict[str, int]  # by method of ours
+    equal: bool  # whether every call gave the same tokens
+
+    def cells(self) -> Cells:
+        greedy = self.seconds["greedy"]
+        cells = {
+            "Category": self.category,
+            "Tokens in / out": f"{self.prompt_tokens} / {self.tokens}",
+            "Greedy, s": f"{greedy:.1f}",
+        }
+        for label, ours, theirs in ("Draft", "draft", "hf_draft"), ("N-gram", "ngram", "hf_ngram"):
+            cells[f"{label}: tokens a pass"] = f"{self.tokens / self.passes[ours]:.2f}"
+            cells[f"{label}, s (ours / HF)"] = f"{self.seconds[ours]:.1f} / {self.seconds[theirs]:.1f}"
+            cells[f"{label} over greedy"] = f"{greedy / self.seconds[ours]:.2f}x"
+        return cells | {"Outputs": "equal" if self.equal else "DIFFERENT"}
 
 
 @dataclass(frozen=True)
@@ -61,21 +91,21 @@ class SpeculationSettings:
             for example in read_examples(DataSettings(path, None, None)):
                 category = str(example.record.get("category") or Path(path or "examples").name.partition(".")[0])
                 found["conversation" if category in _CONVERSATION else category].append(example)
-        return {name: own[:: max(1, len(own) // self.per_category)][: self.per_category] for name, own in found.items()}
+        return {category: self._evenly_spaced(examples) for category, examples in found.items()}
+
+    def _evenly_spaced(self, examples: list[Example]) -> list[Example]:
+        stride = max(1, len(examples) // self.per_category)
+        return examples[::stride][: self.per_category]
 
 
 def run(invocation: Invocation) -> bool:
     """Returns whether every method gave the same tokens."""
     with blaming_input():
         invocation.reads_only(["speculation", *(f"model.{key}" for key in _MODEL_KEYS)])
-        settings, given = (
-            invocation.section("speculation", SpeculationSettings),
-            invocation.section("model", ModelSettings),
-        )
-        sample, config = (
-            settings.sample(),
-            {key: invocation.config[key] for key in ("experiment", "speculation", "model")},
-        )
+        settings = invocation.section("speculation", SpeculationSettings)
+        given = invocation.section("model", ModelSettings)
+        sample = settings.sample()
+        config = {key: invocation.config[key] for key in ("experiment", "speculation", "model")}
         folder = RunFolder(invocation.folder, without_later_defaults(config))
         engine = Engine.from_pretrained(
             str(given.name),
@@ -88,7 +118,8 @@ def run(invocation: Invocation) -> bool:
         dtype, device = engine.model.dtype, engine.model.device
         config["model"] = config["model"] | {"dtype": str(dtype).removeprefix("torch.")}
         draft = load_model(str(settings.draft), dtype, device, None, trust_remote_code=given.trust_remote_code)
-        methods, chats = _methods(engine, draft, settings), not chat.why_no_template(given, engine.tokenizer, {})
+        methods = _methods(engine, draft, settings)
+        chats = not chat.why_no_template(given, engine.tokenizer, {})
         chat.stop_clock(engine.tokenizer)
         options = Options(**chat.dated({}, datetime.now()))
         prompts = {
@@ -102,18 +133,15 @@ def run(invocation: Invocation) -> bool:
     rows = []
     for category, own in prompts.items():
         ids = [one.id for one in sample[category]]
-        rows.append({"category": category, "ids": ids, **_race(engine, methods, own, settings.repeats)})
-        folder.add(rows[-1])
-        print(" | ".join(_cells(rows[-1]).values()), file=sys.stderr, flush=True)
-    folder.write_outputs(rows)
-    metrics = {
-        "experiment": "speculation",
-        "config": config,
-        **environment.describe(engine.model.device),
-        "categories": rows,
-    }
-    publish(folder, metrics, [list(map(_cells, rows))])
-    return all(row["equal"] for row in rows)
+        row = _measure_category(category, ids, own, methods, device, settings.repeats)
+        rows.append(row)
+        folder.add(dataclasses.asdict(row))
+        print(" | ".join(row.cells().values()), file=sys.stderr, flush=True)
+    stored = [dataclasses.asdict(row) for row in rows]
+    folder.write_outputs(stored)
+    metrics = {"experiment": "speculation", "config": config, **environment.describe(device), "categories": stored}
+    publish(folder, metrics, [[row.cells() for row in rows]])
+    return all(row.equal for row in rows)
 
 
 def _methods(engine: Engine, draft: Any, settings: SpeculationSettings) -> dict[str, Decode]:
@@ -126,14 +154,15 @@ def _methods(engine: Engine, draft: Any, settings: SpeculationSettings) -> dict[
         assistant_confidence_threshold=0.0,
     )
 
-    def ours(strategy: Strategy, prompt: list[int]) -> tuple[list[int], int]:
+    def ours(strategy: Strategy, prompt: list[int]) -> Decoded:
         (result,) = engine.generate([prompt], strategy, max_new_tokens=settings.max_new_tokens)
         if result.error:
             raise UsageError(f"a prompt failed: {result.error}")
-        return result.outputs[0].token_ids, result.stats.steps
+        return Decoded(result.outputs[0].token_ids, result.stats.steps)
 
-    def theirs(prompt: list[int], **more: Any) -> tuple[list[int], None]:
-        return list(hf.generate([prompt], **more)[0][0].tokens), None
+    def theirs(prompt: list[int], **more: Any) -> Decoded:
+        (outputs,) = hf.generate([prompt], **more)
+        return Decoded(list(outputs[0].tokens))
 
     lookup: dict[str, Any] = {
         "prompt_lookup_num_tokens": settings.num_ngram_tokens,
@@ -148,35 +177,25 @@ def _methods(engine: Engine, draft: Any, settings: SpeculationSettings) -> dict[
     }
 
 
-def _race(engine: Engine, methods: Mapping[str, Decode], prompts: Sequence[list[int]], repeats: int) -> dict[str, Any]:
-    """One prompt at a time, as HF's assisted generation needs. The methods take turns, so a drift hits all alike."""
-    seconds, passes, tokens, equal = defaultdict[str, float](float), defaultdict[str, int](int), 0, True
+def _measure_category(
+    category: str,
+    ids: list[str],
+    prompts: Sequence[list[int]],
+    methods: Mapping[str, Decode],
+    device: torch.device,
+    repeats: int,
+) -> CategoryRow:
+    """One prompt at a time, as HF's assisted generation needs. The methods are warm already."""
+    seconds, passes = dict.fromkeys(methods, 0.0), defaultdict[str, int](int)
+    tokens, equal = 0, True
     for prompt in prompts:
-        turns = [
-            {name: timed(engine.model.device, partial(method, prompt)) for name, method in methods.items()}
-            for _ in range(repeats)
-        ]
-        for name, (_, (_, steps)) in turns[0].items():
-            seconds[name] += statistics.median(turn[name][0] for turn in turns)
-            if steps is not None:
-                passes[name] += steps
-        outputs = [output for turn in turns for _, (output, _) in turn.values()]
-        tokens, equal = tokens + len(outputs[0]), equal and all(output == outputs[0] for output in outputs)
-    return {
-        "prompt_tokens": sum(map(len, prompts)),
-        "tokens": tokens,
-        "seconds": seconds,
-        "passes": passes,
-        "equal": equal,
-    }
-
-
-def _cells(row: Mapping[str, Any]) -> dict[str, str]:
-    seconds = row["seconds"]
-    cells = {"Category": row["category"], "Tokens in / out": f"{row['prompt_tokens']} / {row['tokens']}"}
-    cells["Greedy, s"] = f"{seconds['greedy']:.1f}"
-    for name, label in ("draft", "Draft"), ("ngram", "N-gram"):
-        cells[f"{label}: tokens a pass"] = f"{row['tokens'] / row['passes'][name]:.2f}"
-        cells[f"{label}, s (ours / HF)"] = f"{seconds[name]:.1f} / {seconds[f'hf_{name}']:.1f}"
-        cells[f"{label} over greedy"] = f"{seconds['greedy'] / seconds[name]:.2f}x"
-    return cells | {"Outputs": "equal" if row["equal"] else "DIFFERENT"}
+        calls = [partial(method, prompt) for method in methods.values()]
+        timings = dict(zip(methods, time_calls(device, calls, repeats, warm_up=False), strict=True))
+        expected = timings["greedy"].results[0].tokens
+        tokens += len(expected)
+        for name, timing in timings.items():
+            seconds[name] += timing.seconds
+            equal &= all(decoded.tokens == expected for decoded in timing.results)
+            if (count := timing.results[0].passes) is not None:
+                passes[name] += count
+    return CategoryRow(category, ids, sum(map(len, prompts)), tokens, seconds, dict(passes), equal)

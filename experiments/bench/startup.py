@@ -12,35 +12,84 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 from decodelab import Engine
-from decodelab.experiments.bench import end_to_end
-from decodelab.experiments.bench.workloads import (
-    WORKLOADS,
-    Task,
-    Workload,
-    prompts_for,
-    ragged,
-    random_model,
-    random_stream,
-)
+from decodelab.experiments.bench.end_to_end import check_outputs, engine_call, set_up_engine
+from decodelab.experiments.bench.report import Cells, number_cell, outputs_cell
+from decodelab.experiments.bench.workloads import WORKLOADS, Workload, ragged, random_model, random_task
 from decodelab.experiments.hf.reference import Rescorer
-from decodelab.experiments.runs.timing import timed
+from decodelab.experiments.runs.timing import time_calls, timed
 
 
-def measure(device: torch.device) -> list[dict[str, Any]]:
-    others = dataclasses.replace(WORKLOADS["G7"], items=ragged(8))
-    cases = {"G2": [WORKLOADS["G2"]], "G7": [WORKLOADS["G7"], others]}
-    return [{"model": "1B", **row} for row in in_new_processes(partial(random_model, "1B", device), cases)]
+@dataclass(frozen=True)
+class SecondBatch:
+    seconds: float
+    graphs: int  # in all
+    compiled: list[str]  # the kernels' names
 
 
-def in_new_processes(
-    make_model: Callable[[], Any], cases: Mapping[str, Sequence[Workload]]
-) -> Iterator[dict[str, Any]]:
+@dataclass(frozen=True, kw_only=True)
+class StartupRow:
+    """A process that died has no figures."""
+
+    model: str
+    workload: str
+    first_seconds: float | None = None
+    graphs: int | None = None
+    kernels: int | None = None
+    warm_seconds: float | None = None
+    second_batch: SecondBatch | None = None
+    error: str | None
+    error_over_tolerance: float | None = None
+    right: bool
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "StartupRow":
+        second = SecondBatch(**stored["second_batch"]) if "second_batch" in stored else None
+        return dataclasses.replace(cls(**stored), second_batch=second)
+
+    def as_json(self) -> dict[str, object]:
+        if self.first_seconds is None:
+            return {"model": self.model, "workload": self.workload, "error": self.error, "right": self.right}
+        stored = dataclasses.asdict(self)
+        if not self.second_batch:
+            del stored["second_batch"]
+        return stored
+
+    def cells(self) -> Cells:
+        first, warm, second = self.first_seconds, self.warm_seconds, self.second_batch
+        return {
+            "A new process": f"{self.workload} on {self.model}",
+            "First call, s": number_cell(first, "{:.2f}"),
+            "Warm call, s": number_cell(warm, "{:.2f}"),
+            "More, s": number_cell(None if first is None or warm is None else first - warm, "{:.2f}"),
+            "Kernels loaded": number_cell(self.kernels),
+            "Graphs": number_cell(self.graphs),
+            "Other lengths: kernels compiled": number_cell(len(second.compiled) if second else None),
+            "Other lengths: graphs in all": number_cell(second.graphs if second else None),
+            "Outputs": outputs_cell(self.right, self.error),
+        }
+
+
+@dataclass(frozen=True)
+class StartupCase:
+    name: str
+    workload: Workload
+    other_lengths: Workload | None = None  # for a second batch
+
+
+def run(device: torch.device) -> list[StartupRow]:
+    other_lengths = dataclasses.replace(WORKLOADS["G7"], requests=ragged(8))
+    cases = [StartupCase("G2", WORKLOADS["G2"]), StartupCase("G7", WORKLOADS["G7"], other_lengths)]
+    return list(in_new_processes("1B", partial(random_model, "1B", device), cases))
+
+
+def in_new_processes(label: str, make_model: Callable[[], Any], cases: Sequence[StartupCase]) -> Iterator[StartupRow]:
     """The processes do their imports while this one warms the disk caches. Then they have the device in turn."""
     command, path = [sys.executable, "-m", __name__], {"PYTHONPATH": os.pathsep.join(sys.path)}
     with ExitStack() as stack:
@@ -50,36 +99,44 @@ def in_new_processes(
             children.append(stack.enter_context(child))
             stack.callback(child.kill)
         model = make_model()
-        for workloads in cases.values():
-            with end_to_end.ours(_task(workloads[0], model)) as call:
+        for case in cases:
+            with set_up_engine(random_task(case.workload, model)) as call:
                 call()
         del model, call
         torch.cuda.empty_cache()
-        for child, (name, workloads) in zip(children, cases.items(), strict=True):
-            printed, _ = child.communicate(pickle.dumps((make_model, workloads)))
-            failed = {"error": f"its process ended with status {child.returncode}", "right": False}
-            yield {"workload": name, **(failed if child.returncode else json.loads(printed.splitlines()[-1]))}
+        for child, case in zip(children, cases, strict=True):
+            printed, _ = child.communicate(pickle.dumps((label, make_model, case)))
+            if child.returncode:
+                error = f"its process ended with status {child.returncode}"
+                yield StartupRow(model=label, workload=case.name, error=error, right=False)
+            else:
+                yield StartupRow.from_json(json.loads(printed.splitlines()[-1]))
 
 
-def calls(model: Any, workload: Workload, others: Workload | None = None) -> dict[str, Any]:
-    """The first call, with the making of its engine; warm ones; and then one on `others`, of other lengths."""
-    task, device = _task(workload, model), model.device
+def measure_startup(label: str, model: Any, case: StartupCase) -> StartupRow:
+    """The first call, with the making of its engine; warm ones; and then one on other lengths."""
+    task, device, second_batch = random_task(case.workload, model), model.device, None
     with _compiled() as kernels:
-        making, engine = timed(device, partial(Engine, model))
-        call = end_to_end.caller(engine, task)
-        first, (results, stats) = timed(device, call)
-        row: dict[str, Any] = {"first_seconds": making + first, "graphs": stats.graphs, "kernels": len(kernels)}
-        row["warm_seconds"] = min(timed(device, call)[0] for _ in range(2))
-        if others:
+        making = timed(device, partial(Engine, model))
+        call = engine_call(making.result, task)
+        first = latest = timed(device, call)
+        graphs, loaded = first.result.stats.graphs, len(kernels)
+        (warm,) = time_calls(device, [call], 2, warm_up=False)
+        if case.other_lengths:
             kernels.clear()
-            task = _task(others, model)
-            seconds, (results, stats) = timed(device, end_to_end.caller(engine, task))
-            row["second_batch"] = {"seconds": seconds, "graphs": stats.graphs, "compiled": list(kernels)}
-    return row | end_to_end.verdict(task, results, Rescorer(model), 1)
-
-
-def _task(workload: Workload, model: Any) -> Task:
-    return Task(workload, model, prompts_for(workload, random_stream(model)))
+            task = random_task(case.other_lengths, model)
+            latest = timed(device, engine_call(making.result, task))
+            second_batch = SecondBatch(latest.seconds, latest.result.stats.graphs, list(kernels))
+    return StartupRow(
+        model=label,
+        workload=case.name,
+        first_seconds=making.seconds + first.seconds,
+        graphs=graphs,
+        kernels=loaded,
+        warm_seconds=min(warm.warm_seconds),
+        second_batch=second_batch,
+        **check_outputs(task, latest.result.results, Rescorer(model), 1)._asdict(),
+    )
 
 
 @contextmanager
@@ -99,21 +156,10 @@ def _compiled() -> Iterator[list[str]]:
         knobs.runtime.jit_post_compile_hook = before
 
 
-def cells(row: Mapping[str, Any]) -> dict[str, str]:
-    ran, second = "first_seconds" in row, row.get("second_batch")
-    return {
-        "A new process": f"{row['workload']} on {row['model']}",
-        "First call, s": f"{row['first_seconds']:.2f}" if ran else "-",
-        "Warm call, s": f"{row['warm_seconds']:.2f}" if ran else "-",
-        "More, s": f"{row['first_seconds'] - row['warm_seconds']:.2f}" if ran else "-",
-        "Kernels loaded": str(row.get("kernels", "-")),
-        "Graphs": str(row.get("graphs", "-")),
-        "Other lengths: kernels compiled": str(len(second["compiled"])) if second else "-",
-        "Other lengths: graphs in all": str(second["graphs"]) if second else "-",
-        "Outputs": "right" if row["right"] else row["error"] or "WRONG",
-    }
+def _main() -> None:
+    label, make_model, case = pickle.load(sys.stdin.buffer)
+    print(json.dumps(measure_startup(label, make_model(), case).as_json()))
 
 
 if __name__ == "__main__":
-    make, job = pickle.load(sys.stdin.buffer)
-    print(json.dumps(calls(make(), *job)))
+    _main()

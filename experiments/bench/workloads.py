@@ -11,7 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from decodelab import BeamHF, Greedy, Sampling
-from decodelab.experiments.hf.reference import Peer
+from decodelab.experiments.hf.reference import HFStrategy
+from decodelab.experiments.runs.timing import DeviceLimits
 
 VOCAB = 128_256
 SIZES = {
@@ -20,18 +21,22 @@ SIZES = {
 }
 
 
-class Item(NamedTuple):
+class RequestShape(NamedTuple):
     """One request. Unless it is a line of text, no EOS can end it, so both sides make the same number of tokens."""
 
-    strategy: Peer
+    strategy: HFStrategy
     prompt_length: int
     new_tokens: int
+
+    @property
+    def rows(self) -> int:
+        return self.strategy.bounds(self.new_tokens).rows
 
 
 @dataclass(frozen=True)
 class Workload:
     description: str
-    items: Sequence[Item]
+    requests: Sequence[RequestShape]
     sizes: tuple[str, ...] = ()  # the random models that it runs on; none: the configured model, on text
     options: Mapping[str, Any] = field(default_factory=dict)
     hf_batch: int | None = None  # HF's best batch size, if it should not get all the requests of a kind at once
@@ -39,6 +44,10 @@ class Workload:
     hf_repeats: int | None = None  # fewer timings of a very slow peer
     model: str | None = None  # in place of the configured one
     template: str | None = None  # each request is then a line of the text in this, and runs to its EOS
+
+    @property
+    def is_uniform(self) -> bool:
+        return len(set(self.requests)) == 1
 
 
 @dataclass(frozen=True)
@@ -51,13 +60,13 @@ class Task:
     tokenizer: Any = None
     references: Sequence[Sequence[str]] = ()  # for each prompt, if its output is to be scored
 
-    def least(self, new_tokens: int) -> int:
-        """The `min_new_tokens` that hold a model with an EOS to its length. A line of text runs to its EOS."""
+    def min_new_tokens(self, new_tokens: int) -> int:
+        """What holds a model with an EOS to its length. A line of text runs to its EOS."""
         return 0 if self.workload.template else new_tokens
 
 
-def uniform(name: str, strategy: Peer, prompts: int, length: int, new: int, **more: Any) -> Workload:
-    return Workload(f"{name}, {prompts} x {length}, {new} new", [Item(strategy, length, new)] * prompts, **more)
+def uniform(name: str, strategy: HFStrategy, prompts: int, length: int, new: int, **more: Any) -> Workload:
+    return Workload(f"{name}, {prompts} x {length}, {new} new", [RequestShape(strategy, length, new)] * prompts, **more)
 
 
 def bad_words() -> list[list[int]]:
@@ -66,19 +75,19 @@ def bad_words() -> list[list[int]]:
     return [rng.choices(range(VOCAB), k=rng.randint(1, 4)) for _ in range(128)]
 
 
-def ragged(seed: int) -> list[Item]:
+def ragged(seed: int) -> list[RequestShape]:
     """Work as it really comes: the requests take turns at four strategies, each with lengths of its own."""
     rng = random.Random(seed)
 
     def log_uniform(low: int, high: int) -> int:
         return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
-    turns: list[Peer] = [BeamHF(4), BeamHF(4), Sampling(top_p=0.9), Greedy()]
-    return [Item(strategy, log_uniform(16, 1024), log_uniform(16, 256)) for strategy in turns * 64]
+    turns: list[HFStrategy] = [BeamHF(4), BeamHF(4), Sampling(top_p=0.9), Greedy()]
+    return [RequestShape(strategy, log_uniform(16, 1024), log_uniform(16, 256)) for strategy in turns * 64]
 
 
 _MIXED = Workload("128 beam 4, 64 sampling and 64 greedy, ragged", ragged(7), ("1B",), hf_batch=64, hf_repeats=1)
-_SEARCHES = [item for item in _MIXED.items if not isinstance(item.strategy, Sampling)]
+_SEARCHES = [request for request in _MIXED.requests if not isinstance(request.strategy, Sampling)]
 
 WORKLOADS = {
     "G1": uniform("beam 4", BeamHF(4), 1, 512, 64, sizes=("1B", "8B")),
@@ -96,13 +105,13 @@ WORKLOADS = {
     ),
     "G6": uniform("greedy", Greedy(), 1, 512, 64, sizes=("1B", "8B"), hf_compiles=True),
     "G7": _MIXED,
-    "G7-search": replace(_MIXED, description="G7 without its sampling", items=_SEARCHES),
+    "G7-search": replace(_MIXED, description="G7 without its sampling", requests=_SEARCHES),
     "C1": uniform("beam 4", BeamHF(4), 8, 128, 32),
     "C2": uniform("beam 8", BeamHF(8), 2, 512, 32),
     "C3": uniform("greedy", Greedy(), 1, 128, 32),
     "C4": Workload(
         "beam 4, 64 lines, at most 96 new",
-        [Item(BeamHF(4), 0, 96)] * 64,
+        [RequestShape(BeamHF(4), 0, 96)] * 64,
         hf_batch=16,
         model="google-t5/t5-small",
         template="translate English to German: {}",
@@ -127,15 +136,18 @@ def random_stream(model: Any) -> list[int]:
 def prompts_for(workload: Workload, stream: Sequence[int]) -> list[list[int]]:
     """Consecutive pieces of `stream`, which starts again when it runs out."""
     tokens = itertools.cycle(stream)
-    return [list(itertools.islice(tokens, item.prompt_length)) for item in workload.items]
+    return [list(itertools.islice(tokens, request.prompt_length)) for request in workload.requests]
+
+
+def random_task(workload: Workload, model: Any) -> Task:
+    return Task(workload, model, prompts_for(workload, random_stream(model)))
 
 
 def hf_cache_tokens(workload: Workload) -> int | None:
     """What HF's cache holds at the end of a batch of equal requests: all but the last token of every row."""
-    if len(set(workload.items)) > 1 or workload.template:
+    if not workload.is_uniform or workload.template:
         return None
-    strategy, length, new = workload.items[0]
-    return len(workload.items) * strategy.bounds(new).rows * (length + new - 1)
+    return sum(request.rows * (request.prompt_length + request.new_tokens - 1) for request in workload.requests)
 
 
 class _Sizes(NamedTuple):
@@ -152,32 +164,44 @@ def _sizes(model: Any) -> _Sizes:
     tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)} | {id(head)}
     body = sum(parameter.numel() for parameter in model.parameters() if id(parameter) not in tables)
     heads = config.num_attention_heads
-    per_head = 2 * config.num_hidden_layers * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    return _Sizes(body, head.numel(), per_head * heads, per_head * getattr(config, "num_key_value_heads", heads))
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    per_head = 2 * config.num_hidden_layers * head_dim
+    kv_heads = getattr(config, "num_key_value_heads", heads)
+    return _Sizes(body=body, head=head.numel(), attention=per_head * heads, cache_entry=per_head * kv_heads)
 
 
-def _steps(workload: Workload, sizes: _Sizes) -> Iterator[tuple[int, int]]:
-    """For each step after the prefill, the values that it must read and its rows.
+class _Step(NamedTuple):
+    values_read: int
+    rows: int
+
+
+def _steps(workload: Workload, sizes: _Sizes) -> Iterator[_Step]:
+    """Each step after the prefill.
 
     A search's beams are taken to share all their generated tokens, and samples none, so no exact method reads less.
     """
-    for step in range(1, max(item.new_tokens for item in workload.items)):
-        running = [item for item in workload.items if item.new_tokens > step]
-        entries = sum(item.prompt_length + step * getattr(item.strategy, "n", 1) for item in running)
-        rows = sum(item.strategy.bounds(item.new_tokens).rows for item in running)
-        yield sizes.body + sizes.head + sizes.cache_entry * entries, rows
+    for step in range(1, max(request.new_tokens for request in workload.requests)):
+        running = [request for request in workload.requests if request.new_tokens > step]
+        entries = sum(request.prompt_length + step * getattr(request.strategy, "n", 1) for request in running)
+        values_read = sizes.body + sizes.head + sizes.cache_entry * entries
+        yield _Step(values_read, rows=sum(request.rows for request in running))
 
 
-def floor_seconds(workload: Workload, model: Any, bandwidth: float, flops: float) -> float:
+def floor_seconds(workload: Workload, model: Any, limits: DeviceLimits) -> float:
     """Prefill at the matmul rate; then each step does its reads, or its matmuls if they are slower."""
-    sizes, lengths = _sizes(model), [item.prompt_length for item in workload.items]
-    return sum(2 * sizes.body * length + sizes.attention * length**2 for length in lengths) / flops + sum(
-        max(values * model.dtype.itemsize / bandwidth, 2 * (sizes.body + sizes.head) * rows / flops)
-        for values, rows in _steps(workload, sizes)
-    )
+    sizes, lengths = _sizes(model), [request.prompt_length for request in workload.requests]
+    prefill_flops = sum(2 * sizes.body * length + sizes.attention * length**2 for length in lengths)
+
+    def seconds(step: _Step) -> float:
+        reads = step.values_read * model.dtype.itemsize / limits.bytes_per_second
+        matmuls = 2 * (sizes.body + sizes.head) * step.rows / limits.flops_per_second
+        return max(reads, matmuls)
+
+    return prefill_flops / limits.flops_per_second + sum(map(seconds, _steps(workload, sizes)))
 
 
 def bytes_read(workload: Workload, model: Any) -> int:
     """The least in a whole call: the weights once for the prefill, and then what each step must read."""
     sizes = _sizes(model)
-    return (sizes.body + sizes.head + sum(values for values, _ in _steps(workload, sizes))) * model.dtype.itemsize
+    in_steps = sum(step.values_read for step in _steps(workload, sizes))
+    return (sizes.body + sizes.head + in_steps) * model.dtype.itemsize

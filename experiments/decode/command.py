@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -186,5 +186,5 @@ def _check_against_hf(run: DecodeRun, by_id: dict[str, Result]) -> RunMetrics:
     found = [spot_check.excused(one, run.folder.maker(one.id)) for one in found]
     one_batch = not any(example.options for example in examples) and not any(result.error for result in results)
     is_timed = shared.exact and one_batch and run.plan.shard.count == 1
-    speed = spot_check.race(engine, run.generate_from_ids, shared, results, found) if is_timed else None
-    return cast(RunMetrics, {"parity": spot_check.describe(engine, results, found, parities), "speed": speed})
+    speed = spot_check.time_against_hf(engine, run.generate_from_ids, shared, results, found) if is_timed else None
+    return {"parity": spot_check.describe(engine, results, found, parities), "speed": speed}

@@ -23,7 +23,7 @@ TOLERANCE = 1e-4  # in float32, times max(1, |score|)
 _LIKELY, _EARLIER = 32, 32
 
 Path = tuple[int, ...]
-Peer = Greedy | BeamHF | Sampling
+HFStrategy = Greedy | BeamHF | Sampling
 Rules = Callable[[Sequence[int], Tensor], Tensor]
 """From the tokens generated so far and the next logits [vocab], to the scores that HF would choose by."""
 
@@ -33,7 +33,7 @@ def tolerance(score: float) -> float:
     return TOLERANCE * max(1.0, abs(score))
 
 
-def counterpart(strategy: Strategy, options: Options) -> Peer:
+def counterpart(strategy: Strategy, options: Options) -> HFStrategy:
     """The strategy itself if HF has it; else HF's nearest, a search of the same width that ranks by the total."""
     if isinstance(strategy, Speculative):
         return strategy.base
@@ -47,19 +47,20 @@ def counterpart(strategy: Strategy, options: Options) -> Peer:
     return BeamHF(bounds.rows, length_penalty=0.0, num_return_sequences=min(bounds.rows, bounds.outputs))
 
 
-def sampler(strategy: Peer) -> Sampling | None:
+def sampler(strategy: HFStrategy) -> Sampling | None:
     return strategy if isinstance(strategy, Sampling) else getattr(strategy, "sampling", None)
 
 
-def renormalizes(strategy: Peer, options: Options) -> bool:
+def renormalizes(strategy: HFStrategy, options: Options) -> bool:
     """Whether the only processor is the one that HF's `renormalize_logits` adds. HF puts it after a sampler's rules."""
     return list(map(type, options.logits_processor)) == [LogitNormalization] and not sampler(strategy)
 
 
-def beyond_hf(strategy: Peer, options: Options) -> list[str]:
+def beyond_hf(strategy: HFStrategy, options: Options) -> list[str]:
     """The settings in use that HF cannot be given."""
     own = ["frequency_penalty", "presence_penalty", "bad_words_scope", "stop_token_ids"]
-    own += ["logits_processor"] * (not renormalizes(strategy, options))
+    if not renormalizes(strategy, options):
+        own.append("logits_processor")
     own += ["prefix_allowed_tokens_fn", "stopping_criteria"]
     names = [name for name in own if getattr(options, name) != getattr(Options, name)]
     if (sampling := sampler(strategy)) and (sampling.truncation or not sampling.temperature):
@@ -67,7 +68,7 @@ def beyond_hf(strategy: Peer, options: Options) -> list[str]:
     return names
 
 
-def hf_arguments(strategy: Peer, options: Options) -> dict[str, Any]:
+def hf_arguments(strategy: HFStrategy, options: Options) -> dict[str, Any]:
     """Every setting, under HF's name."""
     arguments: dict[str, Any] = {
         "max_new_tokens": options.max_new_tokens,
@@ -112,7 +113,7 @@ class Hypothesis(NamedTuple):
 class HF:
     """`model.generate` with exactly these settings, and none of the model's own."""
 
-    def __init__(self, model: Any, strategy: Peer, options: Options, tokenizer: Any = None) -> None:
+    def __init__(self, model: Any, strategy: HFStrategy, options: Options, tokenizer: Any = None) -> None:
         self._model, self._options, self._arguments = _inner(model), options, hf_arguments(strategy, options)
         self._stop = StopStringCriteria(tokenizer, list(options.stop_strings)) if options.stop_strings else None
         if self._stop:
@@ -135,31 +136,35 @@ class HF:
         more |= {"num_beams": 1, "num_return_sequences": 1, "length_penalty": None, "early_stopping": None}
         processors = self._call([prompt], custom_generate=lambda *_, logits_processor, **__: logits_processor, **more)
         context = self.context(prompt)
-        return lambda path, logits: processors(logits.new_tensor([[*context, *path]], dtype=torch.long), logits[None])[
-            0
-        ]
+
+        def scores(path: Sequence[int], logits: Tensor) -> Tensor:
+            input_ids = logits.new_tensor([[*context, *path]], dtype=torch.long)
+            return processors(input_ids, logits[None])[0]
+
+        return scores
 
     def generate(self, prompts: Sequence[list[int]], **more: Any) -> list[list[Hypothesis]]:
         """One batch: prompts are padded on the left, and an encoder-decoder's sources on the right."""
         output = self._call(prompts, **more)
         width = max(len(self.context(prompt)) for prompt in prompts)
         rows = (output if isinstance(output, Tensor) else output.sequences)[:, width:].tolist()
-        scores, each = getattr(output, "sequences_scores", None), len(rows) // len(prompts)
-        found = [
-            Hypothesis(self._unpadded(prompts[i // each], tuple(row)), score)
-            for i, (row, score) in enumerate(
-                zip(rows, [None] * len(rows) if scores is None else scores.tolist(), strict=True)
-            )
-        ]
-        return [found[i : i + each] for i in range(0, len(found), each)]
+        beam_scores = getattr(output, "sequences_scores", None)
+        scores = [None] * len(rows) if beam_scores is None else beam_scores.tolist()
+        per_prompt = len(rows) // len(prompts)
+        found: list[list[Hypothesis]] = [[] for _ in prompts]
+        for number, (row, score) in enumerate(zip(rows, scores, strict=True)):
+            index = number // per_prompt
+            found[index].append(Hypothesis(self._unpadded(prompts[index], tuple(row)), score))
+        return found
 
     def _call(self, prompts: Sequence[list[int]], **more: Any) -> Any:
-        model, tensors = self._model, [torch.tensor(prompt) for prompt in prompts]
+        model, rows = self._model, [torch.tensor(prompt) for prompt in prompts]
         side = "right" if model.config.is_encoder_decoder else "left"
-        ids, mask = (
-            pad_sequence(rows, batch_first=True, padding_side=side).to(model.device)
-            for rows in (tensors, [torch.ones_like(row) for row in tensors])
-        )
+
+        def padded(tensors: list[Tensor]) -> Tensor:
+            return pad_sequence(tensors, batch_first=True, padding_side=side).to(model.device)
+
+        ids, mask = padded(rows), padded([torch.ones_like(row) for row in rows])
         shipped, model.generation_config = model.generation_config, GenerationConfig()
         try:
             return model.generate(ids, attention_mask=mask, **self._arguments | more)
@@ -219,17 +224,21 @@ class Rescorer:
         if not tokens:
             return Rescored(torch.zeros(0, dtype=torch.float64), 0.0, 0.0), torch.zeros(0, 0)
         count, half = len(tokens), self._model.dtype != torch.float32
-        earlier = half * min(_EARLIER, len(prompt) - 1)
+        earlier = min(_EARLIER, len(prompt) - 1) if half else 0
         chosen = torch.tensor(tokens, device=self._model.device)[:, None]
         logits = _logits(self._model, self._start, prompt, list(tokens), earlier)
         own = _logprobs(logits)
         if not half:
             return Rescored(own.gather(1, chosen)[:, 0].cpu(), 0.0, 0.0), logits
         exact = _logprobs(_logits(self._exact, self._start, prompt, list(tokens), earlier))
-        likely = (own - exact).gather(1, exact.topk(min(_LIKELY, exact.shape[1])).indices)
-        taken = (own - exact)[-count:].gather(1, chosen)[:, 0]
-        error = max(likely.abs().max().item(), taken.abs().max().item())
-        rescored = Rescored(exact[-count:].gather(1, chosen)[:, 0].cpu(), error, taken.cumsum(0).abs().max().item())
+        errors = own - exact
+        on_likely = errors.gather(1, exact.topk(min(_LIKELY, exact.shape[1])).indices)
+        on_chosen = errors[-count:].gather(1, chosen)[:, 0]
+        rescored = Rescored(
+            logprobs=exact[-count:].gather(1, chosen)[:, 0].cpu(),
+            token_error=max(on_likely.abs().max().item(), on_chosen.abs().max().item()),
+            total_error=on_chosen.cumsum(0).abs().max().item(),
+        )
         return rescored, logits[-count:]
 
 

@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 from tqdm import tqdm
 
@@ -13,6 +13,7 @@ from decodelab.experiments.config.errors import blaming_input, printable
 from decodelab.experiments.config.settings import Invocation, ModelSettings
 from decodelab.experiments.parity.case import Case
 from decodelab.experiments.parity.plan import SECTIONS, Plan, make_plan
+from decodelab.experiments.parity.records import StoredCase
 from decodelab.experiments.runs import environment, resuming
 from decodelab.experiments.runs.engine_cache import load
 from decodelab.experiments.runs.fingerprint import plug_ins, weights
@@ -28,6 +29,15 @@ _LABELS = {
     "fault": "FAULT",
 }
 _PRINTED = 5  # failed cases
+
+
+class _Cell(NamedTuple):
+    """A place in the report's matrix."""
+
+    id: str
+    model: ModelSettings
+    strategy: str
+    setting: str
 
 
 def run(invocation: Invocation) -> bool:
@@ -48,15 +58,13 @@ def run(invocation: Invocation) -> bool:
         plan = dataclasses.replace(plan, date=resuming.run_date(folder, invocation))
         folder.resume({**made_with, "date": plan.date.isoformat()})
 
-    matrix = {str(i): case for i, case in enumerate(itertools.product(plan.models, plan.strategies, plan.settings))}
+    combinations = itertools.product(plan.models, plan.strategies, plan.settings)
+    matrix = [_Cell(str(number), *combination) for number, combination in enumerate(combinations)]
     with tqdm(desc="checking against HF", total=len(matrix), initial=len(done), unit="case") as progress:
         for model in plan.models:
-            for line in _check(
-                plan, model, {id: c[1:] for id, c in matrix.items() if c[0] is model and id not in done}
-            ):
-                folder.add(line)
-                progress.update()
-    cases = list(folder.lines(matrix))
+            if cells := [cell for cell in matrix if cell.model is model and cell.id not in done]:
+                _check_model(plan, model, cells, folder, progress)
+    cases = cast(list[StoredCase], list(folder.lines(cell.id for cell in matrix)))
     folder.write_outputs(cases)
     counts = Counter(case["verdict"] for case in cases)
     metrics = {
@@ -78,39 +86,42 @@ def run(invocation: Invocation) -> bool:
     return not failed
 
 
-def _check(plan: Plan, model: ModelSettings, cases: Mapping[str, tuple[str, str]]) -> Iterator[dict[str, Any]]:
+def _check_model(plan: Plan, model: ModelSettings, cells: Sequence[_Cell], folder: RunFolder, progress: tqdm) -> None:
     """Speed and memory are measured once for each strategy, with the first setting."""
-    if not cases:
-        return
     with blaming_input():
         loaded = load(model, plan.engine)
-    for id, (strategy, setting) in cases.items():
-        case = Case(plan, model, loaded, strategy, setting).run(race=setting == next(iter(plan.settings)))
-        failed = case["verdict"] in ("fault", "not_checked")
-        yield {"id": id, **case, "error": _cause(case)["reason"] if failed else None}
+    first_setting = next(iter(plan.settings))
+    for cell in cells:
+        case = Case(plan, model, loaded, cell.strategy, cell.setting).run(with_speed=cell.setting == first_setting)
+        folder.add({"id": cell.id, **dataclasses.asdict(case), "error": case.error})
+        progress.update()
 
 
-def _cause(case: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What has the `reason` and the `command` of a failed case."""
-    return case if case["reason"] else case["differences"][0]
-
-
-def _summary(cases: Sequence[Mapping[str, Any]]) -> list[str]:
+def _summary(cases: Sequence[StoredCase]) -> list[str]:
     counts = Counter(case["verdict"] for case in cases)
     listed = ", ".join(f"{counts[name]} {label}" for name, label in _LABELS.items() if counts[name])
     sentences = [f"{len(cases)} case{'s' * (len(cases) > 1)}: {listed}."]
     if checked := sum(case["checked"] for case in cases):
         sentences.append(f"Excused as near ties: {sum(case['near_tie'] for case in cases)} of {checked} results.")
-    if raced := [case["speed"] for case in cases if case["speed"] and case["speed"]["hf_equal_to_itself"] is not None]:
-        prompts, agreeing = (sum(speed[key] for speed in raced) for key in ("prompts", "hf_equal_to_itself"))
+    prompts = agreeing = 0
+    for case in cases:
+        if (speed := case["speed"]) and speed["hf_equal_to_itself"] is not None:
+            prompts += speed["prompts"]
+            agreeing += speed["hf_equal_to_itself"]
+    if prompts:
         sentences.append(f"Batched HF differs from HF on single prompts in {prompts - agreeing} of {prompts}.")
     return sentences
 
 
-def _detail(case: Mapping[str, Any]) -> str:
+def _detail(case: StoredCase) -> str:
     """What a verdict rests on, in a few words."""
-    words = {"fault": "wrong", "near_tie": "excused", "equal": "equal", "different": "unlike HF's nearest"}
-    parts = [f"{case[verdict]} {word}" for verdict, word in words.items() if case[verdict]]
+    counts = {
+        "wrong": case["fault"],
+        "excused": case["near_tie"],
+        "equal": case["equal"],
+        "unlike HF's nearest": case["different"],
+    }
+    parts = [f"{count} {words}" for words, count in counts.items() if count]
     if test := case["distribution"]:
         parts.append(f"p = {test['p_value']:.2g} on {test['draws']} draws")
     elif case["rescored"]:
@@ -120,17 +131,20 @@ def _detail(case: Mapping[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def _show(cases: Sequence[Mapping[str, Any]], failed: Sequence[Mapping[str, Any]]) -> None:
-    wide = {key: max(len(case[key]) for case in cases) for key in ("strategy", "setting")}
+def _speed_up(case: StoredCase) -> str:
+    speed = case["speed"]
+    return f"; {speed['hf_seconds'] / speed['seconds']:.1f}x batched HF" if speed and speed["hf_seconds"] else ""
+
+
+def _show(cases: Sequence[StoredCase], failed: Sequence[StoredCase]) -> None:
+    strategy_width = max(len(case["strategy"]) for case in cases)
+    setting_width = max(len(case["setting"]) for case in cases)
     for model, own in itertools.groupby(cases, lambda case: case["model"]):
         print(printable(f"\n{model}"))
         for case in own:
-            names = "  ".join(case[key].ljust(width) for key, width in wide.items())
-            speed = case["speed"]
-            race = (
-                f"; {speed['hf_seconds'] / speed['seconds']:.1f}x batched HF" if speed and speed["hf_seconds"] else ""
-            )
-            print(f"  {names}  {_LABELS[case['verdict']]:<18} {_detail(case)}{race}")
+            names = f"{case['strategy']:<{strategy_width}}  {case['setting']:<{setting_width}}"
+            print(f"  {names}  {_LABELS[case['verdict']]:<18} {_detail(case)}{_speed_up(case)}")
     for case in failed[:_PRINTED]:
         names = f"{case['strategy']}, {case['setting']}, {case['model']}"
-        print(printable(f"\n{names}: {case['error']}\n  {_cause(case)['command']}"))
+        command = case["command"] if case["reason"] else case["differences"][0]["command"]
+        print(printable(f"\n{names}: {case['error']}\n  {command}"))

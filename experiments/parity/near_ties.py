@@ -28,7 +28,8 @@ class Recorder:
             self.beams.append(set())
             return scores
         logprobs = scores.log_softmax(-1) if len(scores) == 1 else scores  # the greedy loop passes logits
-        totals = logprobs[[paths.index(path) for path in beams]] + scores.new_tensor([known[p] for p in beams])[:, None]
+        beam_rows = [paths.index(path) for path in beams]
+        totals = logprobs[beam_rows] + scores.new_tensor([known[path] for path in beams])[:, None]
         best = totals.flatten().topk(min(self._candidates, totals.numel()))
         rows, tokens = (part.tolist() for part in torch.unravel_index(best.indices, totals.shape))
         found = zip(rows, tokens, best.values.tolist(), strict=True)
@@ -37,13 +38,25 @@ class Recorder:
         return scores
 
 
+class SwappedPaths(NamedTuple):
+    ours: Path  # what we went on with
+    hf: Path  # and what HF did in its place
+
+
+class _Step(NamedTuple):
+    """What one step of our search decided."""
+
+    kept: set[Path]
+    finished: set[Path]
+
+
 class Decision(NamedTuple):
     step: int  # from 1
     what: str
     margin: float
     scale: float  # the size of the scores compared
     divisor: float = 1.0  # what the totals were divided by to give those scores
-    swapped: tuple[Path, Path] | None = None  # what we went on with, and what HF did in its place
+    swapped: SwappedPaths | None = None
 
 
 def first_difference(
@@ -66,7 +79,8 @@ def first_difference(
     assert trace is not None or width == 1
     decisions = _decisions(trace) if trace is not None and width > 1 else _decisions_along(ours[0])
     steps = zip(decisions, hf.totals, [*hf.beams[1:], set()], strict=False)
-    for step, ((kept, finished), totals, their_kept) in enumerate(steps, 1):
+    for step, (decided, totals, their_kept) in enumerate(steps, 1):
+        kept, finished = decided.kept, decided.finished
         # HF's order among equal totals shows only in what it went on with, or returned.
         ranked = sorted(totals, key=lambda path: (-totals[path], path not in theirs, ends(path)))
         first = set(ranked[:width])
@@ -92,7 +106,7 @@ def first_difference(
             swapped = None
             if kept - their_kept and their_kept - kept:
                 worst = min(kept - their_kept, key=lambda path: totals.get(path, -math.inf))
-                swapped = worst, max(their_kept - kept, key=totals.__getitem__)
+                swapped = SwappedPaths(ours=worst, hf=max(their_kept - kept, key=totals.__getitem__))
             return Decision(step, "which tokens go on", dropped - taken, totals[ranked[0]], swapped=swapped)
 
     if len(ours) != len(theirs):
@@ -101,18 +115,20 @@ def first_difference(
     return Decision(len(hf.totals), "the final ranking", gap, score(path), len(path) ** beam.length_penalty)
 
 
-def _decisions_along(path: Path) -> Iterator[tuple[set[Path], set[Path]]]:
+def _decisions_along(path: Path) -> Iterator[_Step]:
     """A lone path's decisions are its tokens, however many of them a step made."""
-    yield from (({path[:size]}, set()) for size in range(1, len(path)))
-    yield from [(set(), {path}), (set(), set())]
+    for size in range(1, len(path)):
+        yield _Step(kept={path[:size]}, finished=set())
+    yield _Step(kept=set(), finished={path})
+    yield _Step(kept=set(), finished=set())
 
 
-def _decisions(trace: Trace) -> Iterator[tuple[set[Path], set[Path]]]:
-    """For each step, the paths that were kept and those that finished."""
+def _decisions(trace: Trace) -> list[_Step]:
+    """With an empty step after the last, in which HF may still go on."""
     paths: list[Path] = []
-    steps: list[tuple[set[Path], set[Path]]] = [(set(), set()) for _ in range(trace.step[-1] + 1)]
+    steps = [_Step(kept=set(), finished=set()) for _ in range(trace.step[-1] + 2)]
     for step, parent, token, fate in zip(trace.step, trace.parent, trace.token.tolist(), trace.fate, strict=True):
-        paths.append((*(paths[parent] if parent >= 0 else ()), token))
-        steps[step][1 if fate == "finished" else 0].add(paths[-1])
-    yield from steps
-    yield set(), set()
+        path = (*paths[parent], token) if parent >= 0 else (token,)
+        paths.append(path)
+        (steps[step].finished if fate == "finished" else steps[step].kept).add(path)
+    return steps

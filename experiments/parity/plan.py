@@ -127,17 +127,18 @@ def make_plan(invocation: Invocation) -> Plan:
         engine=invocation.section("engine", EngineSettings),
         draws=matrix.draws,
         seed=checks.integer("seed", invocation.config.get("seed"), 0),
-        overrides=tuple(
-            text
-            for text in invocation.overrides
-            if not any(_within(text.lstrip("+~").partition("=")[0], key) for key in _NOT_REPEATED)
-        ),
+        overrides=tuple(filter(_holds_for_each_case, invocation.overrides)),
         one_model=one_model,
     )
 
 
 def is_likeliest(key: str, value: object) -> bool:
     return key == "bad_words_ids" and value == LIKELIEST
+
+
+def _holds_for_each_case(override: str) -> bool:
+    key = override.lstrip("+~").partition("=")[0]
+    return not any(_within(key, section) for section in _NOT_REPEATED)
 
 
 def _within(key: str, section: str) -> bool:
@@ -149,7 +150,9 @@ def _sets(invocation: Invocation, section: str) -> bool:
 
 
 def _names(value: object) -> list[str]:
-    return list(dict.fromkeys(map(str, value if isinstance(value, list) else [] if value is None else [value])))
+    if isinstance(value, list):
+        return list(dict.fromkeys(map(str, value)))
+    return [] if value is None else [str(value)]
 
 
 def _chosen(axis: Mapping[str, Any], only: object) -> dict[str, Any]:

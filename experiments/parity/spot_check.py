@@ -2,8 +2,8 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
@@ -11,24 +11,42 @@ from decodelab import Engine, Output, Request, Result
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.text.detokenizer import Detokenizer
 from decodelab.experiments.hf.reference import eager_attention
-from decodelab.experiments.parity.verdicts import VERDICTS, Check, Parity
+from decodelab.experiments.parity.speed import BATCH, hf_equal_to_itself, time_in_turns
+from decodelab.experiments.parity.verdicts import Check, Parity
 from decodelab.experiments.runs import attempts
-from decodelab.experiments.runs.formats import Attempt
-from decodelab.experiments.runs.timing import timed
+from decodelab.experiments.runs.formats import (
+    Attempt,
+    OutputLine,
+    ParityDifference,
+    ParityEntry,
+    SpeedEntry,
+    StoredOutput,
+)
 
-TIMED_PROMPTS = 16  # one batch for HF
-_CHECKED = ("id", "index", "token_ids", "text", "score", "logprob", "token_logprobs", "finish_reason")
 
-
-def as_stored(result: Result, line: Mapping[str, Any]) -> Result:
+def as_stored(result: Result, line: OutputLine) -> Result:
     """What is checked is what the folder holds. `result` is the line's prompt decoded now, and lends it its trace."""
     if not line["outputs"]:
         return result
-    outputs = [Output(**{name: output[name] for name in _CHECKED}) for output in line["outputs"]]
+    outputs = list(map(_output, line["outputs"]))
     same = [output.token_ids for output in outputs] == [output.token_ids for output in result.outputs]
     if not same:
         print(f"note: prompt {result.id} now gives other tokens; the saved ones are kept, and checked", file=sys.stderr)
     return dataclasses.replace(result, outputs=outputs, error=None, trace=result.trace if same else None)
+
+
+def _output(stored: StoredOutput) -> Output:
+    """With the fields that are checked."""
+    return Output(
+        id=stored["id"],
+        index=stored["index"],
+        token_ids=stored["token_ids"],
+        text=stored["text"],
+        score=stored["score"],
+        logprob=stored["logprob"],
+        token_logprobs=stored["token_logprobs"],
+        finish_reason=stored["finish_reason"],
+    )
 
 
 def excused(found: Check, maker: Attempt) -> Check:
@@ -45,56 +63,56 @@ def check(engine: Engine, results: Sequence[Result], parities: Sequence[Parity])
         return [parity.check(result) for parity, result in pairs]
 
 
-def _text(engine: Engine, result: Result, options: Options, tokens: Sequence[int]) -> str:
-    """What HF's tokens add to the prompt, as our outputs' texts do."""
+def _difference(engine: Engine, result: Result, found: Check, options: Options) -> ParityDifference:
+    """HF's texts are what its tokens add to the prompt, as our outputs' texts are."""
     prompt = [] if engine.model.config.is_encoder_decoder else result.prompt_ids
-    return Detokenizer(engine.tokenizer, options.skip_special_tokens).after(prompt).rest(tokens)
+    cursor = Detokenizer(engine.tokenizer, options.skip_special_tokens).after(prompt)
+    return {
+        "id": found.id,
+        "verdict": found.verdict,
+        "reason": found.reason,
+        "hf": [list(theirs.tokens) for theirs in found.reference],
+        "hf_texts": [cursor.rest(theirs.tokens) for theirs in found.reference],
+    }
 
 
 def describe(
     engine: Engine, results: Sequence[Result], found: Sequence[Check], parities: Sequence[Parity]
-) -> dict[str, Any]:
-    """The entry `parity` of the metrics."""
+) -> ParityEntry:
+    counts = Counter(one.verdict for one in found)
     return {
         "reference": repr(parities[0].reference),
         "same_algorithm": all(parity.exact for parity in parities),
         "beyond_hf": list(dict.fromkeys(name for parity in parities for name in parity.lacking)),
         "checked": len(found),
-        **{str(verdict): sum(one.verdict == verdict for one in found) for verdict in VERDICTS},
+        "equal": counts["equal"],
+        "near_tie": counts["near_tie"],
+        "different": counts["different"],
+        "rescored": counts["rescored"],
+        "fault": counts["fault"],
         "differences": [
-            {
-                "id": one.id,
-                "verdict": one.verdict,
-                "reason": one.reason,
-                "hf": [theirs.tokens for theirs in one.reference],
-                "hf_texts": [_text(engine, result, parity.options, theirs.tokens) for theirs in one.reference],
-            }
+            _difference(engine, result, one, parity.options)
             for result, one, parity in zip(results, found, parities, strict=True)
-            if one.verdict not in ("equal", "rescored")
+            if one.differs
         ],
     }
 
 
-def race(
+def time_against_hf(
     engine: Engine,
     generate: Callable[[list[Request]], object],
     parity: Parity,
     results: Sequence[Result],
     found: Sequence[Check],
-) -> dict[str, Any]:
-    """The entry `speed`: both sides on one batch of prompts. On a GPU each runs once before, to compile and plan."""
-    device, prompts = engine.model.device, [result.prompt_ids for result in results[:TIMED_PROMPTS]]
-    for _ in tqdm(range(2 if device.type == "cuda" else 1), desc="timing against batched HF", unit="round"):
-        engine.clear_cache()  # it holds these very prompts
-        ours, _ = timed(device, lambda: generate([Request(prompt) for prompt in prompts]))
-        theirs, batched = timed(device, lambda: parity.hf.generate(prompts))
-    agreeing = sum(
-        [one.tokens for one in together[: len(alone.reference)]] == [one.tokens for one in alone.reference]
-        for together, alone in zip(batched, found, strict=False)
+) -> SpeedEntry:
+    """Both sides on one batch of prompts."""
+    prompts = [result.prompt_ids for result in results[:BATCH]]
+    ours, theirs = time_in_turns(
+        engine, lambda: generate([Request(prompt) for prompt in prompts]), lambda: parity.hf.generate(prompts)
     )
     return {
         "prompts": len(prompts),
-        "seconds": ours,
-        "hf_seconds": theirs,
-        "hf_equal_to_itself": None if parity.random else agreeing,
+        "seconds": ours.seconds,
+        "hf_seconds": theirs.seconds,
+        "hf_equal_to_itself": hf_equal_to_itself(parity, theirs.result, found[:BATCH]),
     }

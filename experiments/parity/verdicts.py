@@ -14,7 +14,6 @@ from decodelab.engine.inputs.options import Options
 from decodelab.experiments.hf.reference import (
     HF,
     Hypothesis,
-    Path,
     Rescored,
     Rescorer,
     Rules,
@@ -25,7 +24,7 @@ from decodelab.experiments.hf.reference import (
     sampler,
     tolerance,
 )
-from decodelab.experiments.parity.near_ties import Recorder, first_difference
+from decodelab.experiments.parity.near_ties import Recorder, SwappedPaths, first_difference
 from decodelab.experiments.parity.sampling_test import Draw, draws, within_rounding
 
 Verdict = Literal["equal", "near_tie", "different", "rescored", "fault"]
@@ -51,8 +50,12 @@ class Check:
     step: int | None = None  # from 1
     margin: float | None = None
     allowed: float | None = None  # what rounding explains
-    swapped: tuple[Path, Path] | None = None  # what we went on with at that step, and what HF did
+    swapped: SwappedPaths | None = None  # at that step
     draws: Sequence[Draw] = ()  # a sampler's, for a test of many results together
+
+    @property
+    def differs(self) -> bool:
+        return self.verdict not in ("equal", "rescored")
 
 
 class Parity:
@@ -77,7 +80,7 @@ class Parity:
         self._beam = self.reference if isinstance(self.reference, BeamHF) else BeamHF(1, 0.0)
         # Whether a score is known to be the log-probability over the length penalty. A beam's includes its processors.
         plain = not self.lacking and all(getattr(options, name) == getattr(Options, name) for name in _RESCALING)
-        self._rule_known = known = self.reference is strategy or type(strategy) is BeamLegacy
+        known = self._rule_known = self.reference is strategy or type(strategy) is BeamLegacy
         self._score_follows = known and (strategy.bounds(options.max_new_tokens).lanes or (plain and not self.random))
         # Where tokens cannot be compared with HF's, each must still be one that its rules allow.
         self._follows_rules = known and not self.lacking and (self.random or not self.exact)
@@ -97,12 +100,14 @@ class Parity:
             rescored.append(again)
             found.append(self._wrong_score(result.id, output, again))
             if rules:
-                drawn += (own := list(draws(rules, output.token_ids, logits)))
+                own = list(draws(rules, output.token_ids, logits))
+                drawn += own
                 found.append(self._wrong_end(result, output))
                 found += _removed(result.id, output, again, own, rules, logits)
         worst = max(filter(None, found), key=lambda check: check.verdict == "fault", default=None)
         if self.random and not result.error:  # two generators never draw alike
-            return dataclasses.replace(worst or Check(result.id, "rescored"), draws=drawn * self.by_distribution)
+            sample = drawn if self.by_distribution else []
+            return dataclasses.replace(worst or Check(result.id, "rescored"), draws=sample)
 
         recorder = None
         if (prompt := tuple(result.prompt_ids)) not in self._known:
@@ -117,7 +122,7 @@ class Parity:
             return None
         rule = "where none of HF's stop rules holds" if step is None else f"though HF would stop at step {step}"
         reason = f"output {output.index} ends at step {len(tokens)}, {rule}"
-        return Check(result.id, "fault", reason, [], output.index, step or len(tokens))
+        return Check(result.id, "fault", reason, output=output.index, step=step or len(tokens))
 
     def _search(self, prompt: list[int]) -> tuple[list[Hypothesis], Recorder]:
         """A recorder is too large to keep, and is needed again only for a difference."""
@@ -145,7 +150,7 @@ class Parity:
             reason = f"it failed where HF does not: {result.error}"
             own_rule = not self._rule_known and "finished nothing" in result.error  # as a constraint may demand
             return Check(result.id, "different" if self.lacking or own_rule else "fault", reason)
-        hf_scores = dict(reference)
+        hf_scores = {one.tokens: one.score for one in reference}
         for output, again in zip(result.outputs, rescored, strict=True):
             score = None if again.token_error else hf_scores.get(tuple(output.token_ids))  # comparable in float32
             if score is not None and (wrong := _other_score(result.id, output, score)):
@@ -162,14 +167,23 @@ class Parity:
 
         limit, ends = self.options.max_new_tokens, partial(self.hf.ends, result.prompt_ids)
         decision = first_difference(result.trace, ours, theirs, recorded(), self._beam, limit, ends)
-        error = max(max(one.token_error, one.total_error * (self._beam.num_beams > 1)) for one in rescored)
+        error = max(one.token_error for one in rescored)
+        if self._beam.num_beams > 1:  # beams are ranked by their totals
+            error = max(error, *(one.total_error for one in rescored))
         allowed = 2 * error / decision.divisor if error else tolerance(decision.scale)
         how = f", by a margin of {decision.margin:.2g} where rounding explains {allowed:.2g}"
         if decision.margin == math.inf:
             how = ", and HF rules out our choice or ranks it far down"
-        reason = f"step {decision.step} differs in {decision.what}{how}"
-        verdict: Verdict = "near_tie" if decision.margin < allowed else "fault"
-        return Check(result.id, verdict, reason, [], index, decision.step, decision.margin, allowed, decision.swapped)
+        return Check(
+            result.id,
+            verdict="near_tie" if decision.margin < allowed else "fault",
+            reason=f"step {decision.step} differs in {decision.what}{how}",
+            output=index,
+            step=decision.step,
+            margin=decision.margin,
+            allowed=allowed,
+            swapped=decision.swapped,
+        )
 
     def _wrong_score(self, id: str, output: Output, again: Rescored) -> Check | None:
         for step, error in enumerate(again.errors(output.token_logprobs), 1):
@@ -201,5 +215,6 @@ def _removed(id: str, output: Output, again: Rescored, own: list[Draw], rules: R
             f"output {output.index} has the token {tokens[step]} at step {step + 1}, which HF's rules remove; "
             f"rounding of {allowed:.2g} {'explains' if near else 'does not explain'} that"
         )
-        found.append(Check(id, "near_tie" if near else "fault", reason, [], output.index, step + 1, None, allowed))
+        verdict: Verdict = "near_tie" if near else "fault"
+        found.append(Check(id, verdict, reason, output=output.index, step=step + 1, allowed=allowed))
     return found

@@ -1,22 +1,35 @@
-"""Time, memory and the device's own limits."""
+"""Time, memory and the device's own limits.
 
+`time_calls` is the one loop that times us against a peer. `measure` runs it on one side alone, and counts its memory.
+"""
+
+import dataclasses
 import gc
 import statistics
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from tqdm import tqdm
 
 T = TypeVar("T")
 
+SetUp = Callable[[], AbstractContextManager[Callable[[], T]]]
+"""Entering what it returns prepares a side, which is not timed, and gives the call to time."""
 
-def timed(device: torch.device, work: Callable[[], T]) -> tuple[float, T]:
+
+class TimedCall(NamedTuple, Generic[T]):
+    seconds: float
+    result: T
+
+
+def timed(device: torch.device, call: Callable[[], T]) -> TimedCall[T]:
     """Wall seconds, until the device has finished too."""
 
     def now() -> float:
@@ -25,34 +38,107 @@ def timed(device: torch.device, work: Callable[[], T]) -> tuple[float, T]:
         return time.perf_counter()
 
     start = now()
-    result = work()
-    return now() - start, result
+    result = call()
+    return TimedCall(now() - start, result)
+
+
+def timed_by_events(device: torch.device, call: Callable[[], T]) -> TimedCall[T]:
+    """Seconds by a GPU's own clock, for work so short that the host's wait for it would show."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize(device)
+    start.record()
+    result = call()
+    end.record()
+    end.synchronize()
+    return TimedCall(start.elapsed_time(end) / 1e3, result)
 
 
 @dataclass(frozen=True)
-class Timing:
-    seconds: float  # the median of `warm_seconds`
+class Timing(Generic[T]):
     warm_seconds: list[float]
-    cold_seconds: float
-    peak_gib: float | None  # of tensors, beyond the weights
-    reserved_gib: float | None  # what a GPU's allocator took for them
+    results: list[T]  # of the warm calls
+    cold_seconds: float | None = None
+    peak_bytes: int | None = None  # of tensors, beyond the weights
+    reserved_bytes: int | None = None  # what a GPU's allocator took for them
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.warm_seconds)
+
+    @property
+    def result(self) -> T:
+        return self.results[-1]
+
+    @property
+    def peak_gib(self) -> float | None:
+        return _gib(self.peak_bytes)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "seconds": self.seconds,
+            "warm_seconds": self.warm_seconds,
+            "cold_seconds": self.cold_seconds,
+            "peak_gib": self.peak_gib,
+            "reserved_gib": _gib(self.reserved_bytes),
+        }
+
+
+def _gib(size: int | None) -> float | None:
+    return None if size is None else size / 2**30
 
 
 def time_calls(
-    device: torch.device, set_up: Callable[[], AbstractContextManager[Callable[[], T]]], repeats: int, memory: bool
-) -> tuple[Timing, T]:
-    """A cold call and `repeats` warm ones of what `set_up` gives, and the last one's result. Set-up is not timed."""
-    gpu, peak, reserved = GpuMemory(device) if device.type == "cuda" else None, None, None
-    with set_up() as work:
-        cold, _ = timed(device, work)
-        warm, results = zip(*(timed(device, work) for _ in range(repeats)), strict=True)
+    device: torch.device,
+    calls: Sequence[Callable[[], T]],
+    repeats: int,
+    *,
+    warm_up: bool = True,
+    before_round: Callable[[], object] | None = None,
+    stopwatch: Callable[[torch.device, Callable[[], T]], TimedCall[T]] = timed,
+    progress: str | None = None,
+) -> list[Timing[T]]:
+    """A timing for each call, from `repeats` rounds in which they take turns, so that a drift hits all alike.
+
+    With `warm_up`, a cold round comes first. `before_round` is not timed, and `progress` names a progress bar.
+    """
+    cold: list[float | None] = [None] * len(calls)
+    warm: list[list[TimedCall[T]]] = [[] for _ in calls]
+    rounds = range(warm_up + repeats)
+    for number in tqdm(rounds, desc=progress, unit="round") if progress else rounds:
+        if before_round:
+            before_round()
+        for index, call in enumerate(calls):
+            if warm_up and number == 0:
+                cold[index] = stopwatch(device, call).seconds
+            else:
+                warm[index].append(stopwatch(device, call))
+    return [
+        Timing([one.seconds for one in own], [one.result for one in own], cold_seconds)
+        for own, cold_seconds in zip(warm, cold, strict=True)
+    ]
+
+
+def measure(
+    device: torch.device, set_up: SetUp[T], repeats: int, *, memory: bool = True, time_cold: bool = True
+) -> Timing[T]:
+    """One side's cold call, `repeats` warm ones and peak memory. No other side may run meanwhile.
+
+    Counting a CPU's memory is slow, so no timed call does it. It takes a new set-up and one more call, or, without
+    `time_cold`, the cold call.
+    """
+    gpu = GpuMemory(device) if device.type == "cuda" else None
+    cpu = CpuMemory() if memory and not gpu else None
+    with set_up() as call:
+        if not time_cold:
+            with cpu or nullcontext():
+                call()
+        (timing,) = time_calls(device, [call], repeats, warm_up=time_cold)
+    if cpu and time_cold:
+        with set_up() as call, cpu:
+            call()
     if memory and gpu:
-        peak, reserved = gpu.allocated / 2**30, gpu.reserved / 2**30
-    elif memory:
-        with set_up() as work, CpuMemory() as cpu:  # counting is slow, so it has a run of its own
-            work()
-        peak = cpu.allocated / 2**30
-    return Timing(statistics.median(warm), list(warm), cold, peak, reserved), results[-1]
+        return dataclasses.replace(timing, peak_bytes=gpu.allocated, reserved_bytes=gpu.reserved)
+    return dataclasses.replace(timing, peak_bytes=cpu.allocated) if cpu else timing
 
 
 class GpuMemory:
@@ -104,14 +190,21 @@ class CpuMemory(TorchDispatchMode):
         self.allocated = max(self.allocated, self._now)
 
 
-def device_limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Bytes a second in a large copy, counting reads and writes, and FLOPs a second in a large matmul."""
+class DeviceLimits(NamedTuple):
+    bytes_per_second: float  # in a large copy, counting reads and writes
+    flops_per_second: float  # in a large matmul
+
+
+def device_limits(device: torch.device, dtype: torch.dtype) -> DeviceLimits:
     side, size = (8192, 2**30) if device.type == "cuda" else (1024, 2**26)
     matrix = torch.randn(side, side, device=device, dtype=dtype)
     source = torch.randn(size, device=device, dtype=dtype)
     target = torch.empty_like(source)
 
-    def fastest(work: Callable[[], object]) -> float:
-        return min(timed(device, work)[0] for _ in range(8))
+    def fastest(call: Callable[[], object]) -> float:
+        return min(timed(device, call).seconds for _ in range(8))
 
-    return 2 * source.nbytes / fastest(lambda: target.copy_(source)), 2 * side**3 / fastest(lambda: matrix @ matrix)
+    return DeviceLimits(
+        bytes_per_second=2 * source.nbytes / fastest(lambda: target.copy_(source)),
+        flops_per_second=2 * side**3 / fastest(lambda: matrix @ matrix),
+    )

@@ -2,6 +2,7 @@ import json
 import os
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,17 +12,11 @@ import torch
 
 from decodelab import BeamHF, Engine, Greedy, Sampling
 from decodelab.experiments import cli
-from decodelab.experiments.bench import command as benchmark
-from decodelab.experiments.bench import peers
-from decodelab.experiments.bench import prefix_cache as reuse_bench
-from decodelab.experiments.bench import report as benchmark_report
-from decodelab.experiments.bench import scaling as scaling_bench
-from decodelab.experiments.bench import speculation_round as round_bench
-from decodelab.experiments.bench import startup as startup_bench
-from decodelab.experiments.bench.end_to_end import race
+from decodelab.experiments.bench import peers, prefix_cache, report, scaling, speculation_round, startup
+from decodelab.experiments.bench.end_to_end import measure_workload
 from decodelab.experiments.bench.workloads import (
     WORKLOADS,
-    Item,
+    RequestShape,
     Task,
     Workload,
     bytes_read,
@@ -29,16 +24,23 @@ from decodelab.experiments.bench.workloads import (
     prompts_for,
     uniform,
 )
-from decodelab.experiments.runs.timing import CpuMemory
+from decodelab.experiments.runs.timing import CpuMemory, DeviceLimits, measure, time_calls
 from decodelab.kernels.linear import Linear, linears, packs
 from tests import faults
 from tests.models import byte_tokenizer, save_text_model, shared, tiny
 
-RAGGED = Workload("ragged", [Item(BeamHF(2), 9, 3), Item(Greedy(), 4, 6), Item(BeamHF(2), 2, 5)], hf_batch=1)
+CPU = torch.device("cpu")
+RAGGED = Workload(
+    "ragged", [RequestShape(BeamHF(2), 9, 3), RequestShape(Greedy(), 4, 6), RequestShape(BeamHF(2), 2, 5)], hf_batch=1
+)
 
 
 def task_of(workload, model=None, **more):
     return Task(workload, model or shared(), prompts_for(workload, range(3, 14)), **more)
+
+
+def measured(*arguments):
+    return measure_workload(*arguments).as_json()
 
 
 @pytest.fixture
@@ -46,7 +48,7 @@ def small(monkeypatch):
     """The CPU workloads in miniature, on a device of known limits."""
     monkeypatch.setitem(WORKLOADS, "C1", uniform("beam 2", BeamHF(2), 2, 8, 4))
     monkeypatch.setitem(WORKLOADS, "C3", uniform("greedy", Greedy(), 1, 8, 4))
-    monkeypatch.setattr(benchmark, "device_limits", lambda *_: (1e9, 1e10))
+    monkeypatch.setattr("decodelab.experiments.bench.command.device_limits", lambda *_: DeviceLimits(1e9, 1e10))
     return "experiment=benchmark", "benchmark.repeats=1"
 
 
@@ -71,7 +73,7 @@ def test_a_run_reports_both_sides_and_the_floor(command, small, monkeypatch):
 
 
 def test_the_users_strategy_runs_without_peers(command, small, monkeypatch):
-    monkeypatch.setattr(benchmark_report, "plot", lambda _: b"")
+    monkeypatch.setattr(report, "plot", lambda _: b"")
     own = "benchmark.strategy._target_=tests.strategies.ShrinkingBeam", "+benchmark.strategy.num_beams=3"
     status, printed = command(*small, "benchmark.workloads=C1", "benchmark.peers=[]", *own)
     assert status == 0, printed
@@ -81,16 +83,20 @@ def test_the_users_strategy_runs_without_peers(command, small, monkeypatch):
 
 def test_hf_keeps_the_workloads_strategy_beside_the_users():
     task = task_of(uniform("", BeamHF(4), 3, 5, 6))
-    assert race(task, 1, ["hf"], Greedy())["peers"]["hf"]["same"] < race(task, 1, ["hf"])["peers"]["hf"]["same"] == 1
+    assert (
+        measured(task, 1, ["hf"], Greedy())["peers"]["hf"]["same"]
+        < measured(task, 1, ["hf"])["peers"]["hf"]["same"]
+        == 1
+    )
 
 
 def test_bleu_stands_beside_each_time():
     model, tokenizer = shared(vocab_size=257), byte_tokenizer()
     tokenizer.batch_decode = lambda rows, **_: [" ".join(map(str, row)) for row in rows]
-    workload, prompts = Workload("", [Item(BeamHF(2), 0, 6)] * 2, template="{}"), [[1, 2, 4], [5, 6]]
+    workload, prompts = Workload("", [RequestShape(BeamHF(2), 0, 6)] * 2, template="{}"), [[1, 2, 4], [5, 6]]
     best = [result.outputs[0].token_ids for result in Engine(model).generate(prompts, BeamHF(2), max_new_tokens=6)]
     references = [[text] for text in tokenizer.batch_decode([best[0], [*best[1][:4], 999, 999]])]
-    row = race(Task(workload, model, prompts, tokenizer, references), 1, ["hf"])
+    row = measured(Task(workload, model, prompts, tokenizer, references), 1, ["hf"])
     expected = 100 * (10 / 12 * 8 / 10 * 6 / 8 * 4 / 6) ** 0.25
     assert row["ours"]["bleu"] == row["peers"]["hf"]["bleu"] == pytest.approx(expected)
 
@@ -132,7 +138,7 @@ def test_ctranslate2_does_the_same_work(family, monkeypatch, request):
     tokenizer = byte_tokenizer()
     tokenizer.bos_token = tokenizer.unk_token = tokenizer.pad_token = tokenizer.eos_token
     model = tiny(family, vocab_size=len(tokenizer), eos_token_id=0).cpu()
-    found = race(task_of(uniform("", BeamHF(2), 2, 5, 4), model, tokenizer=tokenizer), 1, ["ctranslate2"])["peers"]
+    found = measured(task_of(uniform("", BeamHF(2), 2, 5, 4), model, tokenizer=tokenizer), 1, ["ctranslate2"])["peers"]
     assert found["ctranslate2"].get("same") == 1, found
     assert found["ctranslate2"]["seconds"] == min(found["ctranslate2"]["tried"].values())
     assert len(found["ctranslate2"]["tried"]) == torch.get_num_threads() == 2
@@ -152,18 +158,19 @@ def test_hfs_paged_peer_computes_every_prompt_in_every_call(monkeypatch):
 
 
 def test_a_chosen_peer_says_why_it_sits_out():
-    found = race(task_of(RAGGED), 1, ["hf_paged", "hf_static"])["peers"]
+    found = measured(task_of(RAGGED), 1, ["hf_paged", "hf_static"])["peers"]
     assert [one["missing"] for one in found.values()] == ["no beam search", "not compiled for this workload"]
 
 
 def test_scaling_grows_one_dimension_at_a_time(monkeypatch):
-    monkeypatch.setattr(scaling_bench, "_REPEATS", 1)
-    monkeypatch.setattr(scaling_bench, "_FACTOR", 2)
-    rows = list(scaling_bench.grow(shared(), scaling_bench.Search(2, 1, 5, 2), scaling_bench.Search(9, 1, 7, 2)))
+    monkeypatch.setattr(scaling, "_REPEATS", 1)
+    monkeypatch.setattr(scaling, "_FACTOR", 2)
+    rows = list(scaling.measure_scaling("tiny", shared(), scaling.Search(2, 1, 5, 2), scaling.Search(9, 1, 7, 2)))
     sizes = ["2, 1 x 5, 2", "4, 1 x 5, 2", "2, 2 x 5, 2", "2, 1 x 10, 2", "2, 1 x 5, 4", "9, 1 x 7, 2"]
-    assert [(row["description"], row["right"]) for row in rows] == [(f"beam {size} new", True) for size in sizes]
-    assert rows[2]["time_ratio"] == rows[2]["seconds"] / rows[0]["seconds"]
-    assert scaling_bench.cells({"model": "tiny", **rows[-1]})["Time, of the base's"] == "-"
+    assert [(row.description, row.right) for row in rows] == [(f"beam {size} new", True) for size in sizes]
+    base, grown = rows[0].as_json(), rows[2].as_json()
+    assert grown["time_ratio"] == grown["seconds"] / base["seconds"]
+    assert rows[-1].cells()["Time, of the base's"] == "-"
 
 
 def test_startup_counts_the_kernels_of_each_batch(monkeypatch):
@@ -174,22 +181,24 @@ def test_startup_counts_the_kernels_of_each_batch(monkeypatch):
         return generate(self, requests, **options)
 
     monkeypatch.setattr(Engine, "generate", compiling)
-    row = startup_bench.calls(tiny().cpu(), RAGGED, uniform("", Greedy(), 1, 3, 2))
-    assert (row["kernels"], row["second_batch"]["compiled"], row["right"]) == (1, ["for 1"], True)
-    assert startup_bench.cells({"workload": "", "model": "", **row})["Other lengths: kernels compiled"] == "1"
+    case = startup.StartupCase("ragged", RAGGED, uniform("", Greedy(), 1, 3, 2))
+    row = startup.measure_startup("tiny", tiny().cpu(), case)
+    assert (row.kernels, row.second_batch.compiled, row.right) == (1, ["for 1"], True)
+    assert row.cells()["Other lengths: kernels compiled"] == "1"
+    assert startup.StartupRow.from_json(json.loads(json.dumps(row.as_json()))) == row
 
 
 @pytest.mark.gpu
 def test_a_new_process_loads_kernels_and_captures_graphs():
-    (row,) = startup_bench.in_new_processes(tiny, {"ragged": [RAGGED, RAGGED]})
-    assert row["right"]
-    assert min(row["kernels"], row["graphs"]) > 0 == len(row["second_batch"]["compiled"])
+    (row,) = startup.in_new_processes("tiny", tiny, [startup.StartupCase("ragged", RAGGED, RAGGED)])
+    assert row.right
+    assert min(row.kernels, row.graphs) > 0 == len(row.second_batch.compiled)
 
 
 def test_a_fast_wrong_answer_does_not_count(monkeypatch):
-    assert race(task_of(RAGGED), 1, [])["right"]
+    assert measured(task_of(RAGGED), 1, [])["right"]
     faults.shifted_position(monkeypatch)
-    assert not race(task_of(RAGGED), 1, [])["right"]
+    assert not measured(task_of(RAGGED), 1, [])["right"]
 
 
 def test_no_repeat_finds_its_prompts_in_the_cache(monkeypatch):
@@ -201,32 +210,32 @@ def test_no_repeat_finds_its_prompts_in_the_cache(monkeypatch):
         return results
 
     monkeypatch.setattr(Engine, "generate", counting)
-    workload = Workload("", [Item(BeamHF(2), 40, 3)])
-    row = race(task_of(workload), 2, [])
+    workload = Workload("", [RequestShape(BeamHF(2), 40, 3)])
+    row = measured(task_of(workload), 2, [])
     assert set(cached) == {0}
     assert row["cache_tokens"] == {"ours": 64, "hf": 84}
 
 
 def test_a_workload_of_lines_runs_an_encoder_decoder_to_its_eos():
-    workload = Workload("", [Item(BeamHF(2), 0, 9)] * 2, template="{}")
-    assert race(Task(workload, shared("t5", eos_token_id=3), [[1, 2, 4], [5, 6]]), 1, [])["right"]
+    workload = Workload("", [RequestShape(BeamHF(2), 0, 9)] * 2, template="{}")
+    assert measured(Task(workload, shared("t5", eos_token_id=3), [[1, 2, 4], [5, 6]]), 1, [])["right"]
 
 
 def test_the_second_pass_is_the_one_that_reuses():
-    row = reuse_bench.passes(shared(), 3, 40)
-    assert (row["cached_tokens"], row["right"]) == (3 * 32, True)
-    assert reuse_bench.cells({"model": "tiny", **row})["Prompts"] == "3 x 40 on tiny"
+    row = prefix_cache.measure_reuse("tiny", shared(), 3, 40)
+    assert (row.cached_tokens, row.right) == (3 * 32, True)
+    assert row.cells()["Prompts"] == "3 x 40 on tiny"
 
 
 def test_a_round_stands_beside_the_steps_that_it_is_made_of(monkeypatch):
     for name in ("_SKIPPED", "_TIMED", "_REPEATS"):
-        monkeypatch.setattr(round_bench, name, 1)
-    rows = round_bench.rounds(shared(), shared(seed=1), 5, [2])
-    assert [(row["base"], row["right"]) for row in rows] == [("Greedy", True), ("Sampling", True)]
-    assert round_bench.cells(rows[0])["Round of 1B for 8B"] == "Greedy, batch 2"
+        monkeypatch.setattr(speculation_round, name, 1)
+    rows = speculation_round.measure_rounds(shared(), shared(seed=1), 5, [2])
+    assert [(row.base, row.right) for row in rows] == [("Greedy", True), ("Sampling", True)]
+    assert rows[0].cells()["Round of 1B for 8B"] == "Greedy, batch 2"
 
 
-def test_speculation_is_raced_against_hf_by_category(command):
+def test_speculation_is_timed_against_hf_by_category(command):
     records = [{"category": name, "turns": ["ababab", "more"]} for name in ("writing", "qa", "stem")]
     Path("bench.jsonl").write_text("\n".join(map(json.dumps, records)))
     Path("code.txt").write_text("x = x + x")
@@ -253,7 +262,7 @@ def test_a_peer_that_fails_leaves_our_figures(monkeypatch, error, reason):
         raise error
 
     monkeypatch.setattr(peers.HF, "generate", failing)
-    row = race(task_of(RAGGED), 1)
+    row = measured(task_of(RAGGED), 1)
     assert (row["hf"], row["speedup"], row["right"], row["peers"]) == ({}, None, True, {"hf": {"missing": reason}})
 
 
@@ -278,17 +287,42 @@ def test_what_it_cannot_do_is_refused(command, arguments, message):
 
 
 def test_g7_is_the_mix_that_the_manual_states():
-    items = WORKLOADS["G7"].items
-    assert Counter(item.strategy for item in items) == {BeamHF(4): 128, Sampling(top_p=0.9): 64, Greedy(): 64}
-    assert all(16 <= item.prompt_length <= 1024 and 16 <= item.new_tokens <= 256 for item in items)
+    requests = WORKLOADS["G7"].requests
+    assert Counter(request.strategy for request in requests) == {BeamHF(4): 128, Sampling(top_p=0.9): 64, Greedy(): 64}
+    assert all(16 <= request.prompt_length <= 1024 and 16 <= request.new_tokens <= 256 for request in requests)
 
 
 def test_the_floor_counts_each_weight_and_cache_entry_once_a_step():
-    model, workload = shared(), Workload("", [Item(BeamHF(4), 10, 3)])
+    model, workload = shared(), Workload("", [RequestShape(BeamHF(4), 10, 3)])
     weights = model.num_parameters() - model.get_input_embeddings().weight.numel()
     entry = 2 * 2 * 2 * 8  # layers, key and value, KV heads, head size
-    assert floor_seconds(workload, model, 1.0, torch.inf) == 4 * (2 * weights + (11 + 12) * entry)
+    assert floor_seconds(workload, model, DeviceLimits(1.0, torch.inf)) == 4 * (2 * weights + (11 + 12) * entry)
     assert bytes_read(workload, model) == 4 * (3 * weights + (11 + 12) * entry)
+
+
+def test_the_sides_take_turns_and_the_cold_round_does_not_count():
+    log = []
+
+    def call(name):
+        log.append(name)
+        return len(log)
+
+    ours, theirs = time_calls(CPU, [partial(call, "a"), partial(call, "b")], 2, before_round=partial(call, "-"))
+    assert "".join(log) == "-ab-ab-ab"
+    assert (ours.results, theirs.results) == ([5, 8], [6, 9])
+    assert (len(ours.warm_seconds), ours.cold_seconds > 0) == (2, True)
+
+
+@pytest.mark.parametrize(("time_cold", "counted"), [(True, [False, False, True]), (False, [True, False])])
+def test_no_timed_call_pays_for_counting_a_cpus_memory(time_cold, counted):
+    seen = []
+
+    def call():
+        seen.append(torch._C._len_torch_dispatch_stack() > 0)
+        torch.ones(1000)
+
+    timing = measure(CPU, partial(nullcontext, call), 1, time_cold=time_cold)
+    assert (seen, timing.peak_bytes, timing.cold_seconds is not None) == (counted, 4000, time_cold)
 
 
 def test_cpu_memory_is_the_peak_of_live_tensors():

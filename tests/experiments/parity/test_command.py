@@ -19,7 +19,7 @@ HOSTILE = '<script>document.title="x"</script><img src=x onerror=alert(1)> ${x} 
 @pytest.fixture(autouse=True)
 def memory_is_counted_only_where_it_is_asserted(request, monkeypatch):
     if "speed" not in request.node.name:
-        monkeypatch.setattr(Case, "_race", lambda *_: None)
+        monkeypatch.setattr(Case, "_speed", lambda *_: None)
 
 
 def cases(folder="out"):
@@ -112,11 +112,11 @@ def test_what_could_not_be_checked_is_never_passed(command):
 def test_a_killed_report_keeps_what_passed_and_a_finished_one_is_checked_anew(command, monkeypatch):
     ran, run = [], Case.run
 
-    def dying_in_the_second(self, race):
+    def dying_in_the_second(self, with_speed):
         ran.append(self)
         if len(ran) == 2:
             raise KeyboardInterrupt
-        return run(self, race)
+        return run(self, with_speed)
 
     monkeypatch.setattr(Case, "run", dying_in_the_second)
     arguments = (*SMALL, "parity.only=[greedy,plain,bans]")
