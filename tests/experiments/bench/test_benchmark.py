@@ -56,6 +56,7 @@ def saved_rows():
     return json.loads(Path("out/metrics.json").read_text())["workloads"]
 
 
+@pytest.mark.extended
 def test_a_run_reports_both_sides_and_the_floor(command, small, monkeypatch):
     monkeypatch.setitem(sys.modules, "ctranslate2", None)
     status, printed = command(*small, "benchmark.workloads=[C1,C3]", "model.device=cpu")
@@ -129,6 +130,7 @@ def test_saved_runs_are_drawn_again_and_the_last_counts(monkeypatch, tmp_path, c
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.extended
 def test_ctranslate2_does_the_same_work(family, monkeypatch, request):
     pytest.importorskip("ctranslate2")
     monkeypatch.setattr("gc.collect", lambda: 0)  # its converter collects after every layer
@@ -235,6 +237,7 @@ def test_a_round_stands_beside_the_steps_that_it_is_made_of(monkeypatch):
     assert rows[0].cells()["Round of 1B for 8B"] == "Greedy, batch 2"
 
 
+@pytest.mark.extended
 def test_speculation_is_timed_against_hf_by_category(command):
     records = [{"category": name, "turns": ["ababab", "more"]} for name in ("writing", "qa", "stem")]
     Path("bench.jsonl").write_text("\n".join(map(json.dumps, records)))

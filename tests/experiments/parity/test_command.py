@@ -29,6 +29,7 @@ def cases(folder="out"):
     return json.loads(Path(folder, "metrics.json").read_text(), parse_constant=refuse)["cases"]
 
 
+@pytest.mark.extended
 def test_a_sound_engine_passes_every_default_strategy_and_setting(command):
     status, printed = command(*SMALL, "parity.draws=200")
     assert status == 0, printed
@@ -178,6 +179,7 @@ class Page(HTMLParser):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.extended
 def test_a_browser_shows_both_texts_marked_and_the_users_text_as_text(command, monkeypatch, tmp_path):
     faults.second_best(monkeypatch)
     Path("p.txt").write_text(HOSTILE, encoding="utf-8")

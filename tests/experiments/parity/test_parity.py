@@ -16,6 +16,8 @@ from tests.models import SEQ2SEQ, blurred, shared, table_model, tiny
 from tests.references import random_prompt
 
 OPTIONS = Options(max_new_tokens=12, min_new_tokens=2, eos_token_id=(2, 5, 9))
+HALF_DTYPES = [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.extended)]
+HALF_FAMILIES = ["llama", *(pytest.param(family, marks=pytest.mark.extended) for family in ("gpt2", "qwen3"))]
 
 
 def random_prompts(count):
@@ -132,9 +134,9 @@ def test_only_a_margin_within_rounding_is_excused(strategy, first, eos, what, ga
     assert what in check.reason
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize("strategy", [Greedy(), BeamHF(4, num_return_sequences=2)], ids=repr)
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
+@pytest.mark.parametrize("family", HALF_FAMILIES)
 def test_half_precision_differs_only_in_near_ties(family, strategy, dtype):
     """In bfloat16, even HF's float32 run finds other beams for three prompts in ten, so a share needs many prompts."""
     found = verdicts(tiny(family).to(dtype), strategy, prompts=random_prompts(40))
@@ -142,8 +144,8 @@ def test_half_precision_differs_only_in_near_ties(family, strategy, dtype):
     assert found["equal"] >= 20
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3"])
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("family", HALF_FAMILIES)
 def test_half_precision_is_about_as_near_to_float32_as_hfs(family, dtype, monkeypatch):
     model = tiny(family).to(dtype)
     rescore = Rescorer(model)
