@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tqdm import tqdm
 
@@ -21,7 +21,7 @@ from decodelab.experiments.metrics.cost import model_size
 from decodelab.experiments.parity import spot_check
 from decodelab.experiments.parity.verdicts import Parity
 from decodelab.experiments.runs import environment, resuming, traces
-from decodelab.experiments.runs.formats import Attempt, Provenance, RunMetrics
+from decodelab.experiments.runs.formats import Attempt, OutputLine, Provenance, RunMetrics
 from decodelab.experiments.runs.progress import Progress
 
 PROMPTS_IN_A_CALL = 4096  # the engine holds a call's requests and results, so this bounds the memory
@@ -167,7 +167,7 @@ def _results_to_check(run: DecodeRun, traced: dict[str, Result], resumed: set[st
     if untraced := [example for example in examples if example.id in resumed and example.id not in traced]:
         traced = traced | _traced(run, run.generate(list(map(run.request, untraced))))
     lines = run.folder.lines(example.id for example in examples if example.id in traced)
-    return {line["id"]: spot_check.as_stored(traced[line["id"]], line) for line in lines}
+    return {line["id"]: spot_check.as_stored(traced[line["id"]], cast(OutputLine, line)) for line in lines}
 
 
 def _check_against_hf(run: DecodeRun, by_id: dict[str, Result]) -> RunMetrics:

@@ -4,11 +4,13 @@ import dataclasses
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from tqdm import tqdm
 
 from decodelab import Engine, Output, Request, Result
 from decodelab.engine.inputs.options import Options
+from decodelab.engine.results.output_text import FinishReason
 from decodelab.engine.text.detokenizer import Detokenizer
 from decodelab.experiments.hf.reference import eager_attention
 from decodelab.experiments.parity.speed import BATCH, hf_equal_to_itself, time_in_turns
@@ -45,7 +47,7 @@ def _output(stored: StoredOutput) -> Output:
         score=stored["score"],
         logprob=stored["logprob"],
         token_logprobs=stored["token_logprobs"],
-        finish_reason=stored["finish_reason"],
+        finish_reason=cast(FinishReason, stored["finish_reason"]),
     )
 
 
