@@ -141,6 +141,7 @@ def test_a_different_sweep_leaves_an_old_one_as_it_was(command):
         assert "choose another output_dir" in printed
 
 
+@pytest.mark.extended
 def test_submitit_runs_shards_as_jobs_and_reports_how_they_ended(command, monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
@@ -153,5 +154,8 @@ def test_submitit_runs_shards_as_jobs_and_reports_how_they_ended(command, monkey
     command(*run, "parity.limit=0", "output_dir=single")
     assert_same_lines("out/merged/0", "single")
 
-    status, printed = command("hydra/launcher=slurm", *run)
+
+def test_a_launcher_is_refused_outside_a_multirun(command):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    status, printed = command("hydra/launcher=slurm", *SAMPLING)
     assert (status, "add -m" in printed) == (2, True)

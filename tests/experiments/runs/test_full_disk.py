@@ -12,6 +12,7 @@ from decodelab.experiments.scoring import comparison
 from tests.experiments.commands import assert_same_lines
 
 RUN = "decoding=greedy", "generation.max_new_tokens=2", "data.limit=2", "parity.limit=0"
+HALVES = "-m", "shard.count=2", "shard.index=0,1"
 
 
 class Disk:
@@ -45,7 +46,10 @@ def whole_lines():
 
 @pytest.mark.parametrize(
     ("code", "keys", "result"),
-    [(errno.ENOSPC, (), "out"), (errno.EDQUOT, ("-m", "shard.count=2", "shard.index=0,1"), "out/merged/0")],
+    [
+        (errno.ENOSPC, (), "out"),
+        pytest.param(errno.EDQUOT, HALVES, "out/merged/0", marks=pytest.mark.extended),
+    ],
 )
 def test_a_disk_that_fills_at_any_write(command, monkeypatch, code, keys, result):
     monkeypatch.setattr(comparison, "report", lambda folder, jobs: [])  # its plots take longer than all the rest

@@ -55,6 +55,7 @@ class Logged:
         return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
 
 
+@pytest.mark.extended
 def test_a_multirun_logs_each_job_and_its_comparison_in_one_group(command):
     Path("p.jsonl").write_text('{"prompt": "007", "reference": "x"}\n{"prompt": "", "reference": "y"}\n')
     keys = ("data.path=p.jsonl", "decoding.num_beams=2,3", "decoding.num_return_sequences=2", "wandb.tags=[a,1]")
@@ -80,6 +81,7 @@ def test_a_multirun_logs_each_job_and_its_comparison_in_one_group(command):
     assert "comparison.html" in comparison.report
 
 
+@pytest.mark.extended
 def test_a_parity_fault_is_a_failed_run_with_a_row_for_each_case(command, monkeypatch):
     faults.missed_ban(monkeypatch)
     status, _ = command("experiment=parity", *SMALL, "parity.only=[greedy,plain,bans]", "wandb.mode=offline")
@@ -91,6 +93,7 @@ def test_a_parity_fault_is_a_failed_run_with_a_row_for_each_case(command, monkey
     ]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["grid", "bayes"])
 def test_a_shipped_sweep_runs_as_the_agent_starts_it_and_logs_its_goal(command, name, model_folder, monkeypatch):
     from wandb import wandb_agent
