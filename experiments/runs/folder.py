@@ -203,8 +203,9 @@ class RunFolder:
         killed_from = self._attempts[last].get("offset", math.inf) if self._attempts else math.inf
         for name in _OUTPUTS, _PARTIAL:
             for offset, line in _whole_lines(self.path / name):
-                by_killed = name == _PARTIAL and offset >= killed_from
-                self._keep(line, _Place(name, offset, last if by_killed else makers.get(line["id"], 0)))
+                self._keep(line, _Place(name, offset, makers.get(line["id"], 0)))
+                if name == _PARTIAL and offset >= killed_from:  # also if it had got as far as outputs.jsonl
+                    self._places[line["id"]] = self._places[line["id"]]._replace(attempt=last)
 
     def _keep(self, line: Mapping[str, Any], place: _Place) -> None:
         if line["id"] not in self.done:

@@ -9,6 +9,7 @@ from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 
 import decodelab
+from decodelab.experiments.parity.verdicts import Parity
 from decodelab.experiments.runs import attempts, engine_cache, environment, fingerprint
 from decodelab.experiments.runs.folder import read_run
 from decodelab.experiments.scoring import comparison
@@ -145,6 +146,19 @@ def test_another_librarys_release_resumes_and_each_killed_attempt_keeps_its_prom
     command(*run)
     ids = [order[:1], order[1:], set("0123") - set(order)]
     assert made(package="torch") == list(zip([old, "99.0", "99.0"], map(attempts.spell_ids, ids), strict=True))
+
+
+def test_an_attempt_that_is_killed_during_its_check_keeps_its_prompts(command, released, monkeypatch):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    run = *released("unfinished"), *RUN, ACROSS
+    with monkeypatch.context() as patch:
+        patch.setattr(Parity, "check", die)
+        assert command(*run)[0] == 130
+    assert len(outputs()) == 4
+    assert command(*run)[0] == 0
+    assert made() == [("0.1.0", "0-1"), (decodelab.__version__, "2-3")]
 
 
 def test_another_releases_killed_run_is_taken_over_only_on_request(command, upgrade, monkeypatch):
