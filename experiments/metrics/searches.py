@@ -9,6 +9,7 @@ from decodelab.experiments.hf.reference import tolerance
 from decodelab.experiments.metrics.metric import Item, Metric
 from decodelab.experiments.metrics.words import Stemmed
 from decodelab.experiments.runs.folder import read_run
+from decodelab.experiments.runs.identity import without_later_defaults
 
 _RESCALING = ("sequence_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "logits_processor")
 _INCIDENTAL = ("model.device", "generation.trace", "generation.logprobs", "generation.logprobs_of")
@@ -57,7 +58,7 @@ class SearchErrors(Metric):
 
 def _problem(run: Any) -> dict[str, Any]:
     """The config keys that decide which outputs exist, and how likely they are."""
-    config = run["config"]
+    config = without_later_defaults(run["config"])
     keys = {f"{part}.{key}": value for part in ("model", "generation") for key, value in config[part].items()}
     keys |= {f"data.{key}": config["data"][key] for key in ("template", "messages")}
     return {key: value for key, value in keys.items() if key not in _INCIDENTAL}

@@ -5,6 +5,7 @@ import pytest
 import sacrebleu
 
 from decodelab.experiments.config.errors import UsageError
+from decodelab.experiments.runs.folder import read_run
 from tests.experiments.commands import outputs
 from tests.scored_runs import line, save, target
 
@@ -51,6 +52,19 @@ def test_an_exact_search_of_another_problem_is_refused(tmp_path, exact, config, 
     save(tmp_path / "exact", [exact], {}, **CONFIG | config)
     with pytest.raises((ValueError, UsageError), match=cause):
         judge(tmp_path / "beam", [scored(0, -1)], tmp_path / "exact")
+
+
+def test_an_exact_search_that_the_last_release_stored_judges_todays_runs(tmp_path):
+    def config_of(sample):
+        config = read_run(Path(__file__).parents[2] / "samples" / sample).metrics["config"]
+        return {section: config[section] for section in CONFIG}
+
+    old, new = config_of("runs_of_0.1.0/finished"), config_of("run_format_3")
+    save(tmp_path / "exact", [scored(0, -1, bound=-1)], {}, **old)
+    assert judge(tmp_path / "same", [scored(0, -1)], tmp_path / "exact", **new) == [["proved_best"]]
+    new["generation"]["truncate_prompt"] = "left"
+    with pytest.raises(UsageError, match=r"another generation\.truncate_prompt"):
+        judge(tmp_path / "other", [scored(0, -1)], tmp_path / "exact", **new)
 
 
 def test_coverage_counts_whole_words_by_their_stems(tmp_path):
