@@ -26,7 +26,7 @@ from decodelab.experiments.config.overrides import spell
 from decodelab.experiments.config.settings import ExperimentSettings, Invocation
 from decodelab.experiments.decode import command as decode
 from decodelab.experiments.decode import shards
-from decodelab.experiments.parity import command as parity_report
+from decodelab.experiments.parity import command as parity
 from decodelab.experiments.runs import attempts
 from decodelab.experiments.runs.folder import MERGED, FolderTaken, SavedRun, locked, read_marks
 from decodelab.experiments.runs.tracking import Tracker
@@ -35,7 +35,7 @@ from decodelab.experiments.sweep import Outcome, Sweep
 
 _EXPERIMENTS: dict[str, Callable[[Invocation], bool]] = {
     "decode": decode.run,
-    "parity": parity_report.run,
+    "parity": parity.run,
     "benchmark": benchmark.run,
     "speculation": spec_bench.run,
     "score": commands.score,
@@ -53,13 +53,17 @@ def main() -> None:
     """Exits with the worst status of its jobs; one job's failure does not stop a sweep."""
     _set_up_process()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and what is shown is decided here
-    sweep, here, unimported = Sweep(), list[Outcome](), dict[str, str]()
+    sweep = Sweep()
+    here: list[Outcome] = []  # of the jobs that ran in this process
+    unimported: dict[str, str] = {}
 
     @hydra.main(config_path="pkg://decodelab.conf", config_name="config", version_base="1.3")
     def job(config: DictConfig) -> None:
         _set_up_process()  # under Submitit it is a new one
-        number, folder = HydraConfig.get().job.num if sweep.folder else 0, HydraConfig.get().runtime.output_dir
-        here.append(outcome := _attempt(number, Path(folder), sweep.folder, lambda: _run(config, sweep)))
+        context = HydraConfig.get()
+        number = context.job.num if sweep.folder else 0
+        outcome = _outcome_of(number, Path(context.runtime.output_dir), sweep.folder, lambda: _run(config, sweep))
+        here.append(outcome)
         sweep.record(outcome)
 
     try:
@@ -134,12 +138,13 @@ def _say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def _attempt(number: int, folder: Path, sweep: Path | None, work: Callable[[], bool]) -> Outcome:
+def _outcome_of(number: int, folder: Path, sweep: Path | None, work: Callable[[], bool]) -> Outcome:
     try:
         return Outcome(number, str(folder), 0 if work() else _FAILED, finished=True)
     except Exception as error:
         if full := lack_of_room(error):
-            _say(f"error: {(message := _no_room(full, sweep or folder))}")
+            message = _no_room(full, sweep or folder)
+            _say(f"error: {message}")
             return Outcome(number, str(folder), _FAILED, message)
         if isinstance(error, UsageError):
             _say(f"error: {error}")
@@ -153,7 +158,8 @@ def _run(config: DictConfig, sweep: Sweep) -> bool:
     sweep.check_free()
     invocation = _invocation(config)
     with blaming_input():
-        name, tracker = invocation.section("experiment", ExperimentSettings).name, invocation.section("wandb", Tracker)
+        name = invocation.section("experiment", ExperimentSettings).name
+        tracker = invocation.section("wandb", Tracker)
     if name not in _EXPERIMENTS:
         raise UsageError(f"experiment must be one of {', '.join(_EXPERIMENTS)}, not {name!r}")
     with locked(invocation.folder):
@@ -179,18 +185,21 @@ def _invocation(config: DictConfig) -> Invocation:
 def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome]:
     """Merge a multirun's shards and compare its runs. Returns the outcomes of its jobs and of that work."""
     jobs = sweep.end()
-    for job in (job for job in jobs if job.status and job not in here):
-        _say(f"job {job.number} failed: {job.error or f'see its report in {job.folder}'}")
+    for job in jobs:
+        if job.status and job not in here:
+            _say(f"job {job.number} failed: {job.error or f'see its report in {job.folder}'}")
     finished = [Path(job.folder) for job in jobs if job.finished]
     if not finished or any(job.foreign for job in jobs):  # then the merged runs and tables are another's too
         return jobs
     with blaming_input():
         section: Any = OmegaConf.to_object(sweep.config.wandb)
-        tracker, parts = Tracker(**section), shards.among(finished)
+        tracker = Tracker(**section)
+        shard_groups = shards.among(finished)
 
     def merge(group: Sequence[SavedRun], folder: Path) -> bool:
         with locked(folder):
-            return _publish(tracker, folder, root, shards.merge(group, folder, sweep.config.resume.across_releases))
+            sound = shards.merge(group, folder, sweep.config.resume.across_releases)
+            return _publish(tracker, folder, root, sound)
 
     def compare(folders: Sequence[Path]) -> bool:
         with blaming_input():
@@ -198,19 +207,20 @@ def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome
         tracker.publish_sweep(root, files)
         return True
 
-    merges = [
-        _attempt(number, folder := root / MERGED / str(number), root, partial(merge, group, folder))
-        for number, group in enumerate(parts)
-    ]
+    merges = []
+    for number, group in enumerate(shard_groups):
+        folder = root / MERGED / str(number)
+        merges.append(_outcome_of(number, folder, root, partial(merge, group, folder)))
     if any(one.foreign for one in merges):
         return jobs + merges
-    merged = {part.path for group in parts for part in group}
-    whole = [folder for folder in finished if folder not in merged] + [Path(m.folder) for m in merges if m.finished]
+    shard_folders = {shard.path for group in shard_groups for shard in group}
+    whole = [folder for folder in finished if folder not in shard_folders]
+    whole += [Path(one.folder) for one in merges if one.finished]
     if all(_left_as_it_was(one) for one in jobs + merges) and (root / comparison.PAGE).exists():
         sweep.restore(root)
         _say(f"note: another release finished this sweep, whose comparison stays in {root / comparison.PAGE}")
         return jobs + merges
-    return [*jobs, *merges, _attempt(0, root, root, partial(compare, whole))]
+    return [*jobs, *merges, _outcome_of(0, root, root, partial(compare, whole))]
 
 
 def _left_as_it_was(outcome: Outcome) -> bool:

@@ -23,20 +23,25 @@ def _shipped(model: Any) -> dict[str, Any]:
         for total, new in _NEW_FOR_TOTAL.items():
             if length := stated.pop(total, None):
                 stated.setdefault(new, length - 1)
-    return {name: value for name, value in stated.items() if name not in _NOT_SETTINGS and name[:7] != "output_"}
+    return {
+        name: value for name, value in stated.items() if name not in _NOT_SETTINGS and not name.startswith("output_")
+    }
 
 
 def _used(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of `generation`, of the strategy and of the strategies within it, as one flat set of settings."""
     used = {**config["generation"], **config["decoding"]}
-    for part in (part for part in map(used.get, _PARTS) if isinstance(part, Mapping)):
-        used |= part
+    for name in _PARTS:
+        if isinstance(used.get(name), Mapping):
+            used |= used[name]
     return used
 
 
-def _with(shipped: Mapping[str, Any], keys: Mapping[str, Any], path: str, overridden: Collection[str]) -> dict:
+def _overlaid(shipped: Mapping[str, Any], keys: Mapping[str, Any], path: str, overridden: Collection[str]) -> dict:
+    """`keys`, the config's section at `path`, with the model's value for each that the user did not set."""
     taken = {name: value for name, value in shipped.items() if name in keys and f"{path}.{name}" not in overridden}
     parts = [name for name in _PARTS if isinstance(keys.get(name), Mapping)]
-    return {**keys, **taken, **{name: _with(shipped, keys[name], f"{path}.{name}", overridden) for name in parts}}
+    return {**keys, **taken, **{name: _overlaid(shipped, keys[name], f"{path}.{name}", overridden) for name in parts}}
 
 
 def _processors(generation: Mapping[str, Any]) -> list[Any]:
@@ -64,23 +69,26 @@ def not_applied(model: Any, config: Mapping[str, Any]) -> dict[str, Any]:
     used["do_sample"] = "temperature" in used
     used.setdefault("num_return_sequences", used.get("n", 1))
     used["renormalize_logits"] = _RENORMALIZE in _processors(used) if "num_beams" in used else True
-    return {
-        name: value
-        for name, value in shipped.items()
-        if (used[name] != value if name in used else not hf_settings.is_off(name, value))
-        and (value or name != "renormalize_logits")
-    }
+
+    def is_lost(name: str, value: Any) -> bool:
+        if name == "renormalize_logits" and not value:
+            return False
+        return used[name] != value if name in used else not hf_settings.is_off(name, value)
+
+    return {name: value for name, value in shipped.items() if is_lost(name, value)}
 
 
 def applied(model: Any, config: Mapping[str, Any], overridden: Collection[str]) -> dict[str, Any]:
     """`config` with the model's settings in place of its defaults. The user's own keys win, and so does their choice
     of a strategy.
     """
-    config, shipped = dict(config), {name: one for name, one in _shipped(model).items() if name not in _BANS}
+    config = dict(config)
+    shipped = {name: value for name, value in _shipped(model).items() if name not in _BANS}
     chosen = "decoding" in overridden or config["decoding"]["_target_"] != "decodelab.BeamHF"
     if shipped.get("do_sample") and not chosen:
         config["decoding"] = _sampling(config["decoding"], shipped, overridden)
-    config |= {section: _with(shipped, config[section], section, overridden) for section in ("generation", "decoding")}
+    for section in "generation", "decoding":
+        config[section] = _overlaid(shipped, config[section], section, overridden)
     generation = config["generation"]
     if "min_new_tokens" in shipped and "generation.min_new_tokens" not in overridden:  # as in HF, the limit wins
         generation["min_new_tokens"] = min(generation["min_new_tokens"], generation["max_new_tokens"] or math.inf)

@@ -90,7 +90,8 @@ class DataSettings:
             checks.integer("data.limit", self.limit, 1)
         if not isinstance(self.template, str | None):
             raise TypeError("data.template must be text; Hydra needs inner quotes, as in 'data.template=\"{prompt}\"'")
-        for name in ("subset", "split") if self.dataset is None else ("path", "format"):
+        misplaced = ("subset", "split") if self.dataset is None else ("path", "format")
+        for name in misplaced:
             if getattr(self, name) is not None:
                 raise ValueError(f"data.{name} {'needs' if self.dataset is None else 'cannot go with'} data.dataset")
 
@@ -161,7 +162,9 @@ def build_options(generation: Mapping[str, Any]) -> dict[str, Any]:
 def build_callbacks(generation: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are the user's own code. Each is a `_target_` with its arguments, or a list of those."""
     built = {}
-    for name, value in ((name, generation[name]) for name in _CALLBACKS if generation.get(name) is not None):
+    for name in _CALLBACKS:
+        if (value := generation.get(name)) is None:
+            continue
         key = f"generation.{name}"
         built[name] = [_build(key, one) for one in value] if isinstance(value, list) else _build(key, value)
     return built
@@ -187,7 +190,8 @@ def _deferring(node: Any) -> Any:
     """A function that lacks arguments is not called: it keeps those given, and awaits the scores."""
     if not isinstance(node, Mapping) or "_target_" not in node:
         return node
-    node, target = {key: _deferring(value) for key, value in node.items()}, get_object(node["_target_"])
+    node = {key: _deferring(value) for key, value in node.items()}
+    target = get_object(node["_target_"])
     if inspect.isfunction(target):
         given = {key: value for key, value in node.items() if not key.startswith("_")}
         inspect.signature(target).bind_partial(**given)

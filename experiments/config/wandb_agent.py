@@ -9,7 +9,10 @@ from decodelab.experiments.config.overrides import spell
 
 def expand(arguments: Sequence[str]) -> list[str]:
     """Each argument that is a JSON object becomes Hydra overrides. No override starts with a brace."""
-    return [one for argument in arguments for one in (_overrides(argument) if argument.startswith("{") else [argument])]
+    expanded: list[str] = []
+    for argument in arguments:
+        expanded += _overrides(argument) if argument.startswith("{") else [argument]
+    return expanded
 
 
 def _overrides(argument: str) -> Iterator[str]:

@@ -27,9 +27,10 @@ def why_no_template(model: ModelSettings, tokenizer: Any, options: Mapping[str, 
 
 def check_plain(options: Mapping[str, Any], cause: str) -> None:
     """For prompts that go through no template, for this cause."""
-    for name in (name for name in _FOR_CHAT if options.get(name)):
-        held = f" ({', '.join(options[name])})" if isinstance(options[name], Mapping) else ""
-        raise ValueError(f"{name}{held} is for a chat template, and {cause}")
+    for name in _FOR_CHAT:
+        if value := options.get(name):
+            held = f" ({', '.join(value)})" if isinstance(value, Mapping) else ""
+            raise ValueError(f"{name}{held} is for a chat template, and {cause}")
 
 
 def stop_clock(tokenizer: Any) -> None:

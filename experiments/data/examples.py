@@ -64,7 +64,8 @@ def read_prompts(data: DataSettings) -> list[Text]:
 def read_examples(data: DataSettings) -> list[Example]:
     reader = _Reader(data)
     source, records = reader.open()
-    found = list(itertools.islice(records, min(data.limit or MAX_PROMPTS + 1, MAX_PROMPTS + 1)))
+    too_many = MAX_PROMPTS + 1
+    found = list(itertools.islice(records, min(data.limit or too_many, too_many)))
     if not found:
         raise ValueError(f"{source} holds no prompts")
     if len(found) > MAX_PROMPTS:
@@ -72,13 +73,11 @@ def read_examples(data: DataSettings) -> list[Example]:
     examples = []
     for index, (place, record) in enumerate(found):
         try:
-            examples.append(reader.example(str(index), place, record))
+            examples.append(reader.example(index, place, record))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{source}, {place}: {error}") from error
-    for _, record in records if reader.unmet else ():  # past the limit
-        if not reader.meet(record):
-            break
-    for key, field in reader.unmet.values():
+    reader.look_for_unmet(records)  # past the limit
+    for field, key in reader.unmet.items():
         raise ValueError(f"{key}: no field is named {field!r} in {source}, which has {list(examples[0].record)}")
     return examples
 
@@ -93,19 +92,19 @@ class _Reader:
         columns = data.options if isinstance(data.options, Mapping) else {name: name for name in _listed(data.options)}
         checks.known("option in data.options", columns, COLUMN_OPTIONS)
         self._columns = {option: str(column) for option, column in columns.items()}
-        self._first: tuple[str | None] | None = None  # the first record's prompt field
-        self.unmet: dict[str, tuple[str, str]] = {}
-        """Named fields that any record may lack, but that none has had so far."""
+        self._first_field: str | None = None  # of the first record's prompt
+        self.unmet = dict.fromkeys(self._references, "data.references")
+        """Named fields that any record may lack, but that none has had so far, each with the key that names it."""
+        self.unmet |= dict.fromkeys(self._columns.values(), "data.options")
 
     def open(self) -> tuple[str, Records]:
         """The source's name, and its records."""
         data = self._data
-        self.unmet = {field: ("data.references", field) for field in self._references}
-        self.unmet |= {field: ("data.options", field) for field in self._columns.values()}
         if data.dataset is not None:
             return str(data.dataset), readers.dataset_records(str(data.dataset), data.subset, data.split)
         path = readers.existing("data.path", files(__package__) / "prompts.txt" if data.path is None else data.path)
-        readers.check_size(path, kind := readers.format_of(path, data.format), data.limit is not None)
+        kind = readers.format_of(path, data.format)
+        readers.check_size(path, kind, limited=data.limit is not None)
         if kind != "text":
             return str(path), readers.read_records(path, kind, self._header_names())
         if self._field is not None:
@@ -119,34 +118,43 @@ class _Reader:
         self._references = []
         return str(path), text_records(path, parallel, data.format is not None, MAX_PROMPTS)
 
-    def example(self, id: str, place: str, given: Any) -> Example:
+    def example(self, index: int, place: str, given: Any) -> Example:
         record = _as_record(given)
         field = self._field or obvious_field(record)
-        if (first := self._first or (field,)) != (field,) and field is not None and first[0] is not None:
-            raise ValueError(f"the prompt is in {field!r} here, and was in {first[0]!r}; name one with data.field=")
-        self._first = first
+        if index == 0:
+            self._first_field = field
+        elif field and self._first_field and field != self._first_field:
+            raise ValueError(
+                f"the prompt is in {field!r} here, and was in {self._first_field!r}; name one with data.field="
+            )
         prompt, text = self._texts(record, field)
         if self._shots and text:
             text = [*self._shots, *_as_messages(text)]
 
-        named = self._references or (_REFERENCES if self._data.references != [] else ())
-        values = [self._optional(record, name) for name in named]
-        if field and plain(field) == "turns" and len(_listed(value_of(record, field))) > 1:
-            values = [value[:1] if isinstance(value, list) else value for value in values]  # one for each turn
+        references = self._references_of(record, field)
         try:
             options, error = self._options(record), None
         except (TypeError, ValueError) as wrong:
             options, error = {}, f"{place}: {wrong}"
-        return Example(id, prompt, text, _flat(values), record, options, error)
+        return Example(str(index), prompt, text, references, record, options, error)
 
-    def meet(self, given: Any) -> bool:
-        """Look for the unmet fields in one more record. Returns whether any are left."""
-        for field in list(self.unmet):
-            self._optional(_as_record(given), field)
-        return bool(self.unmet)
+    def look_for_unmet(self, records: Records) -> None:
+        """Reads only as far as it must."""
+        while self.unmet and (found := next(records, None)):
+            _, given = found
+            for field in list(self.unmet):
+                self._optional(_as_record(given), field)
+
+    def _references_of(self, record: dict[str, Any], prompt_field: str | None) -> list[str]:
+        named = self._references or (_REFERENCES if self._data.references != [] else ())
+        values = [self._optional(record, name) for name in named]
+        if prompt_field and plain(prompt_field) == "turns" and len(_listed(value_of(record, prompt_field))) > 1:
+            values = [value[:1] if isinstance(value, list) else value for value in values]  # one for each turn
+        return _flat(values)
 
     def _header_names(self) -> list[str]:
-        named = [self._field] if self._field else self._template.fields if self._template else ["prompt"]
+        otherwise = self._template.fields if self._template else ["prompt"]
+        named = [self._field] if self._field else otherwise
         names = [name for field in named for name in (field, *steps(field)[:1])]
         return [*names, *CANDIDATES] if not self._field and "prompt" in map(plain, names) else names
 
@@ -170,9 +178,10 @@ class _Reader:
         if self._field or (field and {"prompt", field} & set(map(plain, values))):
             prompt = own()
         else:
-            (prompt, *more) = values.values()
-            prompt = prompt if isinstance(prompt, str) and not more else text
-        return prompt, "" if all(value in (None, "", []) for value in values.values()) else text
+            first, *more = values.values()
+            prompt = first if isinstance(first, str) and not more else text
+        is_blank = all(value in (None, "", []) for value in values.values())
+        return prompt, "" if is_blank else text
 
     def _optional(self, record: dict[str, Any], field: str) -> Any:
         try:

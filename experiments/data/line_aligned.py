@@ -50,15 +50,19 @@ def _whole(path: Path, most: int) -> list[str]:
     return texts
 
 
+def _filled(texts: Sequence[str]) -> list[int]:
+    return [index for index, text in enumerate(texts) if text]
+
+
 def _aligned(path: Path, sources: list[str], other: Path, references: list[str]) -> list[str]:
     """The reference of each source line. A blank line is an empty segment or mere spacing, and only one may fit."""
-    ours, theirs = ([index for index, text in enumerate(texts) if text] for texts in (sources, references))
+    ours, theirs = _filled(sources), _filled(references)
     if ours == theirs:
         return references
-    ends = [filled[-1] + 1 if filled else 0 for filled in (ours, theirs)]
+    our_lines, their_lines = max(ours, default=-1) + 1, max(theirs, default=-1) + 1
     # A blank line at the end may be an editor's, and would hide a line that is missing above it.
-    by_line, by_order = ends[0] == ends[1], len(ours) == len(theirs)
-    by_line |= by_order and len(sources) == len(references)
+    by_order = len(ours) == len(theirs)
+    by_line = our_lines == their_lines or (by_order and len(sources) == len(references))
     if by_line and not by_order:
         return references
     if by_order and not by_line:
@@ -66,11 +70,12 @@ def _aligned(path: Path, sources: list[str], other: Path, references: list[str])
         return [next(filled) if text else "" for text in sources]
     first = min(set(ours) ^ set(theirs))
     if by_line:
+        blank, has_text = (other, path) if first in ours else (path, other)
         raise ValueError(
-            f"{other if first in ours else path}, line {first + 1}: blank, while {path if first in ours else other} "
+            f"{blank}, line {first + 1}: blank, while {has_text} "
             "has its blank lines elsewhere, so references could shift; delete the blank lines, or fill them"
         )
     raise ValueError(
-        f"{path} has {ends[0]:,} lines and {other} has {ends[1]:,}, and they must match line for line; "
+        f"{path} has {our_lines:,} lines and {other} has {their_lines:,}, and they must match line for line; "
         f"only one of them has text on line {first + 1}"
     )

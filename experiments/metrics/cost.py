@@ -1,8 +1,7 @@
 """What a prompt cost. Its tokens count even if they were cached, so a job gains nothing by its place in a sweep."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,21 +10,32 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from decodelab import Strategy
 from decodelab.engine.protocol.strategy import Companion
 from decodelab.experiments.metrics.metric import Item, Metric, Ratio
+from decodelab.experiments.runs.formats import ModelSize
 
 _PER_SOURCE_TOKEN = re.compile(r"(^|\.)encoder\.|(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)\b")
 _FOR_IMAGES = re.compile("vision_tower|multi_modal_projector")
 
 
-def model_size(model: Any, strategy: Strategy, trust_remote_code: bool = False) -> dict[str, Any]:
+class _Weights(NamedTuple):
+    prompt: float
+    row: float
+
+
+def model_size(model: Any, strategy: Strategy, trust_remote_code: bool = False) -> ModelSize:
     """How many weights multiply one token of a prompt, and one row. A run stores this, to be scored without its model.
 
     A companion, such as a draft model, counts as if it read the same prompts and rows.
     """
-    named = (one.model if isinstance(one, Companion) else one for one in strategy.companions().values())
-    given = (model if one is None else one for one in named)
-    models = [model, *(one if isinstance(one, nn.Module) else _shell(one, trust_remote_code) for one in given)]
-    prompt, row = (round(sum(sizes)) for sizes in zip(*map(_weights, models), strict=True))
-    return {"encoder_decoder": model.config.is_encoder_decoder, "prompt_weights": prompt, "row_weights": row}
+    weights = [_weights(model)]
+    for companion in strategy.companions().values():
+        other = companion.model if isinstance(companion, Companion) else companion
+        other = model if other is None else other
+        weights.append(_weights(other if isinstance(other, nn.Module) else _shell(other, trust_remote_code)))
+    return ModelSize(
+        encoder_decoder=model.config.is_encoder_decoder,
+        prompt_weights=round(sum(one.prompt for one in weights)),
+        row_weights=round(sum(one.row for one in weights)),
+    )
 
 
 def _shell(name: Any, trust_remote_code: bool) -> Any:
@@ -36,7 +46,7 @@ def _shell(name: Any, trust_remote_code: bool) -> Any:
         return kind.from_config(config, trust_remote_code=trust_remote_code)
 
 
-def _weights(model: Any) -> tuple[float, float]:
+def _weights(model: Any) -> _Weights:
     head, source, body = model.get_output_embeddings(), 0.0, 0.0
     for prefix, module in model.named_modules():
         if module is head or isinstance(module, nn.Embedding) or _FOR_IMAGES.search(prefix):
@@ -49,10 +59,10 @@ def _weights(model: Any) -> tuple[float, float]:
             source += size
         else:
             body += size
-    return source if model.config.is_encoder_decoder else body, body + head.weight.numel()
+    return _Weights(prompt=source if model.config.is_encoder_decoder else body, row=body + head.weight.numel())
 
 
-def _forwarded(item: Item, size: Mapping[str, Any]) -> int:
+def _forwarded(item: Item, size: ModelSize) -> int:
     """The prompt's tokens that are not rows. A decoder's last one is the first step's row."""
     return item.stats["prompt_tokens"] - (not size["encoder_decoder"])
 

@@ -112,7 +112,8 @@ def _sources(module: ModuleType | None) -> list[str]:
     """
     if module is None or not os.path.isfile(path := getattr(module, "__file__", None) or ""):
         return []
-    files, waiting = {path: module.__name__}, [path] * _is_users(module.__name__, path)
+    files = {path: module.__name__}
+    waiting = [path] if _is_users(module.__name__, path) else []
     for file in waiting:
         for name in _imports(file, files[file]):
             if (other := _location(name)) not in files and _is_users(name, other):

@@ -61,6 +61,12 @@ class Attempt(Provenance, total=False):
     shard: int
 
 
+class ModelSize(TypedDict):
+    encoder_decoder: bool
+    prompt_weights: int
+    row_weights: int
+
+
 class Shard(TypedDict):
     index: int
     count: int
@@ -125,7 +131,7 @@ class RunMetrics(Provenance, total=False):
     chat_template: bool
     eos_token_id: list[int]
     model_settings_not_applied: dict[str, Any]
-    model_size: dict[str, Any]
+    model_size: ModelSize
     shard: Shard | None
     shards: list[ShardCost]
     resumed: int

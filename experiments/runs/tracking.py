@@ -156,9 +156,12 @@ def _rows(lines: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> Any:
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    cells = [[row.get(name) for name in columns] for row in rows]
-    data = [[json.dumps(cell, ensure_ascii=False) if isinstance(cell, list) else cell for cell in row] for row in cells]
+    data = [[_cell(row.get(name)) for name in columns] for row in rows]
     return _client().Table(columns=columns, data=data, allow_mixed_types=True)
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
 
 
 def _attach(run: Any, files: Sequence[Path]) -> None:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from decodelab.experiments.scoring import tables
 from decodelab.experiments.scoring.units import PREFIXED, SHARE
 
-Rows = Sequence[Mapping[str, Any]]
+Rows = Sequence[tables.Row]
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # after Okabe and Ito
 _MARKERS = "os^Dv"
@@ -25,13 +25,10 @@ def draw(axes: Axes, rows: Rows, settings: Sequence[str], x: str, y: str, units:
     Returns the curves by their labels.
     """
     along = x if x in settings else tables.axis([{key: row[key] for key in settings} for row in rows])
-    naming = [key for key in settings if key != along and (key == "strategy" or len({str(r[key]) for r in rows}) > 1)]
-    series: dict[str, list[Mapping[str, Any]]] = {}
-    for row in rows:
-        series.setdefault(tables.label({key: row[key] for key in naming}), []).append(row)
-
+    series = _series(rows, [key for key in settings if key != along])
     places = sorted({row[x] for row in rows if _known(row[x])})
-    logarithmic = bool(places) and places[0] > 0 and places[-1] >= 8 * places[0] and (x == "width" or x not in settings)
+    spans_octaves = bool(places) and places[0] > 0 and places[-1] >= 8 * places[0]
+    logarithmic = spans_octaves and (x == "width" or x not in settings)
     curves = {}
     for index, (name, members) in enumerate(series.items()):
         points = sorted((row for row in members if _known(row[x]) and _known(row[y])), key=lambda row: row[along])
@@ -50,6 +47,27 @@ def draw(axes: Axes, rows: Rows, settings: Sequence[str], x: str, y: str, units:
         if points:
             curves[name] = curve
 
+    _scale_x(axes, places, logarithmic, is_setting=x in settings)
+    if max((abs(row[y]) for row in rows if _known(row[y])), default=0) >= 1e4:
+        axes.yaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    _name(axes.xaxis, x, units.get(x, ""))
+    _name(axes.yaxis, y, units.get(y, ""))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    return curves
+
+
+def _series(rows: Rows, settings: Sequence[str]) -> dict[str, list[tables.Row]]:
+    """The rows under their labels, which name the strategy and those of these settings that vary."""
+    naming = [key for key in settings if key == "strategy" or len({str(row[key]) for row in rows}) > 1]
+    series: dict[str, list[tables.Row]] = {}
+    for row in rows:
+        series.setdefault(tables.label({key: row[key] for key in naming}), []).append(row)
+    return series
+
+
+def _scale_x(axes: Axes, places: Sequence[float], logarithmic: bool, is_setting: bool) -> None:
+    """`places` are the values on the axis, in order."""
     if logarithmic:
         axes.set_xscale("log")
         axes.xaxis.set_minor_formatter(ticker.NullFormatter())
@@ -59,16 +77,9 @@ def draw(axes: Axes, rows: Rows, settings: Sequence[str], x: str, y: str, units:
         axes.xaxis.set_major_formatter(
             ticker.EngFormatter(sep="") if places[0] >= 1 else ticker.FormatStrFormatter("%g")
         )
-    if x in settings and len(places) <= 10:
+    if is_setting and len(places) <= 10:
         axes.set_xticks(places, [f"{place:g}" for place in places])
         axes.set_xticks([], minor=True)
-    if max((abs(row[y]) for row in rows if _known(row[y])), default=0) >= 1e4:
-        axes.yaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    _name(axes.xaxis, x, units.get(x, ""))
-    _name(axes.yaxis, y, units.get(y, ""))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    return curves
 
 
 def _name(axis: Axis, name: str, unit: str) -> None:
