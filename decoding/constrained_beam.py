@@ -65,7 +65,8 @@ class ConstrainedBeam(BeamHF):
                 logprobs[row, stops] = -math.inf
                 pairs += [(row, ord(phrase[done])) for phrase, done in unmet.items() if ord(phrase[done]) < rows.vocab]
         pairs += enumerate(logprobs.argmax(1).tolist())
-        pairs += map(tuple, torch.stack(rows.best(logprobs, count)[1:], 1).tolist())
+        _, best_parent, best_token = rows.best(logprobs, count)
+        pairs += map(tuple, torch.stack([best_parent, best_token], 1).tolist())
         pairs = list(dict.fromkeys(pairs))
         parent, token = torch.tensor(pairs, device=logprobs.device).T
         bank = [_lacking(rows.memory, paths[row] + chr(last)) for row, last in pairs]
@@ -73,11 +74,15 @@ class ConstrainedBeam(BeamHF):
         total = (rows.score[parent] + logprobs[parent, token]).masked_fill(too_soon, -math.inf)
 
         # Each bank's best, from the most complete bank down; then each one's second best; and so on.
-        served, turn = Counter[int](), {}
-        for index in total.argsort(descending=True, stable=True)[: int((total > -math.inf).sum())].tolist():
+        ranked = total.argsort(descending=True, stable=True)
+        possible = int((total > -math.inf).sum())
+        served = Counter[int]()
+        turn = {}
+        for index in ranked[:possible].tolist():
             turn[index] = served[bank[index]], bank[index]
             served[bank[index]] += 1
-        order = parent.new_tensor([*sorted(turn, key=turn.__getitem__), *[-1] * count][:count])
+        placed = sorted(turn, key=turn.__getitem__)[:count]
+        order = parent.new_tensor(placed + [-1] * (count - len(placed)))
         return total[order].where(order >= 0, -math.inf), parent[order], token[order]
 
 

@@ -46,24 +46,32 @@ class DiverseBeam(Strategy):
         return {"ended": torch.zeros(self.num_beam_groups, dtype=torch.int64)}
 
     def step_batch(self, rows: Rows) -> Branches:
+        size = self.num_beams // self.num_beam_groups
         # A group's choices and the tokens penalised before it are at most num_beams, so a row's best so many will do.
-        each, size = min(self.num_beams, rows.vocab), self.num_beams // self.num_beam_groups
+        each = min(self.num_beams, rows.vocab)
         logprob, token = rows.process(rows.log_softmax(), inplace=True).topk(each)  # [requests, beams, each]
         total = (rows.score[..., None] + logprob).where(rows.live[..., None], -math.inf).flatten(1)
-        token, owner = token.flatten(1), rows.row_state["group"].repeat_interleave(each, 1)
-        place, ended = torch.arange(self.num_beams, device=total.device), rows.request_state["ended"]
+        token = token.flatten(1)
+        owner = rows.row_state["group"].repeat_interleave(each, 1)
+        place = torch.arange(self.num_beams, device=total.device)
+        ended = rows.request_state["ended"]
 
-        taken, picks, totals = torch.zeros_like(total), [], []
+        taken = torch.zeros_like(total)  # how many beams of earlier groups took each candidate's token
+        picks, totals = [], []
         for group in range(self.num_beam_groups):
             own = (owner == group) | (owner == _EVERY_GROUP)
             value, pick = (total - self.diversity_penalty * taken).where(own, -math.inf).topk(size)
             kept = (place[:size] < size - ended[:, group, None]) & ~value.isneginf()  # [requests, size]
-            taken += ((token[..., None] == token.gather(1, pick)[:, None]) & kept[:, None]).sum(2)
+            same_token = token[..., None] == token.gather(1, pick)[:, None]  # [requests, candidates, size]
+            taken += (same_token & kept[:, None]).sum(2)
             picks.append(pick)
             totals.append(total.gather(1, pick).where(kept, -math.inf))
 
-        pick, total = torch.cat(picks, 1), torch.cat(totals, 1)
-        parent, token, groups = pick // each, token.gather(1, pick), {"group": (place // size).expand_as(pick)}
+        pick = torch.cat(picks, 1)
+        total = torch.cat(totals, 1)
+        parent = pick // each
+        token = token.gather(1, pick)
+        groups = {"group": (place // size).expand_as(pick)}
         finished = rows.ends(parent, token) & ~total.isneginf()
         ended = ended + finished.unflatten(1, (-1, size)).sum(2)
         return Branches(parent, token, total, finished, row_state=groups, request_state={"ended": ended}, extras=groups)

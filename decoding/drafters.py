@@ -70,15 +70,19 @@ class NgramDrafter(Drafter):
         text = torch.cat([torch.full_like(prompt[..., : self.max_size], NO_TOKEN), prompt, nodes.tokens], 2)
         end = (self.max_size + prompt.shape[2] + nodes.length)[..., None]
         # Candidate i is the token after the window text[i : i + max_size].
-        windows, following = text[..., :-1].unfold(2, self.max_size, 1), text[..., self.max_size :]
+        windows = text[..., :-1].unfold(2, self.max_size, 1)
+        following = text[..., self.max_size :]
         last = text.gather(2, end + torch.arange(-self.max_size, 0, device=text.device))
         same = (windows == last[:, :, None]) & (windows != NO_TOKEN)
-        size = same.flip(3).cummin(3).values.sum(3)
+        match_size = same.flip(3).cummin(3).values.sum(3)  # counted back from the window's end
         place = torch.arange(following.shape[2], device=text.device)
-        merit = (size * len(place) + place).where((size >= self.min_size) & (place + self.max_size < end), -1)
+        merit = match_size * len(place) + place  # the longest match first, and among equals the latest
+        usable = (match_size >= self.min_size) & (place + self.max_size < end)
+        merit = merit.where(usable, -1)
         tokens = []
         for _ in range(count):
             best, found = merit.max(2, keepdim=True)
             tokens.append(following.gather(2, found).where(best >= 0, NO_TOKEN))
-            merit = merit.masked_fill(following == tokens[-1], -1) if count > 1 else merit
+            if count > 1:
+                merit = merit.masked_fill(following == tokens[-1], -1)
         return torch.cat(tokens, 2)

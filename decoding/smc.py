@@ -61,16 +61,17 @@ class SMC(Strategy):
         grows = (token != KEEP) & (log_weight > -math.inf)
         ended = ~grows | rows.ends(parent, token)
         logprob = rows.row_state["logprob"].gather(1, parent) + rows.logprob(parent, token).where(grows, 0.0)
-        asked = [
-            scorers.candidates(one, *(x[i, grows[i]] for x in (parent, token, logprob, ended)))
-            for i, one in enumerate(rows.unbind())
-        ]
+        asked = []
+        for index, request_rows in enumerate(rows.unbind()):
+            growing = (values[index, grows[index]] for values in (parent, token, logprob, ended))
+            asked.append(scorers.candidates(request_rows, *growing))
         before = rows.row_state["potential"].gather(1, parent)
         found = torch.cat(list(scorers.score_together("potential", self.potential, asked)))
         potential = before.masked_scatter(grows, found.to(before.device))
         log_weight = log_weight + (potential - before).where(grows, 0.0)
 
-        log_z, share = log_weight.logsumexp(1, keepdim=True), log_weight.softmax(1)
+        log_z = log_weight.logsumexp(1, keepdim=True)
+        share = log_weight.softmax(1)
         effective = 1 / share.square().sum(1, keepdim=True)
         running = (~ended & (log_weight > -math.inf)).any(1, keepdim=True)
         resamples = running & (effective < self.ess_threshold * self.n * (1 - _ROUNDING))
@@ -92,7 +93,8 @@ class SMC(Strategy):
 
     def _propose(self, rows: Rows, parent: Tensor, lane: Tensor) -> tuple[Tensor, Tensor]:
         """Each particle's token, or KEEP if it has ended, and the logarithm of the mass that it was drawn from."""
-        live, logprobs = rows.live.gather(1, parent), rows.log_softmax()
+        live = rows.live.gather(1, parent)
+        logprobs = rows.log_softmax()
         scores = rows.process(logprobs)
         log_mass = scores.logsumexp(-1) - logprobs.logsumexp(-1)  # exactly 0 without processors, so ties stay ties
         token, _ = rows.draw(parent, scores, lane=lane)

@@ -22,11 +22,12 @@ from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Strategy
 
-MOST_DEPTH, _MOST_NODES = 64, 1024
+MOST_DEPTH = 64
+_MOST_NODES = 1024
 
 
 class _Keys(NamedTuple):
-    """Of each node's randomness: [requests, nodes]."""
+    """What selects each node's random numbers. Each is [requests, nodes]."""
 
     seed: Tensor
     lane: Tensor  # its first child's; the other children have the lanes after it
@@ -43,8 +44,17 @@ class _Tips(NamedTuple):
     ends: Tensor  # whether that token meets a stop rule
 
 
+class _Walk(NamedTuple):
+    """How far each output got along its accepted proposals. Each is [requests, outputs]."""
+
+    node: Tensor  # the last one that has a row
+    score: Tensor  # that node's
+    accepted: Tensor  # as in `_Tips`
+    stopped: Tensor  # whether a stopping criterion ended the walk
+
+
 class _Draft(NamedTuple):
-    """Each has a tensor for each depth, with the outputs' nodes side by side."""
+    """The tree of proposals. Each list has a tensor for each depth, with the outputs' nodes side by side."""
 
     parent: list[Tensor]
     token: list[Tensor]
@@ -95,10 +105,14 @@ class Speculative(Strategy):
         return {} if model is None else {"draft": model}
 
     def bounds(self, max_new_tokens: int) -> Bounds:
-        rows, outputs = sum(self._sizes), self._outputs
-        nodes, chain = outputs * max_new_tokens + rows, self.num_draft_tokens + 1
+        rows = sum(self._sizes)
         return Bounds(
-            rows=rows, outputs=outputs, chain=chain, nodes=nodes, lanes=True, reads_prompt=self._drafter.reads_prompt
+            rows=rows,
+            outputs=self._outputs,
+            chain=self.num_draft_tokens + 1,
+            nodes=self._outputs * max_new_tokens + rows,
+            lanes=True,
+            reads_prompt=self._drafter.reads_prompt,
         )
 
     def request_state(self) -> Mapping[str, Tensor | Callable[[int], Tensor]]:
@@ -110,138 +124,179 @@ class Speculative(Strategy):
             "proposed": torch.zeros((outputs, depth), dtype=torch.int64),
             "accepted": torch.zeros((outputs, depth), dtype=torch.int64),
         }
-        return state | ({"scores": lambda vocab: torch.zeros(sum(self._sizes[:-1]), vocab)} if self._draws else {})
+        if self._draws:
+            state["scores"] = lambda vocab: torch.zeros(sum(self._sizes[:-1]), vocab)
+        return state
 
     def step_batch(self, rows: Rows) -> Branches:
-        state, outputs = rows.request_state, self._outputs
+        """Verify the last draft, then make the next. The branches are each output's next token, then the proposals."""
+        state = rows.request_state
         row, live = rows.lanes()  # [requests, nodes], depth by depth
         keys = self._keys(rows)
         tips = self._verify(rows, row, live, keys)
-        proposed = self._by_depth(state["children"] != NO_TOKEN)
-        reach = self._adapted(state["reach"], proposed, tips.accepted) if self.adaptive else state["reach"]
-        draft = self._draft(rows, tips, ~tips.score.isneginf() & ~tips.ends, reach, keys)
 
-        shape = len(row), -1, max(self._children)
-        children = [
-            pad(t.unflatten(1, (-1, n)), (0, shape[2] - n), value=NO_TOKEN)
-            for t, n in zip(draft.token, self._children, strict=True)
-        ]
-        new = {
-            "children": pad(torch.cat(children, 1), (0, 0, 0, self._sizes[-1]), value=NO_TOKEN),
+        proposed = self._count_by_depth(state["children"] != NO_TOKEN)
+        reach = self._adapted_reach(state["reach"], proposed, tips.accepted) if self.adaptive else state["reach"]
+        running = ~tips.score.isneginf() & ~tips.ends
+        draft = self._draft(rows, tips, running, reach, keys)
+
+        new_state = {
+            "children": self._children_table(draft),
             "reach": reach,
-            "passes": state["passes"] + live[:, :outputs],
+            "passes": state["passes"] + live[:, : self._outputs],
             "proposed": state["proposed"] + proposed,
             "accepted": state["accepted"] + tips.accepted,
-            **({} if draft.scores is None else {"scores": draft.scores}),
         }
-        records = {"passes": new["passes"], **{name: new[name].sum(2) for name in ("proposed", "accepted")}}
-        records |= {f"{name}_by_position": new[name] for name in ("proposed", "accepted")}
+        if draft.scores is not None:
+            new_state["scores"] = draft.scores
+        counts = {
+            "passes": new_state["passes"],
+            "proposed": new_state["proposed"].sum(2),
+            "accepted": new_state["accepted"].sum(2),
+            "proposed_by_position": new_state["proposed"],
+            "accepted_by_position": new_state["accepted"],
+        }
         guesses = torch.cat(draft.live, 1)
         return Branches(
-            torch.cat([tips.row, *draft.parent], 1),
-            torch.cat([tips.token, *draft.token], 1),
-            torch.cat([tips.score, torch.where(guesses, 0.0, -math.inf)], 1),
-            pad(tips.ends, (0, guesses.shape[1])),
-            request_state=new,
-            extras={name: pad(v, (0, 0) * (v.ndim - 2) + (0, guesses.shape[1])) for name, v in records.items()},
+            parent=torch.cat([tips.row, *draft.parent], 1),
+            token=torch.cat([tips.token, *draft.token], 1),
+            score=torch.cat([tips.score, torch.where(guesses, 0.0, -math.inf)], 1),
+            finished=_pad_branches(tips.ends, guesses.shape[1]),
+            request_state=new_state,
+            extras={name: _pad_branches(count, guesses.shape[1]) for name, count in counts.items()},
             notes={"drafted": torch.cat([tips.drafted, guesses], 1)},
         )
 
     def _verify(self, rows: Rows, row: Tensor, live: Tensor, keys: _Keys) -> _Tips:
-        """Where the proposals were not drawn, rejection sampling comes down to drawing from p and comparing."""
-        children, verification = rows.request_state["children"], None
+        """Choose the model's token at every node, and follow the proposals that agree with it.
+
+        Where the proposals were not drawn, rejection sampling comes down to drawing from p and comparing.
+        """
+        children = rows.request_state["children"]
+        verification = None
         if isinstance(self.base, Sampling) and self._draws:
             scores = self.base.warped(rows, rows.process(rows.logits, inplace=True))
             if self.base.truncation is not None:
                 rows.argmax(scores)  # fails a request for the truncation's NaN, as the base's own draw would
             p = scores.softmax(2)
-            verification = rejection.Verification(rows, p, rows.request_state["scores"], children, row, *keys)
-            choice, found = (
-                verification.kept(self._firsts[len(self.branching)]),
-                p[..., 0].gather(1, row) >= 0,
-            )  # or NaN
+            verification = rejection.Verification(
+                rows=rows,
+                p=p,
+                scores=rows.request_state["scores"],
+                children=children,
+                row=row,
+                seed=keys.seed,
+                lane=keys.lane,
+            )
+            choice = verification.kept(branching=self._firsts[len(self.branching)])
+            found = p[..., 0].gather(1, row) >= 0  # false where p is NaN
         elif isinstance(self.base, Sampling):
             choice, found = self.base.choose(rows, row, keys.seed)
         else:
             choice, found = (values.gather(1, row) for values in rows.argmax())
         choice = choice.where(found, NO_TOKEN)
 
-        hit, sibling = ((children == choice[..., None]) & (choice != NO_TOKEN)[..., None]).max(2)
+        matches = (children == choice[..., None]) & (choice != NO_TOKEN)[..., None]
+        hit, sibling = matches.max(2)
         # A right guess that nothing may follow ends the walk, so the next step meets its fault as plain decoding would.
         sound = found & ~rows.logprob(row, torch.zeros_like(row)).isnan()
-        node, score, accepted, stopped = self._walk(rows, row, live & sound, choice, hit, sibling)
-        last, token, drafted = (values.gather(1, node) for values in (row, choice, hit))
+        walk = self._walk(rows, row, live=live & sound, choice=choice, hit=hit, sibling=sibling)
+
+        last = row.gather(1, walk.node)
+        token = choice.gather(1, walk.node)
+        drafted = hit.gather(1, walk.node)
         if verification is not None:
-            token = token.where(drafted, verification.replacement(node))
+            token = token.where(drafted, verification.replacement(walk.node))
         running = live[:, : self._outputs] & (token != NO_TOKEN)
-        score, token = (score + rows.logprob(last, token)).where(running, -math.inf), token.clamp(min=0)
-        return _Tips(last, token, score, drafted, accepted, stopped | rows.ends(last, token, ask=running & ~stopped))
+        score = (walk.score + rows.logprob(last, token)).where(running, -math.inf)
+        token = token.clamp(min=0)
+        ends = walk.stopped | rows.ends(last, token, ask=running & ~walk.stopped)
+        return _Tips(row=last, token=token, score=score, drafted=drafted, accepted=walk.accepted, ends=ends)
 
-    def _walk(
-        self, rows: Rows, row: Tensor, live: Tensor, choice: Tensor, hit: Tensor, sibling: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Go down from each output's last token, while a node's `choice` is a `hit`: its child `sibling`.
+    def _walk(self, rows: Rows, row: Tensor, *, live: Tensor, choice: Tensor, hit: Tensor, sibling: Tensor) -> _Walk:
+        """Go down from each output's last token, while a node's `choice` is a `hit`: its child number `sibling`.
 
-        Returns the last node with a row, its score, `_Tips.accepted`, and whether a stopping criterion ended the walk.
-        The criteria see no guess before it is accepted.
+        The tensors given are [requests, nodes]. Stopping criteria see no guess before it is accepted.
         """
         node = torch.arange(self._outputs, device=row.device).expand(len(row), -1)
-        going, score, accepted = live[:, : self._outputs], rows.score.gather(1, row[:, : self._outputs]), []
-        logprob, stopped = rows.logprob(row, choice), torch.zeros_like(going)
-        for first, size, count in zip(self._firsts, self._sizes, self._children, strict=False):
-            accepted.append(going & hit.gather(1, node))
-            if _none(accepted[-1]):
-                accepted += accepted[-1:] * (self.num_draft_tokens - len(accepted))
+        going = live[:, : self._outputs]
+        score = rows.score.gather(1, row[:, : self._outputs])
+        logprob = rows.logprob(row, choice)
+        stopped = torch.zeros_like(going)
+        accepted_by_depth = []
+        firsts = self._firsts
+        for depth, count in enumerate(self._children):
+            accepted = going & hit.gather(1, node)
+            if _known_none(accepted):
+                accepted_by_depth += [accepted] * (self.num_draft_tokens - depth)
                 break
-            child = (node * count + (first + size - first * count) + sibling.gather(1, node)).where(accepted[-1], node)
-            going = accepted[-1] & live.gather(1, child)
+            accepted_by_depth.append(accepted)
+            # The children of this depth's i-th node begin i * count places into the next depth.
+            offset = firsts[depth + 1] - firsts[depth] * count
+            child = (node * count + offset + sibling.gather(1, node)).where(accepted, node)
+            going = accepted & live.gather(1, child)
             stopped |= going & rows.ends(row.gather(1, node), choice.gather(1, node), ask=going)
             going &= ~stopped
-            score, node = (score + logprob.gather(1, node)).where(going, score), child.where(going, node)
-        return node, score, torch.stack(accepted, 2), stopped
+            score = (score + logprob.gather(1, node)).where(going, score)
+            node = child.where(going, node)
+        return _Walk(node=node, score=score, accepted=torch.stack(accepted_by_depth, 2), stopped=stopped)
 
     def _draft(self, rows: Rows, tips: _Tips, running: Tensor, reach: Tensor, keys: _Keys) -> _Draft:
+        """Grow a tree under each `running` output's tip, a depth at a time, down to that output's `reach`."""
         drafter = self._drafter
-        draft = _Draft([], [], [], torch.empty_like(rows.request_state["scores"]) if self._draws else None)
+        draft_scores = torch.empty_like(rows.request_state["scores"]) if self._draws else None
+        draft = _Draft(parent=[], token=[], live=[], scores=draft_scores)
         companion = next(iter(self.companions()), None)
         nodes = rows.extend(tips.row, tips.token, running, companion)
         for depth, count in enumerate(self._children):
             if isinstance(self.base, Sampling) and draft.scores is not None:
                 scores = self.base.warped(nodes, _checked(drafter, "scores", drafter.scores(nodes), nodes, rows.vocab))
-                level = slice(*self._firsts[depth : depth + 2])
+                level = slice(self._firsts[depth], self._firsts[depth + 1])
                 draft.scores[:, level] = scores
-                token = rejection.propose(nodes, scores, count, keys.seed[:, level], keys.lane[:, level])
-            elif _none(nodes.live):
+                token = rejection.propose(nodes, scores, count, seed=keys.seed[:, level], lane=keys.lane[:, level])
+            elif _known_none(nodes.live):
                 return self._ended(draft, rows, depth)
             else:
                 token = _checked(drafter, "guess", drafter.guess(nodes, count), nodes, count)
-            token = token.where(nodes.live[..., None] & (token >= 0) & (token < rows.vocab), NO_TOKEN).flatten(1)
+            valid = nodes.live[..., None] & (token >= 0) & (token < rows.vocab)
+            token = token.where(valid, NO_TOKEN).flatten(1)
             parent = (torch.arange(token.shape[1], device=token.device) // count).expand_as(token)
             draft.parent.append(parent + (rows.width + self._firsts[depth]))
             draft.token.append(token)
-            draft.live.append(
-                (token != NO_TOKEN) & ~nodes.ends(parent, token, ask=torch.zeros_like(token, dtype=torch.bool))
-            )
+            live = (token != NO_TOKEN) & ~nodes.ends(parent, token, ask=torch.zeros_like(token, dtype=torch.bool))
+            draft.live.append(live)
             if depth + 1 < self.num_draft_tokens:
                 deeper = (reach > depth + 1).repeat_interleave(token.shape[1] // self._outputs, 1)
-                nodes = nodes.extend(parent, token, draft.live[-1] & deeper, companion)
+                nodes = nodes.extend(parent, token, live & deeper, companion)
         return draft
 
     def _ended(self, draft: _Draft, rows: Rows, depth: int) -> _Draft:
         """`draft`, with no proposals from `depth` on."""
         for size in self._sizes[depth + 1 :]:
-            draft.token.append(none := rows.length.new_full((len(rows.length), size), NO_TOKEN))
+            none = rows.length.new_full((len(rows.length), size), NO_TOKEN)
+            draft.token.append(none)
             draft.parent.append(torch.zeros_like(none))
             draft.live.append(none != NO_TOKEN)
         return draft
 
-    def _adapted(self, reach: Tensor, proposed: Tensor, accepted: Tensor) -> Tensor:
-        """Twice as deep after a draft that was accepted to its end; else one past where it failed."""
-        offered, taken = (proposed > 0).sum(2), accepted.sum(2)
+    def _children_table(self, draft: _Draft) -> Tensor:
+        """[requests, nodes, siblings]: the tokens proposed after each node, padded with NO_TOKEN."""
+        siblings = max(self._children)
+        levels = [
+            pad(token.unflatten(1, (-1, count)), (0, siblings - count), value=NO_TOKEN)
+            for token, count in zip(draft.token, self._children, strict=True)
+        ]
+        leaves = self._sizes[-1]
+        return pad(torch.cat(levels, 1), (0, 0, 0, leaves), value=NO_TOKEN)
+
+    def _adapted_reach(self, reach: Tensor, proposed: Tensor, accepted: Tensor) -> Tensor:
+        """The next draft's depth: doubled after a draft that was accepted to its end, else one past where it failed."""
+        offered = (proposed > 0).sum(2)
+        taken = accepted.sum(2)
         return torch.where(taken < offered, taken + 1, reach.maximum(2 * taken)).clamp(max=self.num_draft_tokens)
 
-    def _by_depth(self, children: Tensor) -> Tensor:
-        """[requests, outputs, depth]: how many of `children` [requests, nodes, siblings] hold."""
+    def _count_by_depth(self, children: Tensor) -> Tensor:
+        """[requests, outputs, depth]: how many of `children` [requests, nodes, siblings] are true."""
         levels = children.sum(2).split(self._sizes, 1)[:-1]
         return torch.stack([level.unflatten(1, (self._outputs, -1)).sum(2) for level in levels], 2)
 
@@ -250,12 +305,21 @@ class Speculative(Strategy):
 
         A position may be drafted in several rounds, but never twice at one depth, so no noise is used twice.
         """
-        output, lanes = torch.arange(self._outputs, device=rows.seed.device)[:, None], []
+        device = rows.seed.device
+        output = torch.arange(self._outputs, device=device)[:, None]
+        outputs, lanes = [], []  # for each depth, [outputs, nodes of one output]
         for depth, size in enumerate(self._sizes):
-            lane = torch.arange(first := depth * _MOST_NODES, first + size // self._outputs, device=output.device)
-            lanes.append(torch.broadcast_tensors(output, lane))
-        output, lane = (torch.cat([part.flatten() for part in parts]) for parts in zip(*lanes, strict=True))
-        return _Keys(rows.seed[:, None] + output, (lane * max(self._children)).expand(len(rows.seed), -1))
+            first = depth * _MOST_NODES
+            lane = torch.arange(first, first + size // self._outputs, device=device)
+            level_output, level_lane = torch.broadcast_tensors(output, lane)
+            outputs.append(level_output)
+            lanes.append(level_lane)
+        node_output = torch.cat([level.flatten() for level in outputs])
+        node_lane = torch.cat([level.flatten() for level in lanes])
+        return _Keys(
+            seed=rows.seed[:, None] + node_output,
+            lane=(node_lane * max(self._children)).expand(len(rows.seed), -1),
+        )
 
     @property
     def _drafter(self) -> Drafter:
@@ -265,6 +329,7 @@ class Speculative(Strategy):
 
     @property
     def _draws(self) -> bool:
+        """Whether proposals are drawn from the drafter's scores, and so need rejection sampling."""
         return isinstance(self.base, Sampling) and type(self._drafter).scores is not Drafter.scores
 
     @property
@@ -273,6 +338,7 @@ class Speculative(Strategy):
 
     @property
     def _children(self) -> list[int]:
+        """How many children a node has, at each depth."""
         return [*self.branching, *[1] * (self.num_draft_tokens - len(self.branching))]
 
     @property
@@ -282,16 +348,25 @@ class Speculative(Strategy):
 
     @property
     def _firsts(self) -> list[int]:
+        """The index of each depth's first node, and then the number of nodes."""
         return list(itertools.accumulate(self._sizes, initial=0))
 
 
-def _none(flags: Tensor) -> bool:
-    """Whether none is known to hold. A CPU can look for nothing and skip the work; a GPU would have to wait."""
+def _known_none(flags: Tensor) -> bool:
+    """Whether all flags are known to be false. A CPU can look at no cost and skip work; a GPU would have to wait."""
     return flags.is_cpu and not flags.any()
 
 
+def _pad_branches(values: Tensor, count: int) -> Tensor:
+    """`values` [requests, branches, ...] with zeros for `count` more branches."""
+    later_axes = (0, 0) * (values.ndim - 2)
+    return pad(values, (*later_axes, 0, count))
+
+
 def _checked(drafter: Drafter, method: str, value: object, nodes: Rows, last: int) -> Tensor:
-    shape, floating = [*nodes.length.shape, last], method == "scores"
+    """What the drafter's `method` returned, as a tensor [requests, nodes, last] on the device of `nodes`."""
+    shape = [*nodes.length.shape, last]
+    floating = method == "scores"
     if not isinstance(value, Tensor) or list(value.shape) != shape or value.is_floating_point() != floating:
         kind = "scores" if floating else "token ids"
         raise ValueError(f"{type(drafter).__name__}.{method} must return a tensor of {kind} of the shape {shape}")
