@@ -13,13 +13,15 @@ _PADDING = 512  # vocabularies that differ by more are not one vocabulary, padde
 
 
 class _Known(NamedTuple):
+    """A companion that has been loaded and checked."""
+
     model: Any
     runner: Runner
     main: tuple[object, ...]  # the main model, as far as the checks and the loading depend on it
 
 
 class Companions:
-    """Each has a cache of its own, and stays until a call asks for others."""
+    """The runners of the companion models. Each has a cache of its own, and stays until a call asks for others."""
 
     def __init__(
         self, tokenizer: Any, make_runner: Callable[[Any], Runner], paged: bool, trust_remote_code: bool
@@ -48,6 +50,7 @@ class Companions:
         return changed
 
     def of(self, strategy: Strategy, model: Any, main: Runner) -> dict[str, Runner]:
+        """A runner for each of the strategy's companions, by name. `main` runs the main `model`."""
         found = {}
         for name, given in strategy.companions().items():
             if isinstance(given, Companion):
@@ -59,27 +62,40 @@ class Companions:
         return found
 
     def _refreshed(self, key: Hashable, label: str, given: Any, model: Any, main: Runner) -> Runner:
-        named, state = isinstance(given, str | os.PathLike), (main.model.device, main.model.dtype, main.model.vocab)
+        """The runner for a companion: the known one, unless that model or the main one has changed."""
+        state = (main.model.device, main.model.dtype, main.model.vocab)
         known = self._known.get(key)
-        if given is model and (known is None or known.main != state):
+        if known is not None and known.main == state:
+            other = known.model
+            if known.runner.model.follows(support.unwrapped(other)):
+                return known.runner
+        elif given is model:
             other = model
-        elif known is None or known.main != state:
-            other, theirs, trusted = given, None, self._trusted
-            if named:
-                dtype, device = main.model.dtype, main.model.device
-                other = load_model(given, dtype, device, None, self._paged, trust_remote_code=trusted)
-                theirs = load_tokenizer(given, None, trust_remote_code=trusted)
-            ours, theirs = self._tokenizer or _tokenizer_of(model, trusted), theirs or _tokenizer_of(other, trusted)
-            _check_tokens(label, model, support.unwrapped(other), ours, theirs)
-        elif known.runner.model.follows(support.unwrapped(other := known.model)):
-            return known.runner
+        else:
+            other = self._checked_model(label, given, model, main)
         runner = self._make_runner(support.unwrapped(other))
         if runner.model.device != main.model.device:
             raise ValueError(f"{label} is on {runner.model.device}, and the main one on {main.model.device}")
         if runner.model.has_encoder != main.model.has_encoder:
             raise ValueError(f"{label} and the main one must both be encoder-decoders, or neither")
-        self._known[key], self._changed = _Known(other, runner, state), True
+        self._known[key] = _Known(model=other, runner=runner, main=state)
+        self._changed = True
         return runner
+
+    def _checked_model(self, label: str, given: Any, model: Any, main: Runner) -> Any:
+        """The `given` model, loaded if it is a name, whose tokens must mean what those of the main `model` do."""
+        trusted = self._trusted
+        if isinstance(given, str | os.PathLike):
+            dtype, device = main.model.dtype, main.model.device
+            other = load_model(given, dtype, device, revision=None, paged=self._paged, trust_remote_code=trusted)
+            theirs = load_tokenizer(given, None, trust_remote_code=trusted)
+        else:
+            other = given
+            theirs = None
+        ours = self._tokenizer or _tokenizer_of(model, trusted)
+        theirs = theirs or _tokenizer_of(other, trusted)
+        _check_tokens(label, model, support.unwrapped(other), ours=ours, theirs=theirs)
+        return other
 
 
 def _tokenizer_of(model: Any, trusted: bool) -> Any:
@@ -92,20 +108,27 @@ def _tokenizer_of(model: Any, trusted: bool) -> Any:
 
 
 def _check_tokens(label: str, model: Any, other: Any, ours: Any, theirs: Any) -> None:
-    """Either tokenizer may have added tokens that the other lacks. Without them, only the sizes can be compared."""
-    sizes = support.vocab_size(model.config), support.vocab_size(other.config)
+    """Refuse an `other` model with another vocabulary. `ours` and `theirs` are the two tokenizers, or None.
+
+    Either tokenizer may have added tokens that the other lacks. Without both, only the sizes can be compared.
+    """
+    our_size = support.vocab_size(model.config)
+    their_size = support.vocab_size(other.config)
     if ours is not None and theirs is not None:
-        first, second = ({id: piece for piece, id in one.get_vocab().items()} for one in (ours, theirs))
-        for token in range(max(ours.vocab_size, theirs.vocab_size, min(len(first), len(second)))):
-            if first.get(token) != second.get(token):
+        our_pieces = {id: piece for piece, id in ours.get_vocab().items()}
+        their_pieces = {id: piece for piece, id in theirs.get_vocab().items()}
+        compared = max(ours.vocab_size, theirs.vocab_size, min(len(our_pieces), len(their_pieces)))
+        for token in range(compared):
+            if our_pieces.get(token) != their_pieces.get(token):
                 raise ValueError(
-                    f"{label} has another tokenizer: its id {token} is {second.get(token)!r}, and the main model's "
-                    f"{first.get(token)!r}"
+                    f"{label} has another tokenizer: its id {token} is {their_pieces.get(token)!r}, and the main "
+                    f"model's {our_pieces.get(token)!r}"
                 )
-    elif abs(sizes[0] - sizes[1]) > min(_PADDING, *sizes) or (
-        ours is not None and sizes[1] < min(ours.vocab_size, sizes[0])
-    ):
+        return
+    far_apart = abs(our_size - their_size) > min(_PADDING, our_size, their_size)
+    lacks_tokens = ours is not None and their_size < min(ours.vocab_size, our_size)
+    if far_apart or lacks_tokens:
         raise ValueError(
-            f"{label} has another tokenizer: its vocabulary has {sizes[1]} tokens and the main model's {sizes[0]}, "
+            f"{label} has another tokenizer: its vocabulary has {their_size} tokens and the main model's {our_size}, "
             "which padding does not explain"
         )

@@ -40,25 +40,22 @@ class InputProcessor:
         seed: int | None,
         options: Mapping[str, object],
     ) -> list[Job]:
-        options, resolve = checked_options(options), Resolver(model, self._tokenizer)
-        shared = functools.cache(lambda: resolve(options))
-        tokens = functools.cache(lambda: len(self._tokenizer))
+        """A job for each of the `given` prompts. `strategy`, `seed` and `options` are those of the whole call."""
+        options = checked_options(options)
+        resolve = Resolver(model, self._tokenizer)
+        # Each of these is made once, and only if a request needs it.
+        call_options = functools.cache(lambda: resolve(options))
+        tokenizer_size = functools.cache(lambda: len(self._tokenizer))
         detokenizer = functools.cache(functools.partial(Detokenizer, self._tokenizer))
-        requests = [
-            p if isinstance(p, Request) else Request(p) for p in prompts.listed("prompts", given, (str, Request))
-        ]
-        ids = [str(index) if request.id is None else request.id for index, request in enumerate(requests)]
-        for id, count in Counter(ids).items():
-            if count > 1:
-                raise ValueError(f"{count} requests have the id {id!r}; a request without one has its position as id")
+        listed = prompts.listed("prompts", given, (str, Request))
+        requests = [one if isinstance(one, Request) else Request(one) for one in listed]
+        ids = _request_ids(requests)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else checks.integer("seed", seed, 0)
 
         jobs, all_encoded = [], []
         for index, (id, request) in enumerate(zip(ids, requests, strict=True)):
-            own = resolve(merged(options, request.options)) if request.options else shared()
+            own = resolve(merged(options, request.options)) if request.options else call_options()
             chosen, pinned = _checked_strategy(strategy if request.strategy is None else request.strategy)
-            digest = hashlib.blake2b(repr((seed, id)).encode(), digest_size=8).digest()
-            own_seed = int.from_bytes(digest) >> 2 if pinned is None else pinned
             if own.keep_cache and not runner.cache.pools:
                 raise ValueError('keep_cache has nothing to keep under backend="reference"')
             others = self._companions.of(chosen, model, runner)
@@ -69,7 +66,7 @@ class InputProcessor:
                 strategy=chosen,
                 bounds=_bounds(chosen, own),
                 options=own,
-                seed=own_seed,
+                seed=_request_seed(seed, id) if pinned is None else pinned,
                 tokenizer=self._tokenizer,
                 runner=runner,
                 companions=others,
@@ -79,18 +76,8 @@ class InputProcessor:
             elif not own.skip_special_tokens:
                 raise ValueError("skip_special_tokens=False needs a tokenizer: Engine(model, tokenizer)")
             if own.stop_strings:
-                job.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokens())
-            try:
-                whole = prompts.encode(self._tokenizer, request.prompt, own)
-                job.prompt = _fitted(job, whole, _readers(job))
-                job.truncated_tokens = len(whole) - len(job.prompt)
-            except BadPrompt as error:
-                job.fail(str(error))
-            if own.decoder_start_token_id is not None and job.prompt:
-                start = request.decoder_prompt if isinstance(request, BatchRow) else [own.decoder_start_token_id]
-                job.source, job.prompt = job.prompt, start
-            with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
-                job.ids = _packed(job.source + job.prompt if job.source else job.prompt)
+                job.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokenizer_size())
+            _set_prompt(job)
             encoded = [request.prompt]
             if not job.error and (reason := _fault(job) or _prepare(job, encoded)):
                 job.fail(reason)
@@ -104,8 +91,38 @@ class InputProcessor:
         return jobs
 
 
+def _request_ids(requests: list[Request]) -> list[str]:
+    ids = [str(index) if request.id is None else request.id for index, request in enumerate(requests)]
+    for id, count in Counter(ids).items():
+        if count > 1:
+            raise ValueError(f"{count} requests have the id {id!r}; a request without one has its position as id")
+    return ids
+
+
+def _request_seed(call_seed: int, id: str) -> int:
+    """A seed of 62 bits that depends on nothing else in the call."""
+    digest = hashlib.blake2b(repr((call_seed, id)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 2
+
+
+def _set_prompt(job: Job) -> None:
+    """Tokenise and truncate the request's prompt. Under an encoder, it becomes the job's source."""
+    request, options = job.request, job.options
+    try:
+        whole = prompts.encode(job.tokenizer, request.prompt, options)
+        job.prompt = _fitted(job, whole, _readers(job))
+        job.truncated_tokens = len(whole) - len(job.prompt)
+    except BadPrompt as error:
+        job.fail(str(error))
+    if options.decoder_start_token_id is not None and job.prompt:
+        job.source = job.prompt
+        job.prompt = request.decoder_prompt if isinstance(request, BatchRow) else [options.decoder_start_token_id]
+    with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
+        job.ids = _packed(job.source + job.prompt if job.source else job.prompt)
+
+
 def _packed(ids: list[int]) -> np.ndarray:
-    """Three times as fast as numpy's own conversion."""
+    """`ids` as int32, three times as fast as numpy's own conversion."""
     return np.frombuffer(struct.Struct(f"{len(ids)}i").pack(*ids), np.int32)
 
 
@@ -129,6 +146,7 @@ def _fitted(job: Job, ids: list[int], readers: list[Runner]) -> list[int]:
 
 
 def _fault(job: Job) -> str | None:
+    """Why the job's models cannot run its prompt, or None if they can."""
     prompt, vocab = job.prompt_ids, job.runner.model.input_vocab
     if not prompt:
         return "the prompt is empty"
@@ -141,7 +159,9 @@ def _fault(job: Job) -> str | None:
 
 
 def _too_long(job: Job, whose: str, runner: Runner) -> str | None:
-    (source, prompt), new, (most, note) = job.input_of(runner), job.options.max_new_tokens, runner.model.context
+    source, prompt = job.input_of(runner)
+    most, note = runner.model.context
+    new = job.options.max_new_tokens
     limit = f"the {whose}model's context of {most}{note}"
     if len(source) > most:
         return f"the prompt's {len(source)} tokens exceed {limit}"
@@ -157,7 +177,8 @@ def _prepare(job: Job, encoded: list[Prompt]) -> str | None:
         job.prepared = job.strategy.prepare_request(job.request, job.tokenizer)
         for name, given in job.strategy.companions().items():
             if isinstance(given, Companion) and given.prompt is not None:
-                encoded.append(prompt := given.prompt(job.request, list(job.prompt_ids)))
+                prompt = given.prompt(job.request, list(job.prompt_ids))
+                encoded.append(prompt)
                 try:
                     ids = _fitted(job, prompts.encode(job.tokenizer, prompt, job.options), [job.companions[name]])
                 except TypeError as error:  # it may come from a record

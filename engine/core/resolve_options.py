@@ -66,11 +66,11 @@ class Resolver:
                 raise ValueError("decoder_start_token_id is for encoder-decoders, and this model has no encoder")
         elif given.get("decoder_start_token_id") is None:
             given = {**given, "decoder_start_token_id": _start_token(self._model)}
-        replaced = {
-            *given,
-            *(BUILT_IN.get(type(inspect.unwrap(p)).__name__) for p in given.get("logits_processor", ())),
-        }
-        options = Options(**checked_options({k: v for k, v in self._own.items() if k not in replaced}), **given)
+        # One of HF's processors among the caller's takes the place of the model's own setting for it.
+        kinds = [type(inspect.unwrap(processor)) for processor in given.get("logits_processor", ())]
+        replaced = {*given, *(BUILT_IN.get(kind.__name__) for kind in kinds)}
+        shipped = {name: value for name, value in self._own.items() if name not in replaced}
+        options = Options(**checked_options(shipped), **given)
         for name in _ID_OPTIONS:
             value = getattr(options, name)
             _check_ids(name, [value] if isinstance(value, int) else value or (), self._vocab)
@@ -111,6 +111,8 @@ def _spellings(tokenizer: Any, strings: tuple[str, ...]) -> list[Word]:
         raise ValueError(f"bad_words has more than {4 * MAX_WORD_TOKENS:,} characters, which is the limit")
     forms = [space + (string.lstrip(" ") or string) for string in strings for space in ("", " ")]
     lead = "\n" if "\n" in tokenizer.decode(tokenizer.encode("\n", add_special_tokens=False)) else "0"
-    anchor, *encoded = tokenizer([lead, *forms, *(lead + form for form in forms)], add_special_tokens=False).input_ids
-    later = [ids[len(anchor) :] for ids in encoded[len(forms) :] if ids[: len(anchor)] == anchor]
-    return [tuple(ids) for ids in encoded[: len(forms)] + later if ids]
+    texts = [lead, *forms, *(lead + form for form in forms)]
+    lead_ids, *encoded = tokenizer(texts, add_special_tokens=False).input_ids
+    alone = encoded[: len(forms)]
+    after_lead = [ids[len(lead_ids) :] for ids in encoded[len(forms) :] if ids[: len(lead_ids)] == lead_ids]
+    return [tuple(ids) for ids in alone + after_lead if ids]

@@ -110,12 +110,17 @@ def truncated(tokenizer: Any, ids: list[int], side: str, room: int) -> list[int]
     """At most `room` of `ids`. A BOS stays, and so does whatever else the tokenizer puts around a text."""
     if len(ids) <= room:
         return ids
-    first = last = 0
+    first = last = 0  # how many special tokens stay at each end
     if tokenizer is not None:
         start, _, end = _framed(tokenizer, "a")
-        first = max(len(start) * (ids[: len(start)] == start), int(ids[0] == tokenizer.bos_token_id))
-        last = len(end) * (ids[len(ids) - len(end) :] == end)
-    if (kept := room - first - last) < 1:
+        if start and ids[: len(start)] == start:
+            first = len(start)
+        elif ids[0] == tokenizer.bos_token_id:
+            first = 1
+        if ids[len(ids) - len(end) :] == end:
+            last = len(end)
+    kept = room - first - last
+    if kept < 1:
         raise BadPrompt("truncate_prompt would leave nothing of the prompt")
     if side == "left":
         return ids[:first] + ids[len(ids) - last - kept :]

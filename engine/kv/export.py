@@ -25,34 +25,47 @@ Settings = Mapping[str, Sequence[float]]
 
 
 class Part(NamedTuple):
-    """Of one pool."""
+    """What an export holds of one pool."""
 
     start: int  # the first token's place
     entries: Tensor  # [layers, 2, tokens, kv heads, dim]
     index_keys: Tensor  # [layers, tokens, index dim]
 
+    @property
+    def stop(self) -> int:
+        """The place after the last token."""
+        return self.start + self.entries.shape[2]
+
 
 def save(sequence: SequenceBlocks, spans: Sequence[range], settings: Settings, path: str | os.PathLike[str]) -> None:
-    prefix, size, tensors, ends = sequence.prefix, sequence.cache.block_size, {}, [0]
+    """Write the blocks that have hashes, of each pool's span, to `path`."""
+    prefix = sequence.prefix
+    size = sequence.cache.block_size
     if prefix.fingerprint is None:
         raise CacheError("a model with hooks or custom modules has no fingerprint, so its blocks cannot be exported")
+    tensors = {}
+    token_count = 0  # of the decoder's tokens, up to the last that is exported
     for index, (table, span) in enumerate(zip(sequence.block_tables, spans, strict=True)):
-        start = min(span.start, len(table.hashes)) * size
-        place = np.arange(start, min(min(span.stop, len(table.hashes)) * size, table.length))
-        slots = torch.from_numpy(table.prompt[place // size] * size + place % size).to(table.pool.entries.device)
+        pool = table.pool
+        hashed = len(table.hashes)
+        start = min(span.start, hashed) * size
+        stop = min(min(span.stop, hashed) * size, table.length)
+        place = np.arange(start, stop)
+        blocks = table.prompt[place // size]
+        slots = torch.from_numpy(blocks * size + place % size).to(pool.entries.device)
         tensors[f"{index}.start"] = torch.tensor([start if len(place) else 0], device="cpu")
-        tensors[f"{index}.entries"] = table.pool.entries[:, :, slots].contiguous().cpu()
-        tensors[f"{index}.index_keys"] = table.pool.index_keys[:, slots].contiguous().cpu()
-        ends += [] if table.pool.is_source else (place[-1:] + 1).tolist()
-    tensors |= {
-        "tokens": torch.from_numpy(prefix.tokens[: max(ends)].copy()),
-        "source": torch.from_numpy(prefix.source.copy()),
-    }
+        tensors[f"{index}.entries"] = pool.entries[:, :, slots].contiguous().cpu()
+        tensors[f"{index}.index_keys"] = pool.index_keys[:, slots].contiguous().cpu()
+        if len(place) and not pool.is_source:
+            token_count = max(token_count, stop)
+    tensors["tokens"] = torch.from_numpy(prefix.tokens[:token_count].copy())
+    tensors["source"] = torch.from_numpy(prefix.source.copy())
     header = {"format": FORMAT, "version": VERSION, "fingerprint": prefix.fingerprint.hex(), "block_size": str(size)}
     if not (parent := Path(path).parent).is_dir():
         raise FileNotFoundError(f"cannot export to {os.fspath(path)}: there is no folder {parent}")
     with tempfile.TemporaryDirectory(dir=parent) as folder:  # a reader never sees half a file
-        (whole := Path(folder) / "blocks").touch()
+        whole = Path(folder) / "blocks"
+        whole.touch()
         mode = whole.stat().st_mode  # safetensors would make it private
         save_file(tensors, whole, {**header, "settings": json.dumps(settings), "checksum": _digest(tensors)})
         whole.chmod(mode)
@@ -62,7 +75,7 @@ def save(sequence: SequenceBlocks, spans: Sequence[range], settings: Settings, p
 def read(
     path: str | os.PathLike[str], cache: KVCache, fingerprint: bytes, settings: Settings
 ) -> tuple[Prefix, list[Part]]:
-    """Everything is checked here, before any block is touched."""
+    """An export's tokens, and its part of each pool. Everything is checked here, before any block is touched."""
 
     def refused(reason: str) -> BadExport:
         return BadExport(f"cannot import {os.fspath(path)}: {reason}")

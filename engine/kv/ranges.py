@@ -58,10 +58,13 @@ class BlockRange:
         The sequence's are counted in the widest pool, and the others keep what they have of the same tokens.
         """
         own = self.windows[0] if window is ... else self[window].window
-        kept, spans = self._spans[own][start:stop], dict(self._spans)
+        kept = self._spans[own][start:stop]
+        spans = dict(self._spans)
         for other, span in self._spans.items():
             if other == own or (window is ... and other != "source"):
-                spans[other] = range(first := max(span.start, kept.start), max(first, min(span.stop, kept.stop)))
+                first = max(span.start, kept.start)
+                end = min(span.stop, kept.stop)
+                spans[other] = range(first, max(first, end))
         return type(self)(self._open_pin, spans)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -116,8 +119,10 @@ class Blocks:
     def __iter__(self) -> Iterator[Tensor]:
         """The pool's views: [layers, keys and values, tokens, kv heads, dim], or an indexer's [layers, tokens, dim]."""
         for index, block in zip(self._span, self.ids, strict=True):
-            pool, size = self._block_table.pool, self._block_table.pool.block_size
-            slots = slice(block * size, block * size + min(size, self._block_table.length - index * size))
+            pool = self._block_table.pool
+            size = pool.block_size
+            filled = min(size, self._block_table.length - index * size)
+            slots = slice(block * size, block * size + filled)
             yield pool.index_keys[:, slots] if self._indexer else pool.entries[:, :, slots]
 
     @property

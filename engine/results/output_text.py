@@ -38,24 +38,30 @@ class OutputText:
 
     def growing(self, ids: Sequence[int]) -> str:
         """The whole text of a path that will be asked for again, with more tokens."""
-        stretch, texts, whole = self._root, [], len(ids) - len(ids) % _STRETCH
+        stretch = self._root
+        texts = []
+        whole = len(ids) - len(ids) % _STRETCH
         for start in range(0, whole, _STRETCH):
-            if (tokens := tuple(ids[start : start + _STRETCH])) not in stretch.after:
-                stretch.after[tokens] = _Stretch(*stretch.cursor.advance(tokens))
+            tokens = tuple(ids[start : start + _STRETCH])
+            if tokens not in stretch.after:
+                cursor, text = stretch.cursor.advance(tokens)
+                stretch.after[tokens] = _Stretch(cursor, text)
             stretch = stretch.after[tokens]
             texts.append(stretch.text)
         return "".join(texts) + stretch.cursor.rest(ids[whole:])
 
     def final(self, ids: list[int]) -> tuple[str, bool]:
         """The text, cut before a stop string, and whether there was one."""
-        if not self.stops or (start := self.first_stop(self.prompt_end, self.spelt_start.rest(ids))) is None:
+        start = self.first_stop(self.prompt_end, self.spelt_start.rest(ids)) if self.stops else None
+        if start is None:
             return self.start.rest(ids), False
         # From the last skipped token on, the text ends as the spelt one does.
         for place in reversed([place for place, token in enumerate(ids) if self._detokenizer.skips(token)]):
             if len(self.spelt_start.rest(ids[: place + 1])) <= start:
                 break
             ids = ids[:place]
-        text, excess = self.start.rest(ids), max(0, len(self.spelt_start.rest(ids)) - start)
+        text = self.start.rest(ids)
+        excess = max(0, len(self.spelt_start.rest(ids)) - start)
         return text[: max(0, len(text) - excess)], True
 
     def first_stop(self, before: str, new: str) -> int | None:
@@ -76,23 +82,33 @@ class TextStream:
             self._spelt, self._recent = reader.spelt_start, reader.prompt_end
 
     def piece(self, ids: Sequence[int]) -> str:
-        """After the further tokens `ids`."""
+        """The text that can be sent after the further tokens `ids`."""
         if self._stopped:
             return ""
         self._cursor, new = self._cursor.advance(ids)
         text = self._held + new
-        free = max(0, len(text) - self._doubtful(ids)) if self._output_text.stops else len(text)
-        self._held, self.sent = text[free:], self.sent + free
+        free = max(0, len(text) - self._held_back(ids)) if self._output_text.stops else len(text)
+        self._held = text[free:]
+        self.sent += free
         return text[:free]
 
-    def _doubtful(self, ids: Sequence[int]) -> int:
+    def _held_back(self, ids: Sequence[int]) -> int:
         """How many of the last characters a stop string may take. With skipped tokens among them, it takes fewer."""
-        stops, (self._spelt, new) = self._output_text.stops, self._spelt.advance(ids)
-        found = self._output_text.first_stop(self._recent, new)
-        self._recent = recent = (self._recent + new)[-max(map(len, stops)) :]
-        begun = (size for size in range(len(recent), 0, -1) if any(stop.startswith(recent[-size:]) for stop in stops))
-        self._stopped = found is not None
-        return max(next(begun, 0), 0 if found is None else len(new) - found)
+        stops = self._output_text.stops
+        self._spelt, new = self._spelt.advance(ids)
+        stop_start = self._output_text.first_stop(self._recent, new)
+        self._stopped = stop_start is not None
+        self._recent = (self._recent + new)[-max(map(len, stops)) :]
+        from_stop = 0 if stop_start is None else len(new) - stop_start
+        return max(_begun_stop(self._recent, stops), from_stop)
+
+
+def _begun_stop(text: str, stops: Sequence[str]) -> int:
+    """The length of the longest end of `text` that a stop string begins with."""
+    for size in range(len(text), 0, -1):
+        if any(stop.startswith(text[-size:]) for stop in stops):
+            return size
+    return 0
 
 
 def output_text_of(spec: RequestSpec) -> OutputText | None:

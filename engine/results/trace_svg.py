@@ -9,21 +9,59 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from decodelab.engine.results.trace_tokens import PROMPT, Parting, Token, Tokens, parting
 
-# In pixels. A cell is one character of the monospace font.
-_PAGE, _MARGIN, _ROW, _CHIP, _CELL, _PAD, _GUTTER = 960, 10, 20, 16, 7.25, 3, 10
-_LONGEST_TOKEN, _LONGEST_NAME = 16, 80  # cells
+# In pixels.
+_PAGE = 960  # the picture's width
+_MARGIN = 10
+_ROW = 20  # a row's height
+_CHIP = 16  # the height of a chip, the box around a token
+_CELL = 7.25  # one character of the monospace font
+_PAD = 3  # between a chip's edge and its text
+_GUTTER = 10  # between columns
 
-_INK, _QUIET, _BLUE, _RED, _AMBER = "#1a1a1a", "#666", "#0b6aa8", "#b8431a", "#d98e00"
-_SEARCHES_PART, _OUTPUTS_PART = "#ffe9b3", "#ecdff5"
-_STYLES = {  # a chip's fill, its text, and its bar and the line that leads to it
-    "first output": (_BLUE, "#fff", "#3d9ad6"),
-    "other outputs": ("#d3e8f7", _INK, "#6fb0dc"),
-    "accepted guess": ("#c4efd9", _INK, "#3dae7d"),
-    "in no output": ("#efefef", "#444", "#aaa"),
-    "rejected": ("#fdebe4", _RED, "#e9a088"),
+# In cells.
+_LONGEST_TOKEN = 16
+_LONGEST_NAME = 80
+
+
+class _Style(NamedTuple):
+    """The colours of a chip."""
+
+    fill: str
+    text: str
+    line: str  # of its probability bar, and of the line that leads to it
+
+
+class _LegendItem(NamedTuple):
+    """A piece of a line above the picture."""
+
+    text: str
+    sample: str = ""  # SVG, drawn before the text
+
+
+class _Place(NamedTuple):
+    """Where a node stands in a band."""
+
+    position: int
+    row: int
+
+
+_INK = "#1a1a1a"
+_QUIET = "#666"
+_BLUE = "#0b6aa8"
+_RED = "#b8431a"
+_AMBER = "#d98e00"
+_SEARCHES_PART = "#ffe9b3"
+_OUTPUTS_PART = "#ecdff5"
+_STYLES = {
+    "first output": _Style(fill=_BLUE, text="#fff", line="#3d9ad6"),
+    "other outputs": _Style(fill="#d3e8f7", text=_INK, line="#6fb0dc"),
+    "accepted guess": _Style(fill="#c4efd9", text=_INK, line="#3dae7d"),
+    "in no output": _Style(fill="#efefef", text="#444", line="#aaa"),
+    "rejected": _Style(fill="#fdebe4", text=_RED, line="#e9a088"),
 }
 _ENDS = {"pruned": "\N{MULTIPLICATION SIGN}", "finished": "\N{BLACK SQUARE}"}
 
@@ -44,45 +82,40 @@ class _Tree:
 
     def __init__(self, tokens: Tokens, width: int, length: int | None) -> None:
         self.tokens = tokens
-        reach = {node: token.position for node, token in tokens.items()}
-        for node, token in reversed(tokens.items()):
-            reach[token.parent] = max(reach.get(token.parent, 0), reach[node])
-
-        def preference(node: int) -> tuple[float, bool, int, float]:
-            token = tokens[node]
-            return math.inf if token.output is None else token.output, token.fate == "rejected", -reach[node], node
-
-        everyone: dict[int, list[int]] = defaultdict(list)
-        for node, token in tokens.items():
-            everyone[token.parent].append(node)
+        self.columns = _columns(tokens, width, length)
         self.children: dict[int, list[int]] = defaultdict(list)
-        self.columns = {-1: [PROMPT]}
-        for position in range(min(length or len(tokens), 1 + reach.get(PROMPT, -1))):
-            candidates = (child for node in self.columns[position - 1] for child in everyone[node])
-            self.columns[position] = sorted(candidates, key=preference)[:width]
-            for node in self.columns[position]:
-                self.children[tokens[node].parent].append(node)
+        for position, column in self.columns.items():
+            if position >= 0:
+                for node in column:
+                    self.children[tokens[node].parent].append(node)
+        self._chains = self._cut_into_chains()
 
-        # From the top down: a chain, then what branches off it, the latest first.
-        self._chains, starts = [], [(-1, PROMPT)]
+    def _cut_into_chains(self) -> list[dict[int, int]]:
+        """Each chain's node at each position. From the top down: a chain, then what branches off it, latest first."""
+        chains = []
+        starts = [(-1, PROMPT)]
         while starts:
             position, node = starts.pop()
             chain = {position: node}
             while self.children[node]:
-                position, (node, *others) = position + 1, self.children[node]
+                position += 1
+                node, *others = self.children[node]
                 chain[position] = node
                 starts += [(position, other) for other in reversed(others)]
-            self._chains.append(chain)
+            chains.append(chain)
+        return chains
 
-    def rows(self, band: range) -> dict[int, tuple[int, int]]:
-        """The position and the row of each node in `band`. Of the first column, only those that go on."""
-        places, free = dict[int, tuple[int, int]](), dict.fromkeys(band, 0)
+    def places(self, band: range) -> dict[int, _Place]:
+        """Where each node in `band` stands. Of the first column, only the nodes that go on get a place."""
+        places: dict[int, _Place] = {}
+        first_free_row = dict.fromkeys(band, 0)
         for chain in self._chains:
             inside = [position for position in band if position in chain]
             if inside and inside != [band.start]:
-                row = max(free[position] for position in inside)
-                places |= {chain[position]: (position, row) for position in inside}
-                free |= dict.fromkeys(inside, row + 1)
+                row = max(first_free_row[position] for position in inside)
+                for position in inside:
+                    places[chain[position]] = _Place(position, row)
+                    first_free_row[position] = row + 1
         return places
 
     def label(self, node: int) -> str:
@@ -94,40 +127,69 @@ class _Tree:
         return _cut(token.text.replace(" ", "\N{MIDDLE DOT}"), _LONGEST_TOKEN)
 
     def end(self, node: int) -> str:
+        """The mark after a node's chip, if its path ends there or is not drawn further."""
         token = self.tokens.get(node)
-        if token is None or token.fate not in _ENDS:
-            return "…" if token and token.fate == "kept" and not self.children[node] else ""
-        return _ENDS[token.fate] + (f" {token.score:.3g}" if token.fate == "finished" else "")
+        if token is None:
+            return ""
+        if token.fate == "finished":
+            return f"{_ENDS['finished']} {token.score:.3g}"
+        if token.fate == "pruned":
+            return _ENDS["pruned"]
+        return "…" if token.fate == "kept" and not self.children[node] else ""
+
+
+def _columns(tokens: Tokens, width: int, length: int | None) -> dict[int, list[int]]:
+    """The nodes to draw at each position, at most `width` of them. The prompt stands at position -1."""
+    reach = {node: token.position for node, token in tokens.items()}  # the last position of any path through it
+    for node, token in reversed(tokens.items()):
+        reach[token.parent] = max(reach.get(token.parent, 0), reach[node])
+
+    def preference(node: int) -> tuple[float, bool, int, float]:
+        token = tokens[node]
+        output = math.inf if token.output is None else token.output
+        return output, token.fate == "rejected", -reach[node], node
+
+    children: dict[int, list[int]] = defaultdict(list)
+    for node, token in tokens.items():
+        children[token.parent].append(node)
+    columns = {-1: [PROMPT]}
+    longest = 1 + reach.get(PROMPT, -1)
+    for position in range(min(length or len(tokens), longest)):
+        candidates = (child for node in columns[position - 1] for child in children[node])
+        columns[position] = sorted(candidates, key=preference)[:width]
+    return columns
 
 
 def draw(searches: Sequence[Tokens], names: Sequence[str], width: int, length: int | None) -> Drawing:
-    """One search, or two."""
+    """The picture of one search, or of two along the same positions."""
     trees = [_Tree(tokens, width, length) for tokens in searches]
-    parted = parting(*searches) if len(searches) == 2 else Parting(None, set(), None)
-    widths: dict[int, float] = defaultdict(float)
-    for tree in trees:
-        for position, node in ((position, node) for position, nodes in tree.columns.items() for node in nodes):
-            wanted = _width(tree.label(node)) + _width(tree.end(node)) + 2 * _PAD + _GUTTER
-            widths[position] = max(widths[position], wanted, _width(str(position)) + _GUTTER)
+    parted = parting(*searches) if len(searches) == 2 else Parting(position=None, tokens=set(), outputs=None)
+    widths = _column_widths(trees)
+    highlights = {parted.outputs: _OUTPUTS_PART, parted.position: _SEARCHES_PART}
 
-    parts, y = list[str](), float(_MARGIN)
+    parts = []
+    y = float(_MARGIN)
     for line in _heading(trees, names, parted):
-        parts, y = [*parts, _placed(line, y)], y + _ROW
+        parts.append(_legend_line(line, y))
+        y += _ROW
     for band in _bands(widths):
         left = {position: _MARGIN + sum(widths[p] for p in range(band.start, position)) for position in band}
-        top = y = y + _ROW / 2
-        body = [f'<path d="M{_MARGIN} {y:g}H{_PAGE - _MARGIN}" stroke="#ddd"/>']
-        body += [_text(left[position] + _PAD, y, str(position), _QUIET, 'font-size="10"') for position in band[1:]]
-        y += _ROW - 2
+        top = y + _ROW / 2
+        body = [f'<path d="M{_MARGIN} {top:g}H{_PAGE - _MARGIN}" stroke="#ddd"/>']
+        body += [_text(left[position] + _PAD, top, str(position), _QUIET, 'font-size="10"') for position in band[1:]]
+        y = top + _ROW - 2
         for tree, name in zip(trees, names, strict=True):
-            if (places := tree.rows(band)) and len(trees) > 1:
+            places = tree.places(band)
+            if places and len(trees) > 1:
                 body.append(_text(_MARGIN, y, _cut(name, _LONGEST_NAME), _INK, 'font-weight="bold"'))
                 y += _ROW
-            corners = {node: (left[position], y + row * _ROW) for node, (position, row) in places.items()}
+            corners = {node: (left[place.position], y + place.row * _ROW) for node, place in places.items()}
             body += _panel(tree, corners, parted.tokens)
-            y += _ROW * max((row + 1 for _, row in places.values()), default=0)
-        marks = {parted.outputs: _OUTPUTS_PART, parted.position: _SEARCHES_PART}
-        parts += [_box(left[p] - _GUTTER / 2, top, widths[p], y - top, marks[p]) for p in band[1:] if p in marks]
+            y += _ROW * max((place.row + 1 for place in places.values()), default=0)
+        for position in band[1:]:
+            if position in highlights:
+                x = left[position] - _GUTTER / 2
+                parts.append(_box(x, top, width=widths[position], height=y - top, fill=highlights[position]))
         parts += body
 
     height = math.ceil(y + _MARGIN)
@@ -139,81 +201,121 @@ def draw(searches: Sequence[Tokens], names: Sequence[str], width: int, length: i
     return Drawing(svg.encode("ascii", "xmlcharrefreplace").decode())
 
 
+def _column_widths(trees: Sequence[_Tree]) -> dict[int, float]:
+    """For each position, the pixels that its widest chip or its number needs."""
+    widths: dict[int, float] = defaultdict(float)
+    for tree in trees:
+        for position, column in tree.columns.items():
+            number = _width(str(position)) + _GUTTER
+            for node in column:
+                chip = _width(tree.label(node)) + _width(tree.end(node)) + 2 * _PAD + _GUTTER
+                widths[position] = max(widths[position], chip, number)
+    return widths
+
+
 def _bands(widths: Mapping[int, float]) -> Iterator[range]:
-    """Each begins with the last column of the one before, or with the prompt."""
-    start, last = -1, max(widths)
+    """Runs of positions that fit the page. Each begins with the last column of the one before, or with the prompt."""
+    start = -1
+    last = max(widths)
     while start < last:
-        stop, used = start + 1, widths[start]
-        while stop <= last and (used := used + widths[stop]) <= _PAGE - 2 * _MARGIN:
+        stop = start + 1
+        used = widths[start]
+        while stop <= last and used + widths[stop] <= _PAGE - 2 * _MARGIN:
+            used += widths[stop]
             stop += 1
         yield range(start, stop)
         start = stop - 1
 
 
 def _panel(tree: _Tree, corners: Mapping[int, tuple[float, float]], marked: set[Token]) -> list[str]:
-    lines, chips = defaultdict[str, str](str), []
+    """One search's part of a band: the lines, and then a chip at each of the top left `corners`."""
+    lines = defaultdict[str, str](str)  # path data, by style
+    chips = []
+    middle = _CHIP / 2
     for node, (x, y) in corners.items():
-        token, label = tree.tokens.get(node), tree.label(node)
-        size, middle = _width(label) + 2 * _PAD, _CHIP / 2
-        if token is None or token.parent not in corners:
+        token = tree.tokens.get(node)
+        label = tree.label(node)
+        if token is None or token.parent not in corners:  # the band's first column
             chips.append(_text(x + _PAD, y, label, _QUIET, 'font-style="italic"'))
             continue
-        (from_x, from_y), style = corners[token.parent], _style(token)
+        style = _style(token)
+        from_x, from_y = corners[token.parent]
         from_x += _width(tree.label(token.parent)) + 2 * _PAD
         if from_y == y:
             lines[style] += f"M{from_x:g} {y + middle:g}H{x:g}"
         else:
             lines[style] += f"M{x - 6:g} {from_y + middle:g}V{y + middle - 4:g}q0 4 4 4h2"
 
-        fill, ink, bar = _STYLES[style]
-        chip = _box(x, y, size, _CHIP, fill, _AMBER if token in marked else None) + _text(x + _PAD, y, label, ink)
+        colours = _STYLES[style]
+        size = _width(label) + 2 * _PAD
+        chip = _box(x, y, width=size, height=_CHIP, fill=colours.fill, outline=_AMBER if token in marked else None)
+        chip += _text(x + _PAD, y, label, colours.text)
         if not math.isnan(token.logprob):
-            chip += _bar(x, y + _CHIP, size * math.exp(token.logprob), bar)
+            chip += _bar(x, y + _CHIP, size * math.exp(token.logprob), colours.line)
         if end := tree.end(node):
             chip += _text(x + size + 1, y, end, _RED if token.fate == "pruned" else _INK)
         chips.append(f"<g><title>{html.escape(_tooltip(node, token))}</title>{chip}</g>")
-    return [
-        f'<path d="{lines[style]}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
-        for style, (_, _, colour) in reversed(_STYLES.items())
+    paths = [
+        f'<path d="{lines[style]}" fill="none" stroke="{colours.line}" stroke-width="1.5"/>'
+        for style, colours in reversed(_STYLES.items())
         if style in lines
-    ] + chips
+    ]
+    return paths + chips
 
 
-def _heading(trees: Sequence[_Tree], names: Sequence[str], parted: Parting) -> Iterator[list[tuple[str, str]]]:
-    """Lines of (a sample's drawing, text)."""
+def _heading(trees: Sequence[_Tree], names: Sequence[str], parted: Parting) -> Iterator[list[_LegendItem]]:
+    """The lines above the picture: a summary of each search, where two searches part, and the key."""
     for tree, name in zip(trees, names, strict=True):
-        fates, drawn = Counter(token.fate for token in tree.tokens.values()), sum(map(len, tree.columns.values())) - 1
-        counts = ", ".join(
-            f"{fates[fate]} {fate}" for fate in ("kept", "pruned", "finished", "rejected") if fates[fate]
-        )
-        rest = f"; {drawn} of them are drawn" if drawn < len(tree.tokens) else ""
-        yield [("", f"{_cut(name, _LONGEST_NAME // 2)}: {len(tree.tokens)} tokens ({counts}){rest}")]
-
-    everyone = [token for tree in trees for token in tree.tokens.values()]
+        yield [_LegendItem(_summary(tree, name))]
+    tokens = [token for tree in trees for token in tree.tokens.values()]
     if len(trees) == 2:
-        unit = "step" if all(token.step == token.position for token in everyone) else "position"
-        yield [
-            (_swatch(colour), f"the {what} part at {unit} {position}") if position is not None else ("", same)
-            for what, position, colour, same in (
-                ("searches", parted.position, _SEARCHES_PART, "the searches hold the same paths"),
-                ("first outputs", parted.outputs, _OUTPUTS_PART, "the first outputs are equal"),
-            )
-            if position is None or what == "searches" or position != parted.position
-        ] + [(_swatch("#fff", _AMBER), "held by only one")] * bool(parted.tokens)
-
-    styles, fates = set(map(_style, everyone)), Counter(token.fate for token in everyone)
-    key = [(_swatch(fill), style) for style, (fill, _, _) in _STYLES.items() if style in styles]
-    key += [(_text(4, 0, _ENDS["pruned"], _RED), "pruned")] * bool(fates["pruned"])
-    key += [(_text(4, 0, _ENDS["finished"], _INK), "finished")] * bool(fates["finished"])
-    yield [*key, (_bar(0, _CHIP - 4, 12, _QUIET), "probability")]
+        unit = "step" if all(token.step == token.position for token in tokens) else "position"
+        yield list(_comparison(parted, unit))
+    yield list(_key(tokens))
 
 
-def _placed(line: Sequence[tuple[str, str]], y: float) -> str:
-    x, parts = float(_MARGIN), []
-    for sample, text in line:
-        indent = 16 * bool(sample)
-        parts.append(f'<g transform="translate({x:g} {y:g})">{sample}{_text(indent, 0, text, _INK)}</g>')
-        x += indent + _width(text) + 14
+def _summary(tree: _Tree, name: str) -> str:
+    fates = Counter(token.fate for token in tree.tokens.values())
+    counts = ", ".join(f"{fates[fate]} {fate}" for fate in ("kept", "pruned", "finished", "rejected") if fates[fate])
+    drawn = sum(map(len, tree.columns.values())) - 1  # the prompt is no token
+    rest = f"; {drawn} of them are drawn" if drawn < len(tree.tokens) else ""
+    return f"{_cut(name, _LONGEST_NAME // 2)}: {len(tree.tokens)} tokens ({counts}){rest}"
+
+
+def _comparison(parted: Parting, unit: str) -> Iterator[_LegendItem]:
+    if parted.position is None:
+        yield _LegendItem("the searches hold the same paths")
+    else:
+        yield _LegendItem(f"the searches part at {unit} {parted.position}", _swatch(_SEARCHES_PART))
+    if parted.outputs is None:
+        yield _LegendItem("the first outputs are equal")
+    elif parted.outputs != parted.position:
+        yield _LegendItem(f"the first outputs part at {unit} {parted.outputs}", _swatch(_OUTPUTS_PART))
+    if parted.tokens:
+        yield _LegendItem("held by only one", _swatch("#fff", outline=_AMBER))
+
+
+def _key(tokens: Sequence[Token]) -> Iterator[_LegendItem]:
+    """The colours and marks that `tokens` use."""
+    styles = set(map(_style, tokens))
+    for style, colours in _STYLES.items():
+        if style in styles:
+            yield _LegendItem(style, _swatch(colours.fill))
+    fates = {token.fate for token in tokens}
+    if "pruned" in fates:
+        yield _LegendItem("pruned", _text(4, 0, _ENDS["pruned"], _RED))
+    if "finished" in fates:
+        yield _LegendItem("finished", _text(4, 0, _ENDS["finished"], _INK))
+    yield _LegendItem("probability", _bar(0, _CHIP - 4, 12, _QUIET))
+
+
+def _legend_line(items: Sequence[_LegendItem], y: float) -> str:
+    parts = []
+    x = float(_MARGIN)
+    for item in items:
+        indent = 16 if item.sample else 0
+        parts.append(f'<g transform="translate({x:g} {y:g})">{item.sample}{_text(indent, 0, item.text, _INK)}</g>')
+        x += indent + _width(item.text) + 14
     return "".join(parts)
 
 
@@ -253,7 +355,7 @@ def _width(text: str) -> float:
 
 
 def _cut(text: str, cells: int) -> str:
-    """On one line, and without the control characters that XML forbids."""
+    """`text` cut to so many `cells`, on one line, and without the control characters that XML forbids."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     if _width(text) <= cells * _CELL:
         return text

@@ -12,7 +12,7 @@ from decodelab.engine.base.errors import BadExport, CacheError, ChainTooShort, U
 from decodelab.engine.kv import export
 from decodelab.engine.kv.allocator import blocks_for
 from decodelab.engine.kv.block_hash import Prefix
-from decodelab.engine.kv.block_table import SequenceBlocks
+from decodelab.engine.kv.block_table import BlockTable, SequenceBlocks
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.kv.ranges import BlockRange, Pin
 from decodelab.engine.runner.prefill import Prefill
@@ -31,6 +31,8 @@ class KeptRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class RangeBuilder:
+    """Pins blocks of one runner's cache as ranges, and adds exported blocks to its prefix cache."""
+
     runner: PagedRunner
     make_room: Callable[[Mapping[Pool, int]], None]  # for so many more blocks, as far as the pools may grow
     chunk_size: int
@@ -40,7 +42,8 @@ class RangeBuilder:
 
         A sliding pool keeps all from the prompt's last window on, so that the range also serves the prompt alone.
         """
-        cache, prefix = self.runner.cache, self._prefix(request.source, request.prompt + request.rows[row])
+        cache = self.runner.cache
+        prefix = self._prefix(request.source, request.prompt + request.rows[row])
         shared = (len(request.prompt) - 1) // cache.block_size * cache.block_size
         sequence = SequenceBlocks(cache, prefix, reuse=True, keep_from=shared)
         spans = sequence.match()
@@ -52,30 +55,39 @@ class RangeBuilder:
         return self._range(sequence)
 
     def of_hash(self, last: str, count: int | None) -> BlockRange:
-        """The widest pool must have them all. A narrower one gives as many of the newest as it has."""
+        """The `count` cached blocks that end with the hash `last`; by default, as many as there are.
+
+        The widest pool must have them all. A narrower one gives as many of the newest as it has.
+        """
         cache = self.runner.cache
         self.runner.fingerprint()  # other weights' blocks leave the prefix cache
         try:
             key = bytes.fromhex(last)
         except (TypeError, ValueError):
             key = b""
-        lead = next(
-            (pool for pool in (*cache.pools[:1], *cache.pools[len(cache.tails) :]) if key in pool.blocks.by_hash), None
-        )
+        widest_and_source = (*cache.pools[:1], *cache.pools[len(cache.tails) :])
+        lead = next((pool for pool in widest_and_source if key in pool.blocks.by_hash), None)
         if lead is None:
             raise UnknownBlock(f"the prefix cache has no block with the hash {last!r}")
-        sequence = SequenceBlocks(cache, lead.blocks.prefix[lead.blocks.by_hash[key]], reuse=True)
-        stop = sequence.block_tables[cache.pools.index(lead)].hashes.index(key) + 1
+        prefix = lead.blocks.prefix[lead.blocks.by_hash[key]]
+        sequence = SequenceBlocks(cache, prefix, reuse=True)
+        lead_table = sequence.block_tables[cache.pools.index(lead)]
+        stop = lead_table.hashes.index(key) + 1
+        chain = _cached_before(lead_table, stop)
+        count = count or chain
+        if chain < count:
+            raise ChainTooShort(f"the prefix cache has a chain of {chain} blocks that ends with {last}, not {count}")
+
         spans: list[tuple[int, int]] = []
         for table in sequence.block_tables:
-            end = stop if table.pool.is_source == lead.is_source else len(table.hashes) * table.pool.is_source
-            there = [*reversed(table.found(0, end)), None].index(None)
-            if table.pool is lead and there < (count := count or there):
-                raise ChainTooShort(
-                    f"the prefix cache has a chain of {there} blocks that ends with {last}, not {count}"
-                )
-            whole = table.pool.is_source != lead.is_source or count is None
-            spans.append((end - (there if whole else min(there, count or 0)), end))
+            if table.pool.is_source == lead.is_source:
+                end = stop
+                length = min(_cached_before(table, end), count)
+            else:
+                # A decoder's blocks come with their whole source, and a source's blocks with none of the decoder's.
+                end = len(table.hashes) if table.pool.is_source else 0
+                length = _cached_before(table, end)
+            spans.append((end - length, end))
         sequence.open(spans)
         return self._range(sequence)
 
@@ -84,24 +96,30 @@ class RangeBuilder:
         return [key.hex() for key in prefix.source_hashes + prefix.hashes]
 
     def load(self, path: str | os.PathLike[str]) -> int:
-        cache, size = self.runner.cache, self.runner.cache.block_size
+        """Add an export's blocks to the prefix cache, and return how many of them were new."""
+        cache = self.runner.cache
+        size = cache.block_size
         if not self.runner.model.stock:
             raise BadExport("a model with hooks or custom modules has no fingerprint, so it cannot import blocks")
         prefix, parts = export.read(path, cache, self.runner.fingerprint(), self.runner.model.settings())
-        sequence, added = SequenceBlocks(cache, prefix, reuse=True), 0
-        spans = [(part.start // size, blocks_for(part.start + part.entries.shape[2], size)) for part in parts]
-        wanted = [
-            stop - first - table.pool.blocks.count_held(filter(None, table.found(first, stop)))
-            for table, (first, stop) in zip(sequence.block_tables, spans, strict=True)
-        ]
+        sequence = SequenceBlocks(cache, prefix, reuse=True)
+        spans = [(part.start // size, blocks_for(part.stop, size)) for part in parts]
+        wanted = []
+        for table, (first, stop) in zip(sequence.block_tables, spans, strict=True):
+            cached = filter(None, table.found(first, stop))
+            wanted.append(stop - first - table.pool.blocks.count_held(cached))
+
+        added = 0
         with self._opening(sequence, wanted):
             sequence.open([(first, first) for first, _ in spans])
             for table, part in zip(sequence.block_tables, parts, strict=True):
-                pool, device = table.pool, table.pool.entries.device
-                slots = torch.from_numpy(table.extend(part.start, part.start + part.entries.shape[2], reuse=True))
+                pool = table.pool
+                device = pool.entries.device
+                slots = torch.from_numpy(table.extend(part.start, part.stop, reuse=True))
                 new = slots != SCRATCH
-                pool.entries[:, :, slots[new].to(device)] = part.entries[:, :, new].to(device)
-                pool.index_keys[:, slots[new].to(device)] = part.index_keys[:, new].to(device)
+                new_slots = slots[new].to(device)
+                pool.entries[:, :, new_slots] = part.entries[:, :, new].to(device)
+                pool.index_keys[:, new_slots] = part.index_keys[:, new].to(device)
                 added += int(new[::size].sum())
             sequence.close()
         return added
@@ -116,6 +134,7 @@ class RangeBuilder:
 
     @contextmanager
     def _opening(self, sequence: SequenceBlocks, wanted: Sequence[int]) -> Iterator[None]:
+        """Make room for the blocks `wanted` in each pool, and repair the cache if filling them fails."""
         self.make_room(dict(zip(sequence.cache.pools, wanted, strict=True)))
         for pool, count in zip(sequence.cache.pools, wanted, strict=True):
             if count > pool.blocks.available:
@@ -128,3 +147,9 @@ class RangeBuilder:
         except BaseException:
             sequence.cache.repair([sequence])
             raise
+
+
+def _cached_before(table: BlockTable, end: int) -> int:
+    """How many consecutive blocks just before the block `end` the prefix cache has."""
+    newest_first = [*reversed(table.found(0, end)), None]
+    return newest_first.index(None)

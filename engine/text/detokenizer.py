@@ -62,17 +62,21 @@ class Detokenizer:
 
     def after(self, prompt: Sequence[int]) -> "Cursor":
         """At the end of `prompt`, of which only the last tokens are read."""
-        window, run, said = tuple[int, ...](), list[int](), ""
+        window: tuple[int, ...] = ()
+        last_bytes: list[int] = []  # the byte tokens that end the prompt, the last one first
+        said = ""
         for token in filter(self.shows, reversed(prompt)):
             if not window and self._byte(token) is not None:
-                run.append(token)
+                last_bytes.append(token)
                 continue
             window = (token, *window)
-            said = self._ends[window] = self._ends.get(window) or self.decode(window)
+            said = self._ends.get(window) or self.decode(window)
+            self._ends[window] = said
             if said and (said[0] != BROKEN or len(window) >= CHARACTER):
                 break
-        if run:  # its whole characters are left out, or the output's bytes could spoil them
-            window += tuple(self._unfinished(run[::-1]) if window else run[::-1])
+        if last_bytes:  # their whole characters are left out, or the output's bytes could spoil them
+            run = last_bytes[::-1]
+            window += tuple(self._unfinished(run) if window else run)
             said = self.decode(window)
         return Cursor(self, window, said)
 
