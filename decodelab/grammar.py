@@ -58,13 +58,14 @@ class _Grammar(Processor):
     def __call__(self, states: list[Any], scores: Tensor) -> Tensor:
         allowed = np.zeros(scores.shape, bool)  # the model may have more tokens than the tokenizer, or fewer
         size = min(scores.shape[1], self._tokens.vocab_size)
-        for line, matcher in zip(allowed, states, strict=True):
+        eos = self._tokens.eos_token
+        for row, matcher in zip(allowed, states, strict=True):
             if matcher is not None:
-                line[:size] = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")[
-                    :size
-                ]
-                line[:size][self._tokens.eos_token : self._tokens.eos_token + 1] = False  # it may not be the request's
-                line[self._stops] = self._sound(matcher).is_accepting()
+                bitmask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+                row[:size] = np.unpackbits(bitmask, bitorder="little")[:size]
+                if eos < size:
+                    row[eos] = False  # it may not be the request's
+                row[self._stops] = self._sound(matcher).is_accepting()
         return scores.masked_fill(torch.from_numpy(~allowed).to(scores.device), -math.inf)
 
     def _sound(self, matcher: Any) -> Any:

@@ -75,11 +75,14 @@ def generate(
 
 
 def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: bool) -> Any:
-    """If the prompts are `announced`, HF has already given them to the streamer."""
-    beams, each = (checks.integer(name, settings.get(name, 1), 1) for name in ("num_beams", "num_return_sequences"))
-    batch, has_encoder = hf_inputs.read(model, settings), model.config.is_encoder_decoder
-    front, filler = batch.decoder.ids, _filler(settings, beams)
-    stopping = hf_stopping.arrange(model, settings, front.shape[1])
+    """Generate, and return what HF would. If the prompts are `announced`, HF has already given them to the streamer."""
+    beams = checks.integer("num_beams", settings.get("num_beams", 1), 1)
+    each = checks.integer("num_return_sequences", settings.get("num_return_sequences", 1), 1)
+    has_encoder = model.config.is_encoder_decoder
+    batch = hf_inputs.read(model, settings)
+    prompt_ids = batch.decoder.ids
+    filler = _filler(settings, beams)
+    stopping = hf_stopping.arrange(model, settings, prompt_ids.shape[1])
     processors = hf_processors.arrange(model, settings, batch, stopping)
     requests = _requests(batch, processors.python, has_encoder)
     strategy = _speculative(settings, _strategy(settings, beams, processors.sampling))
@@ -101,17 +104,17 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: boo
         raise ValueError("streamer cannot be used with beam search, as in HF")
     else:
         if not announced:
-            streamer.put(front.repeat_interleave(each, 0).cpu())
+            streamer.put(prompt_ids.repeat_interleave(each, 0).cpu())
         try:
             events = engine.stream(requests, strategy, seed=seed, **options)
             with contextlib.closing(events):
-                results = hf_outputs.feed(streamer, events, len(requests), each, filler)
+                results = hf_outputs.feed(streamer, events, requests=len(requests), each=each, filler=filler)
         finally:
             streamer.end()  # or a reader in another thread would wait for good
     for row, result in enumerate(results):
         if result.error or (beams == 1 and len(result.outputs) < each):
             raise ValueError(f"row {row} of input_ids: {result.error or 'every continuation of a sample was banned'}")
-    return hf_outputs.assemble(front, results, settings, each, filler, has_encoder)
+    return hf_outputs.assemble(prompt_ids, results, settings, each=each, filler=filler, has_encoder=has_encoder)
 
 
 class _Kept:
@@ -135,15 +138,12 @@ def _engine_for(model: Any) -> Engine:
 
 def _requests(batch: hf_inputs.Batch, processors: Sequence[Sequence[Callable]], has_encoder: bool) -> list[BatchRow]:
     inputs, input_padding, ids, padding = (part.cpu().numpy() for part in (*batch.inputs, *batch.decoder))
-    return [
-        BatchRow(
-            ids[row],
-            padding[row],
-            inputs[row][~input_padding[row]].tolist() if has_encoder else None,
-            **({"logits_processor": own} if own else {}),
-        )
-        for row, own in enumerate(processors)
-    ]
+    requests = []
+    for row, own in enumerate(processors):
+        source = inputs[row][~input_padding[row]].tolist() if has_encoder else None
+        options = {"logits_processor": own} if own else {}
+        requests.append(BatchRow(ids[row], padding[row], source, **options))
+    return requests
 
 
 def _filler(settings: Mapping[str, Any], beams: int) -> int:
@@ -159,9 +159,8 @@ def _filler(settings: Mapping[str, Any], beams: int) -> int:
 def _strategy(settings: Mapping[str, Any], beams: int, sampling: Sampling | None) -> Greedy | Sampling | BeamHF:
     if sampling is not None and beams == 1:
         return sampling
-    beam = BeamHF(
-        beams, **{name: settings[name] for name in hf_settings.BEAM[1:] if name in settings}, sampling=sampling
-    )
+    beam_settings = {name: settings[name] for name in hf_settings.BEAM if name != "num_beams" and name in settings}
+    beam = BeamHF(beams, **beam_settings, sampling=sampling)
     return beam if beams > 1 else Greedy()
 
 
@@ -181,10 +180,10 @@ def _speculative(settings: Mapping[str, Any], base: Greedy | Sampling | BeamHF) 
     if not hf_settings.is_off("guidance_scale", settings.get("guidance_scale")):
         raise ValueError(f"{asked[0]} cannot be used with guidance_scale, which cannot take back a rejected guess")
     if asked == ["prompt_lookup_num_tokens"]:
-        longest = checks.integer(
-            "max_matching_ngram_size", settings.get("max_matching_ngram_size", NgramDrafter.max_size), 1, LONGEST_MATCH
-        )
-        return Speculative(NgramDrafter(longest), checks.integer(asked[0], settings[asked[0]], 1, MOST_DEPTH), base)
+        longest = settings.get("max_matching_ngram_size", NgramDrafter.max_size)
+        drafter = NgramDrafter(max_size=checks.integer("max_matching_ngram_size", longest, 1, LONGEST_MATCH))
+        depth = checks.integer("prompt_lookup_num_tokens", settings["prompt_lookup_num_tokens"], 1, MOST_DEPTH)
+        return Speculative(drafter, depth, base)
     assistant = settings["assistant_model"]
     own = hf_settings.stated(support.unwrapped(assistant).generation_config)
     if "num_assistant_tokens" in own:  # HF's heuristic schedule leaves its latest depth there

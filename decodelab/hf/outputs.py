@@ -17,8 +17,13 @@ def assemble(
     ids: Tensor, results: Sequence[Result], settings: Mapping[str, Any], each: int, filler: int, has_encoder: bool
 ) -> Any:
     """`each` rows for every result. Where a search found fewer, HF fills up with dead duplicates, and so does this."""
-    rows = [(result, i if i < len(result.outputs) else None) for result in results for i in range(each)]
-    outputs = [result.outputs[i or 0] for result, i in rows]
+    outputs, scores = [], []
+    for result in results:
+        for index in range(each):
+            found = index < len(result.outputs)
+            output = result.outputs[index if found else 0]
+            outputs.append(output)
+            scores.append(output.score if found else _DEAD_SCORE)
     new = _padded([output.token_ids for output in outputs], filler, ids)
     sequences = torch.cat([ids.repeat_interleave(each, 0), new], 1)
     if not settings.get("return_dict_in_generate"):
@@ -28,9 +33,11 @@ def assemble(
         kind = generation.GenerateEncoderDecoderOutput if has_encoder else generation.GenerateDecoderOnlyOutput
         return kind(sequences=sequences, **steps)
 
-    scores = [_DEAD_SCORE if i is None else output.score for (_, i), output in zip(rows, outputs, strict=True)]
     places = [_places(result) for result in results]
-    beams = [_beam_indices(output, places[row // each], row // each * width) for row, output in enumerate(outputs)]
+    beams = []
+    for row, output in enumerate(outputs):
+        request = row // each
+        beams.append(_beam_indices(output, places[request], first_row=request * width))
     kind = generation.GenerateBeamEncoderDecoderOutput if has_encoder else generation.GenerateBeamDecoderOnlyOutput
     return kind(
         sequences=sequences,
@@ -43,7 +50,10 @@ def assemble(
 def feed(streamer: Any, events: Iterable[Event], requests: int, each: int, filler: int) -> list[Result]:
     """Give `streamer` a token for every row at each step, as HF does. Request ids are positions."""
     tokens: dict[int, list[int]] = defaultdict(list)
-    running, results, sent = set(range(requests * each)), {}, 0
+    rows = range(requests * each)
+    running = set(rows)
+    results = {}
+    sent = 0  # steps
     for event in events:
         first = int(event.request_id) * each
         tokens[first + event.index] += event.token_ids
@@ -52,8 +62,11 @@ def feed(streamer: Any, events: Iterable[Event], requests: int, each: int, fille
         if event.result:
             results[first] = event.result
             running -= set(range(first, first + each))
-        while sent < min((len(tokens[row]) for row in running), default=max(map(len, tokens.values()))):
-            streamer.put(torch.tensor([[*tokens[row][sent : sent + 1], filler][0] for row in range(requests * each)]))
+        # A step is complete when every running row has its token.
+        ready = min(len(tokens[row]) for row in running) if running else max(map(len, tokens.values()))
+        while sent < ready:
+            step = [tokens[row][sent] if sent < len(tokens[row]) else filler for row in rows]
+            streamer.put(torch.tensor(step))
             sent += 1
     return [results[first] for first in sorted(results)]
 
@@ -66,19 +79,19 @@ def _padded(rows: Sequence[list[int]], filler: int, like: Tensor) -> Tensor:
 def _steps(each: Sequence[tuple[Tensor, ...] | None]) -> tuple[Tensor, ...] | None:
     """All requests' rows at each step. A request that has ended has zeros, where HF goes on computing padding."""
     given = [steps for steps in each if steps is not None]
-    return (
-        tuple(
-            torch.cat([steps[t] if t < len(steps) else torch.zeros_like(steps[0]) for steps in given])
-            for t in range(max(map(len, given), default=0))
-        )
-        or None
-    )
+    joined = []
+    for step in range(max(map(len, given), default=0)):
+        rows = [steps[step] if step < len(steps) else torch.zeros_like(steps[0]) for steps in given]
+        joined.append(torch.cat(rows))
+    return tuple(joined) or None
 
 
 def _places(result: Result) -> dict[tuple[int, int], tuple[int, int]]:
     """For (parent node, token), the kept node and its place among the beams of its step."""
-    trace, places, counts = result.trace, {}, defaultdict[int, int](int)
+    trace = result.trace
     assert trace is not None
+    places = {}
+    counts = defaultdict[int, int](int)  # of each step's beams so far
     for node in (trace.fate == "kept").nonzero()[0].tolist():
         step = trace.step.item(node)
         places[trace.parent.item(node), trace.token.item(node)] = node, counts[step]

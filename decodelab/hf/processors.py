@@ -33,6 +33,8 @@ class Processors(NamedTuple):
 
 
 class _Stage(NamedTuple):
+    """One of HF's built-in processors, which can run in Python and perhaps as a kernel."""
+
     kind: type  # HF's class
     make: Callable[[int], Callable]  # the processor for a row of the batch
     options: Mapping[str, Any] | None = None  # the engine's that do the same, if it has any
@@ -70,9 +72,12 @@ def _shared(kind: type, *arguments: Any, **options: Any) -> _Stage:
 
 def _stages(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Stopping) -> Iterator[_Stage]:
     """The built-in processors that come before the user's, in HF's order."""
-    own, vocab = checked_options({name: settings.get(name) for name in _OPTIONS}), support.vocab_size(model.config)
-    eos, device = list(hf_settings.special_ids(settings, "eos_token_id")), model.device
-    length, sources = batch.decoder.ids.shape[1], batch.inputs.ids
+    own = checked_options({name: settings.get(name) for name in _OPTIONS})
+    vocab = support.vocab_size(model.config)
+    eos = list(hf_settings.special_ids(settings, "eos_token_id"))
+    device = model.device
+    length = batch.decoder.ids.shape[1]  # of the padded prompts
+    sources = batch.inputs.ids
 
     def unless_eos_is_replaced(**options: Any) -> dict[str, Any]:
         """The kernels know only the ids that end an output."""
@@ -85,7 +90,8 @@ def _stages(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Sto
     if (reward := checks.positive("encoder_repetition_penalty", settings.get("encoder_repetition_penalty", 1))) != 1:
         yield _source_reward(reward, sources.to(device))
     if (penalty := own["repetition_penalty"]) != 1:
-        kind, skipped = hf.RepetitionPenaltyLogitsProcessor, batch.decoder.padding.int().argmin(1).tolist()
+        kind = hf.RepetitionPenaltyLogitsProcessor
+        skipped = batch.decoder.padding.int().argmin(1).tolist()
         yield _Stage(kind, lambda row: kind(penalty, skipped[row]), {"repetition_penalty": penalty})
     if size := own["no_repeat_ngram_size"]:
         yield _shared(hf.NoRepeatNGramLogitsProcessor, size, no_repeat_ngram_size=size)
@@ -121,13 +127,14 @@ def _stages(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Sto
     if tokens := [token for token in own["suppress_tokens"] if token < vocab]:  # HF passes over the others
         yield _shared(hf.SuppressTokensLogitsProcessor, tokens, device, suppress_tokens=tokens)
     if tokens := [token for token in own["begin_suppress_tokens"] if token < vocab]:
-        begin = length + (length == 1 and first is not None)
+        begin = length + 1 if length == 1 and first is not None else length  # after a forced BOS
         yield _shared(hf.SuppressTokensAtBeginLogitsProcessor, tokens, begin, device, begin_suppress_tokens=tokens)
 
 
 def _last_stages(model: Any, settings: Mapping[str, Any]) -> tuple[list[_Stage], Sampling | None]:
     """The processors that come after the user's, and the sampling that is left."""
-    stages, beams = [], settings.get("num_beams", 1) > 1
+    stages = []
+    beams = settings.get("num_beams", 1) > 1
     if (watermark := settings.get("watermarking_config")) is not None:
         stages.append(_watermark(model, watermark))
     shown = settings.get("return_dict_in_generate") and settings.get("output_scores")
@@ -178,23 +185,26 @@ def _guidance(model: Any, settings: Mapping[str, Any], scale: float, rows: int) 
         raise ValueError(
             "guidance_scale does not work for this encoder-decoder, here or in HF; an Engine takes Guidance"
         )
-    kind, width = hf.UnbatchedClassifierFreeGuidanceLogitsProcessor, hf_settings.width(settings)
+    kind = hf.UnbatchedClassifierFreeGuidanceLogitsProcessor
+    width = hf_settings.width(settings)
     if "negative_prompt_ids" not in settings:
         if "negative_prompt_attention_mask" in settings:
             raise ValueError("negative_prompt_attention_mask needs negative_prompt_ids")
         return _Stage(kind, lambda _: kind(scale, model))
-    ids = hf_inputs.checked_ids(
-        "negative_prompt_ids", settings["negative_prompt_ids"], support.vocab_size(model.config)
-    )
+    vocab = support.vocab_size(model.config)
+    ids = hf_inputs.checked_ids("negative_prompt_ids", settings["negative_prompt_ids"], vocab)
     if len(ids) not in (1, rows, rows * width):
         raise ValueError(f"negative_prompt_ids has {len(ids)} rows, and input_ids {rows}")
-    padding = hf_inputs.padding_of(
-        "negative_prompt_attention_mask", settings.get("negative_prompt_attention_mask"), ids
-    )
-    ids, mask = (
-        part.to(model.device).repeat_interleave(rows * width // len(part), 0).unflatten(0, (rows, width))
-        for part in (ids, (~padding).long())
-    )
+    given_mask = settings.get("negative_prompt_attention_mask")
+    padding = hf_inputs.padding_of("negative_prompt_attention_mask", given_mask, ids)
+
+    def by_row(values: Tensor) -> Tensor:
+        """[rows, width, length]"""
+        copies = rows * width // len(values)
+        return values.to(model.device).repeat_interleave(copies, 0).unflatten(0, (rows, width))
+
+    ids = by_row(ids)
+    mask = by_row((~padding).long())
     return _Stage(kind, lambda row: kind(scale, model, ids[row], mask[row]))
 
 

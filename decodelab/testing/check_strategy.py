@@ -62,7 +62,8 @@ def check_strategy(
     if prompts is None:
         prompts = _IDS if isinstance(model, torch.nn.Module) and tokenizer is None else _PROMPTS
     requests = _requests(prompts, checked_options(options))
-    all_checks = Checks(strategy, requests, *_model(strategy, requests[0], model, tokenizer, device))
+    model, tokenizer = _model(strategy, requests[0], model, tokenizer, device)
+    all_checks = Checks(strategy, requests, model, tokenizer)
     checks = {
         "runs": all_checks.runs,
         "repeats": all_checks.repeats,
@@ -73,7 +74,9 @@ def check_strategy(
         "limits": all_checks.limits,
         "memory": all_checks.memory,
     }
-    failures, lines, skipped = dict[str, str](), [], 0
+    failures: dict[str, str] = {}
+    lines = []
+    skipped = 0
     for name, check in checks.items():
         try:
             if "runs" in failures:
@@ -82,14 +85,15 @@ def check_strategy(
                 raise Skipped("it must repeat itself first")
             verdict, text = "ok", check()
         except Skipped as reason:
-            verdict, text, skipped = "skipped", str(reason), skipped + 1
+            skipped += 1
+            verdict, text = "skipped", str(reason)
         except Failed as fault:
-            verdict, text = "FAILED", failures.setdefault(name, f"{all_checks.name} {fault}")
+            failures[name] = f"{all_checks.name} {fault}"
+            verdict, text = "FAILED", failures[name]
         lines.append(f"  {verdict:<7}  {name:<10}  {text}")
     outcome = f"failed {len(failures)}" if failures else f"passed {len(checks) - skipped}"
-    return StrategyReport(
-        failures=failures, _text="\n".join([f"{all_checks.name} {outcome} of {len(checks)} checks:", *lines])
-    )
+    heading = f"{all_checks.name} {outcome} of {len(checks)} checks:"
+    return StrategyReport(failures=failures, _text="\n".join([heading, *lines]))
 
 
 def _requests(prompts: Prompts, options: Mapping[str, Any]) -> list[Request]:
@@ -99,10 +103,13 @@ def _requests(prompts: Prompts, options: Mapping[str, Any]) -> list[Request]:
         request = copy.copy(given) if isinstance(given, Request) else Request(given)
         if request.strategy is not None:
             raise ValueError("a request in prompts has a strategy of its own, so it would check nothing; leave it out")
-        if {**options, **request.options}.get("keep_cache"):
+        own = {**options, **request.options}
+        if own.get("keep_cache"):
             raise ValueError("keep_cache would hold the blocks that the check expects to be freed; leave it out")
-        request.id, own = str(index) if request.id is None else request.id, {**options, **request.options}
-        request.options = {"max_new_tokens": _LIMITS[index % len(_LIMITS)] + own.get("min_new_tokens", 0), **own}
+        if request.id is None:
+            request.id = str(index)
+        limit = _LIMITS[index % len(_LIMITS)] + own.get("min_new_tokens", 0)
+        request.options = {"max_new_tokens": limit, **own}
         requests.append(request)
     if not requests:
         raise ValueError("prompts is empty")
@@ -112,6 +119,7 @@ def _requests(prompts: Prompts, options: Mapping[str, Any]) -> list[Request]:
 def _model(
     strategy: Strategy, request: Request, model: Any, tokenizer: Any, device: str | torch.device | None
 ) -> tuple[Any, Any]:
+    """The model and tokenizer to check on: those given, or a random model that suits the strategy."""
     try:
         others = [one.model if isinstance(one, Companion) else one for one in strategy.companions().values()]
         deep = getattr(strategy.bounds(request.options["max_new_tokens"]), "reads_hidden", False)

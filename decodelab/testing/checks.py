@@ -28,15 +28,17 @@ _ENDS = "Finish the branches that rows.ends marks"
 
 
 class Skipped(Exception):
-    pass
+    """A check cannot be made. Its text says why."""
 
 
 class Checks:
     """The checks, in their order. Each says what held, or raises `Failed` or `Skipped`."""
 
     def __init__(self, strategy: Strategy, requests: list[Request], model: Any, tokenizer: Any) -> None:
-        self.name, self._harness = type(strategy).__name__, Harness(strategy, requests, model, tokenizer)
-        self._resolve, self._kept = Resolver(model, tokenizer), list[int]()
+        self.name = type(strategy).__name__
+        self._harness = Harness(strategy, requests, model, tokenizer)
+        self._resolve = Resolver(model, tokenizer)
+        self._kept: list[int] = []  # the bytes of the strategy's tensors after each run
         self._harness.engine.stream(requests, Greedy(), seed=0).close()  # a wrong argument is no fault of the strategy
 
     def runs(self) -> str:
@@ -66,50 +68,51 @@ class Checks:
 
     def cache(self) -> str:
         advice = "Use the logits and hidden states of live rows only: the others are arbitrary"
-        return "it gives the same with and without a cache" + self._compare(
-            Harness.cache_free, "without a cache", advice
-        )
+        note = self._compare(Harness.cache_free, "without a cache", advice)
+        return f"it gives the same with and without a cache{note}"
 
     def preemption(self) -> str:
         advice = "Requests in a batch are not all at the same step, and do not keep their places in it"
         note = self._compare(Harness.preempted, "when preempted", advice)
         if not (count := self._harness.engine.stats.preemptions):
             raise Skipped("the requests ended before any could be preempted")
-        return f"it gives the same through {count} preemption{'s' * (count > 1)}{note}"
+        noun = "preemptions" if count > 1 else "preemption"
+        return f"it gives the same through {count} {noun}{note}"
 
     def bans(self) -> str:
         """Ban what it chose before: a token, and a pair of tokens. And for one request, everything."""
         requests = []
         for request, ranked in self._choices():
-            words = [ranked[0][-1:], *[pair for pair in ranked if len(pair) == 2 and ranked[0][-1] not in pair][:1]]
-            requests.append(_varied(request, bad_words_ids=(*request.options.get("bad_words_ids", ()), *words)))
-        results = self._strained(requests, "with some tokens banned")
+            token = ranked[0][-1]
+            other_pairs = [pair for pair in ranked if len(pair) == 2 and token not in pair]
+            words = (*request.options.get("bad_words_ids", ()), (token,), *other_pairs[:1])
+            requests.append(_varied(request, bad_words_ids=words))
+        results = self._run_restricted(requests, "with some tokens banned")
         for request, result in zip(requests, results, strict=True):
-            for output, word in ((o, word) for o in result.outputs for word in self._options(request).bad_words_ids):
-                ids = output.token_ids
-                if any(tuple(ids[start : start + len(word)]) == word for start in range(len(ids))):
-                    raise Failed(f"wrote {ids}, although {list(word)} was banned. {_PROCESS}")
+            _check_bans(result, self._options(request).bad_words_ids)
 
         (result,) = self._harness.run([_varied(self._harness.requests[0], logits_processor=(_ban_all,))])
-        for output in (output for output in result.outputs if output.token_ids):
-            raise Failed(f"wrote {output.token_ids}, although every token was banned. {_PROCESS}")
+        for output in result.outputs:
+            if output.token_ids:
+                raise Failed(f"wrote {output.token_ids}, although every token was banned. {_PROCESS}")
         if not any(result.outputs for result in results):
             raise Skipped("no output was left to look at, with some of its tokens banned")
         return "it writes no banned token or phrase"
 
     def limits(self) -> str:
         """Make a token that it wrote before an EOS, and then a stopping criterion's. And allow just one token."""
-        harness, chosen = self._harness, [(request, ranked[0][-1]) for request, ranked in self._choices(inner=True)]
+        harness = self._harness
+        chosen = [(request, ranked[0][-1]) for request, ranked in self._choices(inner=True)]
         early = [_varied(request, eos_token_id=(token,), ignore_eos=False) for request, token in chosen]
         stopped = [_varied(request, stopping_criteria=(partial(_ends_with, token),)) for request, token in chosen]
         short = _varied(harness.requests[0], max_new_tokens=1, min_new_tokens=0)
         for request, result in zip(harness.requests, harness.batched, strict=True):
             _check_ends(result, self._options(request).stop_ids, "an EOS")
-        for (_, token), result in zip(chosen, self._strained(early, "with another EOS"), strict=True):
+        for (_, token), result in zip(chosen, self._run_restricted(early, "with another EOS"), strict=True):
             _check_ends(result, [token], "an EOS")
-        for (_, token), result in zip(chosen, self._strained(stopped, "with a stopping criterion"), strict=True):
+        for (_, token), result in zip(chosen, self._run_restricted(stopped, "with a stopping criterion"), strict=True):
             _check_ends(result, [token], "where a stopping criterion ends it")
-        self._strained([short], "with max_new_tokens=1")  # the engine fails a request that passes its length
+        self._run_restricted([short], "with max_new_tokens=1")  # the engine fails a request that passes its length
         return "its outputs end at an EOS, a stop rule or max_new_tokens"
 
     def memory(self) -> str:
@@ -128,7 +131,10 @@ class Checks:
         return self._resolve(request.options)
 
     def _compare(self, way: Callable[[Harness], list[Result]], label: str, advice: str) -> str:
-        """A near tie that rounding flips goes away if the model is nudged. A fault stays."""
+        """Check that running in this `way` gives the batch's results. Returns a note for the report, or "".
+
+        A near tie that rounding flips goes away if the model is nudged. A fault stays.
+        """
         if not (difference := _difference(self._harness.batched, way(self._harness), "in the batch", label)):
             return ""
         for harness in map(self._harness.nudged, range(_NUDGES)):
@@ -137,22 +143,25 @@ class Checks:
         raise Failed(f"gives another result {label}: {difference}. {advice}")
 
     def _choices(self, inner: bool = False) -> Iterator[tuple[Request, list[tuple[int, ...]]]]:
-        """Each request with the tokens that it wrote, each after the one before. With `inner`, none that came last.
+        """Each request with the tokens that it wrote, as (the token before, the token); a first token stands alone.
 
-        The likeliest come first, since a token that the strategy forces is seldom among those.
+        With `inner`, an output's last token is left out. The likeliest come first, since a token that the strategy
+        forces is seldom among those.
         """
         for request, result in zip(self._harness.requests, self._harness.batched, strict=True):
-            ranked = sorted(
-                (-logprob, tuple(output.token_ids[max(0, place - 1) : place + 1]))
-                for output in result.outputs
-                for place, logprob in enumerate(output.token_logprobs[: -1 if inner else None])
-                if output.token_ids[place] not in self._options(request).stop_ids
-            )
-            if ranked:
-                yield request, [pair for _, pair in ranked]
+            stop_ids = self._options(request).stop_ids
+            scored = []
+            for output in result.outputs:
+                logprobs = output.token_logprobs[:-1] if inner else output.token_logprobs
+                for place, logprob in enumerate(logprobs):
+                    if output.token_ids[place] not in stop_ids:
+                        pair = tuple(output.token_ids[max(0, place - 1) : place + 1])
+                        scored.append((-logprob, pair))
+            if scored:
+                yield request, [pair for _, pair in sorted(scored)]
 
-    def _strained(self, requests: Sequence[Request], how: str) -> list[Result]:
-        """Under a ban or a limit, a sound strategy may refuse a request, or be left with nothing."""
+    def _run_restricted(self, requests: Sequence[Request], how: str) -> list[Result]:
+        """Run requests under a ban or a limit, where a sound strategy may refuse a request, or be left with nothing."""
         results = self._harness.run(requests)
         for result in results:
             if result.error and result.stats.steps and "finished nothing" not in result.error:
@@ -166,10 +175,20 @@ def _varied(request: Request, **options: object) -> Request:
     return varied
 
 
+def _check_bans(result: Result, words: Sequence[tuple[int, ...]]) -> None:
+    for output in result.outputs:
+        ids = output.token_ids
+        for word in words:
+            if any(tuple(ids[start : start + len(word)]) == word for start in range(len(ids))):
+                raise Failed(f"wrote {ids}, although {list(word)} was banned. {_PROCESS}")
+
+
 def _check_ends(result: Result, stops: Sequence[int], meaning: str) -> None:
-    for ids in (output.token_ids for output in result.outputs):
-        for token in (token for token in ids[:-1] if token in stops):
-            raise Failed(f"wrote {ids}, and so went on past the token {token}, which is {meaning}. {_ENDS}")
+    for output in result.outputs:
+        ids = output.token_ids
+        for token in ids[:-1]:
+            if token in stops:
+                raise Failed(f"wrote {ids}, and so went on past the token {token}, which is {meaning}. {_ENDS}")
 
 
 def _ban_all(ids: Tensor, scores: Tensor) -> Tensor:
@@ -181,6 +200,7 @@ def _ends_with(token: int, ids: Tensor, scores: None) -> Tensor:
 
 
 def _difference(first: Sequence[Result], second: Sequence[Result], here: str, there: str) -> str | None:
+    """The first difference between two runs in words, or None. `here` and `there` say how each was run."""
     for one, other in zip(first, second, strict=True):
         subject = f"the request {one.id!r}"
         if bool(one.error) != bool(other.error):
@@ -198,31 +218,41 @@ def _fields(one: Output, other: Output) -> Iterator[tuple[str, Any, Any]]:
     yield "tokens", one.token_ids, other.token_ids
     yield "score", one.score, other.score
     # An extra that only a neighbour gave shows as zeros.
-    yield from ((f"extra {name!r}", v, other.extras[name]) for name, v in one.extras.items() if name in other.extras)
+    for name, value in one.extras.items():
+        if name in other.extras:
+            yield f"extra {name!r}", value, other.extras[name]
 
 
 def _close(a: Any, b: Any) -> bool:
     try:
-        return np.shape(a) == np.shape(b) and np.allclose(a, b, _TOLERANCE, _TOLERANCE, equal_nan=True)
+        return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
     except (TypeError, ValueError):  # no numbers
         return False
 
 
 def _tensor_bytes(strategy: Strategy) -> int:
-    """Of the tensors that it can reach: through its attributes, its class's, and the containers that its code names."""
-    total, seen, waiting = 0, set[int](), list[Any]([strategy])
+    """The size of the tensors that a strategy can reach.
+
+    It reaches them through its attributes, its class's, and the global containers that its code names.
+    """
+    total = 0
+    seen: set[int] = set()
+    waiting: list[Any] = [strategy]
     while waiting:
-        if id(value := waiting.pop()) in seen:
+        value = waiting.pop()
+        if id(value) in seen:
             continue
         seen.add(id(value))
-        if issubclass(kind := type(value), Tensor):
+        kind = type(value)
+        if issubclass(kind, Tensor):
             total += value.numel() * value.element_size()
         elif inspect.isfunction(value):
             named = [value.__globals__.get(name) for name in value.__code__.co_names]
             waiting += [one for one in named if type(one) in (list, dict, set, deque)]
             waiting += [*(value.__closure__ or ()), *(value.__defaults__ or ())]
         elif issubclass(kind, type):
-            waiting += [*vars(value).values(), *value.__bases__] if issubclass(value, Strategy) else []
+            if issubclass(value, Strategy):
+                waiting += [*vars(value).values(), *value.__bases__]
         elif not (inspect.ismodule(value) or inspect.isframe(value)):
             waiting += gc.get_referents(value)
     return total

@@ -36,7 +36,8 @@ class _Preempting(Scheduler):
 
     def __init__(self, plain: Scheduler) -> None:
         vars(self).update(vars(plain))
-        self._steps, self._room = 0, math.inf
+        self._steps = 0
+        self._room = math.inf  # how many jobs may run
 
     def supply(self) -> bool:
         return len(self.running) <= self._room and super().supply()
@@ -44,7 +45,10 @@ class _Preempting(Scheduler):
     def admit(self) -> list[Job]:
         admitted = [] if self.running and self._room < math.inf else super().admit()
         self._steps += 1
-        self._room = int(len(self.running) > 1) if math.isqrt(self._steps) ** 2 == self._steps else math.inf
+        if math.isqrt(self._steps) ** 2 == self._steps:
+            self._room = 1 if len(self.running) > 1 else 0
+        else:
+            self._room = math.inf
         return admitted
 
 
@@ -106,6 +110,7 @@ def _origin(strategy: Strategy, error: Exception) -> str:
     """The last line of the strategy's own methods that `error` passed through."""
     own = {getattr(member, "__code__", None) for member in vars(type(strategy)).values()}
     places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code in own]
-    return "".join(
-        f" in {code.co_name} ({os.path.basename(code.co_filename)}, line {line})" for code, line in places[-1:]
-    )
+    if not places:
+        return ""
+    code, line = places[-1]
+    return f" in {code.co_name} ({os.path.basename(code.co_filename)}, line {line})"
