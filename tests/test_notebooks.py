@@ -28,6 +28,7 @@ def test_a_notebook_is_saved_as_it_ran_from_top_to_bottom(path):
     assert not re.search(r'"stderr"|site-packages|"output_type": "error"', path.read_text(encoding="utf-8"))
 
 
+@pytest.mark.extended
 def test_the_notebooks_run_on_a_tiny_model(tmp_path, monkeypatch):
     """They share a kernel, whose imports take longer than they do, and it forgets its names between them."""
     folder = tmp_path / "notebooks"

@@ -48,6 +48,7 @@ def install_and_run(source, folder):
     return json.loads((folder / "out" / "metrics.json").read_text())
 
 
+@pytest.mark.extended
 def test_the_wheel_is_the_tree_under_one_name_and_runs(checkout, tmp_path):
     tree = {f"decodelab/{path.relative_to(checkout)}" for name in LINKED for path in files_of(checkout / name)}
     tree |= {path.relative_to(checkout).as_posix() for path in files_of(checkout / "decodelab")}
@@ -58,6 +59,7 @@ def test_the_wheel_is_the_tree_under_one_name_and_runs(checkout, tmp_path):
     assert install_and_run(wheel, tmp_path)["commit"] is None
 
 
+@pytest.mark.extended
 def test_a_git_url_installs_and_runs(checkout, tmp_path):
     git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"
     for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
@@ -66,6 +68,7 @@ def test_a_git_url_installs_and_runs(checkout, tmp_path):
     assert install_and_run(f"git+{checkout.as_uri()}", tmp_path)["commit"] == commit
 
 
+@pytest.mark.extended
 def test_a_clone_without_links_says_to_install_and_builds(checkout):
     for name in LINKED:
         (checkout / "decodelab" / name).unlink()
@@ -82,6 +85,7 @@ def test_kernels_is_no_top_level_package():
     assert not (ROOT / "kernels" / "__init__.py").exists()
 
 
+@pytest.mark.extended
 def test_the_engine_runs_without_triton():
     program = (
         "import sys; sys.modules['triton'] = None\n"

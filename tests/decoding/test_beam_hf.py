@@ -15,9 +15,10 @@ from tests.references import (
     random_prompt,
     token_logprobs,
 )
+from tests.sweeps import sweep
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 4))])
+@pytest.mark.parametrize("seed", sweep(range(5), quick=[0]))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_cases_equal_hf(family, seed, pace):
     """Twelve cases in a batch: three requests for each of four settings."""

@@ -6,11 +6,12 @@ import pytest
 from decodelab import BeamHF, BeamLegacy, Engine, Request
 from tests.models import FAMILIES, shared, table_model
 from tests.references import assert_matches, assert_right, hf_outputs, random_options, random_prompt
+from tests.sweeps import sweep
 
 A, B, EOS = range(3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, quick=["gpt2", "llama"]))
 def test_random_cases_equal_a_cache_free_oracle(family, pace):
     rng, model = random.Random(family + pace), shared(family)
     widths = [rng.randint(1, 8) for _ in range(5)] * 3

@@ -6,9 +6,10 @@ import pytest
 from decodelab import Engine, Greedy, Request
 from tests.models import FAMILIES, shared, table_model
 from tests.references import assert_right, close, random_options, random_prompt, token_logprobs
+from tests.sweeps import sweep
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, quick=["gpt2", "llama"]))
 def test_random_cases_equal_hf(family, pace):
     rng, model = random.Random(family + pace), shared(family)
     requests = [Request(random_prompt(rng), Greedy(), **random_options(rng)) for _ in range(16)]

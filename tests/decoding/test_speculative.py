@@ -24,6 +24,7 @@ from tests.models import (
 )
 from tests.references import assert_right, assert_same, close, next_logprobs, random_options, random_prompt
 from tests.statistics import p_value
+from tests.sweeps import sweep
 
 SHAPES = {"chain": {}, "tree": {"branching": [3, 2]}, "adaptive tree": {"branching": [2], "adaptive": True}}
 PROCESSORS = {
@@ -154,7 +155,7 @@ def fit(draft, hundreds=30, **shape):
     return p_value([counts[path] for path in exact], list(exact.values()))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", sweep(SHAPES, quick=["chain", "tree"]))
 def test_sampled_speculation_has_the_targets_distribution(shape):
     assert fit(small_case()[1], **SHAPES[shape]) > 0.001
 
@@ -163,7 +164,7 @@ def test_so_has_it_with_a_tree_of_ngrams():
     assert fit("ngram", branching=[2]) > 0.001
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", sweep(SHAPES, quick=["tree"]))
 @pytest.mark.parametrize("temperature", [1e-4, 1e-40])
 def test_sampling_so_cold_that_the_drafts_later_choices_underflow_is_greedy(temperature, shape, pace):
     engine, prompts = Engine(shared()), [[token, 2, 3] for token in range(4)]
@@ -194,7 +195,7 @@ def test_no_noise_drafts_twice_in_a_tree_whose_depths_branch_differently(monkeyp
     assert len(set(map(tuple, keys))) == len(keys) > 100
 
 
-@pytest.mark.parametrize("shape", ["chain", "tree"])
+@pytest.mark.parametrize("shape", sweep(["chain", "tree"], quick=["chain"]))
 @pytest.mark.parametrize("rule", [lambda u, p, q: u < p, lambda u, p, q: u * q < 1.5 * p], ids=["without q", "lenient"])
 def test_that_test_rejects_a_faulty_acceptance_rule(rule, shape, monkeypatch):
     """Even on half the samples."""

@@ -1,5 +1,6 @@
 """The caller's own Python under speculation: what it does with a guess must not change the outputs."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -25,17 +26,23 @@ class Latch:
         return any(call[-1] == self.token for call in self.calls)
 
 
+def latched(strategy):
+    """The results of a request for each token's latch, and the calls that each latch got."""
+    latches = [Latch(token) for token in range(19)]
+    requests = [Request([1, 2, one.token, 4, 5], stopping_criteria=one, max_new_tokens=24) for one in latches]
+    return Engine(shared()).generate(requests, strategy), [one.calls for one in latches]
+
+
+latched_plainly = functools.cache(latched)
+
+
 @bases
 @pytest.mark.parametrize("branching", [[], [3, 2]], ids=["chain", "tree"])
 @pytest.mark.parametrize("draft", ["ngram", "model"])
 def test_a_stopping_criterion_gets_the_calls_of_plain_decoding(draft, branching, base):
-    def run(strategy):
-        latches = [Latch(token) for token in range(19)]
-        requests = [Request([1, 2, one.token, 4, 5], stopping_criteria=one, max_new_tokens=24) for one in latches]
-        return Engine(shared()).generate(requests, strategy), [one.calls for one in latches]
-
-    plain, expected = run(base)
-    results, calls = run(Speculative(blurred(shared()) if draft == "model" else draft, 3, base, branching=branching))
+    plain, expected = latched_plainly(base)
+    drafter = blurred(shared()) if draft == "model" else draft
+    results, calls = latched(Speculative(drafter, 3, base, branching=branching))
     assert_same(results, plain)
     assert calls == expected
     assert any(result.outputs[0].finish_reason == "stop" and result.outputs[0].extras["accepted"] for result in results)

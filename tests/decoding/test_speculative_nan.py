@@ -13,6 +13,7 @@ from decodelab import Drafter, Engine, Greedy, Processor, Request, Sampling, Spe
 from tests.models import DEVICE, VOCAB, blurred, shared, spoiled, table_model, tiny
 from tests.references import assert_same, random_prompt
 from tests.statistics import p_value
+from tests.sweeps import sweep
 
 shapes = pytest.mark.parametrize("branching", [[], [3]], ids=["chain", "tree"])
 
@@ -76,7 +77,7 @@ class Unlucky(Drafter):
         return torch.where(nodes.prompt[:, -1, None, None] == 1, VOCAB, 3).expand(-1, nodes.width, count)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "deepseek_v32"])
+@pytest.mark.parametrize("family", sweep(["llama", "gpt2", "gemma2", "deepseek_v32"], quick=["llama", "deepseek_v32"]))
 @pytest.mark.parametrize("base", [Greedy(), Sampling(top_k=1)], ids=["greedy", "sampling"])
 def test_nan_in_the_target_at_a_rejected_guess_changes_nothing(family, base, pace):
     engine = Engine(spoiled(tiny(family, vocab_size=VOCAB + 1), VOCAB), block_size=2)

@@ -23,6 +23,7 @@ def assert_fits(card, shape, *families):
     return needs
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("card", "dtype"), [("RTX 3090", "float32"), ("T4", "float32"), ("T4", "float16")])
 def test_attention_fits_with_heads_of_256(card, dtype):
     assert_fits(card, f"{dtype},256,2")

@@ -13,6 +13,7 @@ from decodelab.kernels.gumbel_sample import RandomKey, gumbel, uniform
 from decodelab.kernels.topk_topp import Warp
 from tests.models import DEVICE, DTYPES
 from tests.statistics import p_value
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about masked lanes
 
@@ -54,7 +55,7 @@ def kept_by_hf(x, warp, slack):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("vocab", VOCABS)
+@pytest.mark.parametrize("vocab", sweep(VOCABS, quick=[3, 5003]))
 @settings(max_examples=15)
 @given(seed=st.integers(0, 10**6), warp=warps)
 def test_a_cut_keeps_as_many_tokens_as_hf_and_ties_go_to_the_lowest_ids(kernels, dtype, seed, vocab, warp):
@@ -76,7 +77,7 @@ def test_top_p_on_a_case_by_hand(kernels, top_p, kept):
     assert kernels.find_cut(x, arange(1), Warp(top_p=top_p)).keeps(x)[0].tolist() == [i < kept for i in range(4)]
 
 
-@pytest.mark.parametrize("scale", [0.01, 1.0, 30.0])
+@pytest.mark.parametrize("scale", sweep([0.01, 1.0, 30.0], quick=[1.0]))
 @pytest.mark.parametrize("warp", [Warp(top_p=0.5), Warp(top_k=9000), Warp(top_k=14000, top_p=0.97)], ids=str)
 def test_rows_that_take_several_passes(triton, scale, warp):
     x = logits(0, 30011, torch.float32) * scale

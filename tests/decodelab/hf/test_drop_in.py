@@ -14,6 +14,7 @@ from decodelab.hf import drop_in
 from decodelab.hf import settings as hf_settings
 from tests.models import DEVICE, FAMILIES, SEQ2SEQ, VOCAB, byte_tokenizer, scripted_model, shared, table_model, tiny
 from tests.references import needs_pinned_rules
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic", "ignore:Unfeasible length")  # from HF
 
@@ -32,7 +33,7 @@ def assert_same(model, *args, **kwargs):
     torch.testing.assert_close(ours.get("sequences_scores"), theirs.get("sequences_scores"), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sweep(range(8), quick=range(4)))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_padded_batches_get_hfs_shapes_padding_and_scores(family, seed):
     rng = random.Random(f"{family}{seed}")

@@ -15,6 +15,7 @@ import decodelab
 from decodelab.hf import settings as hf_settings
 from tests.models import DEVICE, SEQ2SEQ, VOCAB, byte_tokenizer, shared, tiny
 from tests.references import needs_pinned_rules
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings(  # from HF
     "ignore:Using the model-agnostic", "ignore:Unfeasible length", "ignore:`past_key_values` is deprecated"
@@ -40,12 +41,12 @@ def both_ways(model):
 def assert_as_hf(model, **settings):
     """HF is made to draw our samples, which are then equal if the scores are."""
     settings = inputs(model) | {"max_new_tokens": 8, "pad_token_id": 7} | SCORES | settings
-    for call in both_ways(model):
-        ours = call(**copy.deepcopy(settings))
-        new = ours.sequences[:, -len(ours.scores) :]
-        draws = iter(new.T[..., None])
-        with mock.patch("torch.multinomial", lambda *_, draws=draws, **__: next(draws)):
-            theirs = model.generate(**copy.deepcopy(settings))
+    found, theirs = [call(**copy.deepcopy(settings)) for call in both_ways(model)], None
+    for ours in found:
+        if theirs is None or settings.get("do_sample"):  # without draws, one run of HF serves both ways
+            draws = iter(ours.sequences[:, -len(ours.scores) :].T[..., None])
+            with mock.patch("torch.multinomial", lambda *_, draws=draws, **__: next(draws)):
+                theirs = model.generate(**copy.deepcopy(settings))
         assert type(ours) is type(theirs)
         torch.testing.assert_close(ours.sequences, theirs.sequences)
         if "sequences_scores" in theirs:
@@ -97,7 +98,7 @@ MODES = {
 
 
 @needs_pinned_rules
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", sweep(range(5), quick=[0, 1]))
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("family", ["llama", "t5", "bart"])
 def test_any_mix_of_processors_acts_in_hfs_order(family, mode, seed):
@@ -418,7 +419,7 @@ def test_the_further_processors_go_with_a_draft():
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("family", SEQ2SEQ)
+@pytest.mark.parametrize("family", sweep(SEQ2SEQ, quick=["bart"]))
 def test_a_decoder_prompt_is_continued_as_in_hf(family, mode):
     model, long = shared(family), torch.randint(2, VOCAB, (3, 37), generator=torch.Generator().manual_seed(0))
     settings = MODES[mode] | {"eos_token_id": [2, 6], "forced_bos_token_id": 5, "forced_eos_token_id": 2}

@@ -13,6 +13,7 @@ from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Sampling
 from tests.models import byte_tokenizer, scripted_model, shared, table_model
 from tests.references import assert_matches, hf_outputs, random_beam, random_prompt
 from tests.strategies import ShrinkingBeam, VerifyTree
+from tests.sweeps import sweep
 
 PIECES = ["abcdef", "go S", "TO", "P!", "NE", "x", "S", "y"]
 
@@ -59,7 +60,7 @@ def test_stop_rules_hold_under_every_strategy(strategy, rule):
     assert (output.token_ids, output.finish_reason) == ([1, 2, 3], "stop")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", sweep(range(4), quick=[0, 1]))
 def test_under_beam_search_stop_rules_test_candidates_as_in_hf(seed, pace):
     rng, tokenizer = random.Random(seed), byte_tokenizer()
     letters = tokenizer.decode(list(range(1, 19)))

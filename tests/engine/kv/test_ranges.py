@@ -26,6 +26,7 @@ from decodelab import (
 from tests.engine.kv.test_reuse import WINDOWS, workload
 from tests.models import DEVICE, shared, tiny
 from tests.references import assert_same
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*past_key_values")  # the only name in older transformers
 
@@ -181,7 +182,7 @@ def test_the_hashes_follow_the_weights_and_stale_blocks_are_gone():
         engine.cached_range(before[-1])
 
 
-@pytest.mark.parametrize("windows", WINDOWS)
+@pytest.mark.parametrize("windows", sweep(WINDOWS, quick=["full", "mixed"]))
 def test_a_transfer_changes_no_output(windows, tmp_path):
     model, (requests, expected) = shared(WINDOWS[windows]), workload(WINDOWS[windows])
     sender, receiver = Engine(model, block_size=4), Engine(model, block_size=4, cache_tokens=1000)
@@ -204,6 +205,7 @@ def test_an_import_skips_what_the_engine_has(tmp_path):
     assert_holds_hfs_keys(shared(), receiver.cached_range(engine.block_hashes(PROMPT)[-1]).narrow(0, 4))
 
 
+@pytest.mark.extended
 def test_another_process_finds_the_same_hashes_and_takes_the_blocks(tmp_path):
     """That one is on the CPU, also where this one has a GPU."""
     engine, result = kept("gemma2")

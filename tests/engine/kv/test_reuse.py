@@ -13,6 +13,7 @@ from decodelab.engine.core.loop import Loop
 from tests.models import DEVICE, blurred, shared, tiny
 from tests.references import assert_right, assert_same, random_prompt
 from tests.strategies import BestFirst
+from tests.sweeps import sweep
 
 WINDOWS = {"full": "llama", "mixed": "gemma2", "sliding": "mistral", "encoder": "t5", "indexer": "deepseek_v32"}
 
@@ -46,7 +47,7 @@ def workload(family):
 
 
 @pytest.mark.parametrize(("block_size", "chunk_size"), [(1, 7), (4, None), (7, 3)])
-@pytest.mark.parametrize("windows", ["full", "mixed"])
+@pytest.mark.parametrize("windows", sweep(["full", "mixed"], quick=["mixed"]))
 def test_reuse_and_the_sizes_of_blocks_and_chunks_change_no_output(windows, block_size, chunk_size):
     requests, expected = workload(WINDOWS[windows])
     engine = Engine(shared(WINDOWS[windows]), block_size=block_size, chunk_size=chunk_size, cache_tokens=1000)
@@ -207,6 +208,7 @@ def test_a_prompt_longer_than_a_sliding_pool_runs():
     assert_right(engine.model, request, engine.generate(request)[0])
 
 
+@pytest.mark.extended
 def test_after_ten_thousand_requests_with_aborts_no_block_is_lost_and_nothing_grows():
     rng, engine = random.Random(0), Engine(tiny("gemma2", hidden_size=8, head_dim=2), cache_tokens=1024, block_size=4)
     kinds, sizes, aborted = [Greedy(), BeamHF(2), BeamLegacy(2), Sampling(n=2), Speculative("ngram", 1)], [], 0

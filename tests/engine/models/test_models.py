@@ -8,6 +8,7 @@ from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request
 from decodelab.kernels import backend
 from tests.models import DEVICE, FAMILIES, SEQ2SEQ, shared, tiny, tiny_config
 from tests.references import assert_right, close, hf_outputs, next_logprobs, random_prompt, token_logprobs
+from tests.sweeps import sweep
 
 
 def assert_equals_hf(engine, longest=40, new=8):
@@ -129,7 +130,7 @@ def test_an_encoder_decoder_scores_continuations_and_forces_tokens(family):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about padding rows
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "t5"])
+@pytest.mark.parametrize("family", sweep(["gpt2", "qwen3", "t5"], quick=["qwen3"]))
 def test_the_triton_kernels_give_hfs_results(family, triton, monkeypatch):
     monkeypatch.setattr(backend, "choose", lambda device: triton)
     if DEVICE.type == "cpu":  # the interpreter runs programs one by one; the kernels' own tests split their work

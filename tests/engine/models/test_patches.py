@@ -20,7 +20,8 @@ import decodelab
 from decodelab import BeamHF, Engine, Greedy, Request
 from decodelab.engine.models import support
 from tests.models import DEVICE, tiny, tiny_config
-from tests.references import assert_right, right_outputs
+from tests.references import assert_matches, right_outputs
+from tests.sweeps import sweep
 
 REQUESTS = [
     Request([3, 1, 4, 1, 5, 9, 2, 6, 5], BeamHF(3), max_new_tokens=6),
@@ -29,10 +30,14 @@ REQUESTS = [
 VECTOR = torch.linspace(-3, 3, 32, device=DEVICE)
 
 
-def assert_equals_hf(engine):
+def from_hf(model):
+    return [right_outputs(model, request) for request in REQUESTS]
+
+
+def assert_equals_hf(engine, expected=None):
     results = engine.generate(REQUESTS)
-    for request, result in zip(REQUESTS, results, strict=True):
-        assert_right(engine.model, request, result)
+    for result, outputs in zip(results, expected or from_hf(engine.model), strict=True):
+        assert_matches(result, outputs)
     return round(results[0].outputs[0].score, 3)
 
 
@@ -112,15 +117,21 @@ PATCHES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["paged", "reference"])
+@pytest.fixture(scope="module")
+def unpatched():
+    return from_hf(tiny(num_hidden_layers=3))
+
+
+@pytest.mark.parametrize("backend", sweep(["paged", "reference"], quick=["paged"]))
 @pytest.mark.parametrize("name", PATCHES)
-def test_a_patch_counts_from_when_it_is_made_until_it_is_undone(name, backend):
+def test_a_patch_counts_from_when_it_is_made_until_it_is_undone(name, backend, unpatched):
     model = tiny(num_hidden_layers=3)
     engine = Engine(model, block_size=4, backend=backend)
-    before = assert_equals_hf(engine)
+    before = assert_equals_hf(engine, unpatched)
     with pytest.MonkeyPatch.context() as patch:
         PATCHES[name](patch, model)
-        assert assert_equals_hf(engine) == assert_equals_hf(Engine(model, backend=backend)) != before
+        patched = from_hf(model)
+        assert assert_equals_hf(engine, patched) == assert_equals_hf(Engine(model, backend=backend), patched) != before
     assert assert_equals_hf(engine) == before
     assert engine._runner.model.stock == (backend == "paged")
 
@@ -170,6 +181,7 @@ def test_an_attribute_that_is_set_in_the_middle_of_a_call_counts_from_the_next_s
     assert ours.outputs[0].token_ids == theirs[0] != theirs[1]
 
 
+@pytest.mark.extended
 def test_a_patch_from_before_the_import_counts():
     program = """
 import torch, transformers

@@ -22,6 +22,7 @@ from tests.references import (
     random_options,
 )
 from tests.strategies import BestFirst, ShrinkingBeam, VerifyTree
+from tests.sweeps import sweep
 
 
 def tokens(rng, least, most):
@@ -65,7 +66,7 @@ def test_each_processor_gives_hfs_tokens(name, pace):
     assert_all_equal_hf(random_requests(random.Random(name + pace), lambda _: [name]))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sweep(range(8), quick=[0, 1]))
 def test_random_combinations_give_hfs_tokens(seed, pace):
     names = list(OPTIONS)[: None if seed % 2 else -2]  # without Python callbacks the step is captured
     assert_all_equal_hf(

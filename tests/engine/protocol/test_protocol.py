@@ -18,6 +18,7 @@ from tests.references import (
     next_logprobs,
     random_options,
     random_prompt,
+    right_outputs,
     shrinking_beam,
     token_logprobs,
 )
@@ -155,6 +156,14 @@ def test_a_row_can_finish_as_it_is():
     assert result.outputs[0].logprob == close(2 * math.log(0.93))
 
 
+HEALTHY = Request([1, 2, 3], BeamHF(3), max_new_tokens=12)
+
+
+@pytest.fixture(scope="module")
+def healthy_outputs():
+    return right_outputs(shared(), HEALTHY)
+
+
 def park_then_extend(rows):
     return {"parent": [1]} if rows.width > 1 else {"parent": [0, 0], "token": [1, 2], "parked": [False, True]}
 
@@ -181,14 +190,13 @@ def park_then_extend(rows):
         (lambda _: {"score": [-math.inf]}, {}, "finished nothing"),
     ],
 )
-def test_a_wrong_branch_fails_its_request_by_name_and_no_other(make, bounds, message, pace):
-    model, healthy = shared(), Request([1, 2, 3], BeamHF(3), max_new_tokens=12)
+def test_a_wrong_branch_fails_its_request_by_name_and_no_other(make, bounds, message, healthy_outputs, pace):
     faulty = Request([4, 5], Scripted(make, **bounds), max_new_tokens=8)
-    bad, good = Engine(model, block_size=2).generate([faulty, healthy])
+    bad, good = Engine(shared(), block_size=2).generate([faulty, HEALTHY])
     assert "Scripted" in bad.error
     assert message in bad.error
     assert bad.outputs == []
-    assert_right(model, healthy, good)
+    assert_matches(good, healthy_outputs)
 
 
 @dataclass(frozen=True)

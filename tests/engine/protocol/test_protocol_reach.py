@@ -9,6 +9,7 @@ from decodelab import BeamHF, Bounds, Branches, Engine, Greedy, Request, Samplin
 from decodelab.engine.protocol.strategy import Companion
 from tests.models import byte_tokenizer, shared, tiny
 from tests.references import close, hf_outputs, next_logprobs, token_logprobs
+from tests.sweeps import sweep
 
 PROMPTS = [[3, 1, 4, 1, 5, 9, 2, 6, 5], [2], [7, 1, 8]]
 
@@ -69,7 +70,7 @@ def test_hidden_states_are_hfs(family, backend, pace):
     assert sum(seen) == 3 * len(PROMPTS)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "t5"])
+@pytest.mark.parametrize("family", sweep(["gemma3_text", "t5"], quick=["gemma3_text"]))
 @pytest.mark.parametrize("settings", [{}, {"cache_tokens": 44, "block_size": 2}, {"backend": "reference"}], ids=str)
 def test_companions_follow_the_tree_from_their_own_prompts(family, settings, pace):
     model, other = shared(family), tiny(family, seed=1)
