@@ -63,6 +63,14 @@ def pace(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def own_accelerate_state():
+    """accelerate keeps the first `Accelerator`'s settings for the whole process, and refuses others after it."""
+    state = pytest.importorskip("accelerate.state")
+    yield
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
 @pytest.fixture(scope="session")
 def triton():
     """The Triton kernels: compiled on a GPU, and interpreted without one."""

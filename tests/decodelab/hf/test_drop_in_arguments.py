@@ -461,8 +461,7 @@ def test_a_streamer_and_a_draft_start_from_the_decoder_prompt():
 
 @pytest.mark.parametrize("way", ["in its place", "custom_generate"])
 @pytest.mark.parametrize("family", ["t5", "bart"])
-def test_a_seq2seq_trainer_gets_hfs_predictions(family, way, tmp_path):
-    pytest.importorskip("accelerate")
+def test_a_seq2seq_trainer_gets_hfs_predictions(family, way, own_accelerate_state, tmp_path):
     model, tokenizer = tiny(family, pad_token_id=0, eos_token_id=2), byte_tokenizer()
     tokenizer.pad_token = "<end>"
     data = [{"input_ids": list(range(3, 5 + i)), "labels": list(range(4 + i, 11))} for i in range(5)]

@@ -11,7 +11,6 @@ import pytest
 import safetensors.torch
 import torch
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module
-from accelerate.state import AcceleratorState
 from huggingface_hub import save_torch_model
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -24,9 +23,8 @@ REQUEST = Request([3, 1, 4, 1, 5, 9, 2, 6, 5], BeamHF(3), max_new_tokens=6)
 
 
 @pytest.fixture
-def accelerator():
-    yield accelerate.Accelerator(mixed_precision="bf16")
-    AcceleratorState._reset_state(reset_partial_state=True)
+def accelerator(own_accelerate_state):
+    return accelerate.Accelerator(mixed_precision="bf16")
 
 
 def decode(model):
