@@ -15,12 +15,16 @@ LONGEST = 1000  # characters; a model can loop on digits, and Python refuses to 
 DIGITS = r"(?:(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[\x20\xa0\u2009\u202f]\d{3})+)(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 FUNCTION = r"(?:sqrt|pi|(?:arc)?(?:sin|cos|tan)|cot|log|ln|exp)(?![A-Za-z])"
 SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_PRODUCTS = r"(?:abcd?|ijk|pqr|uvw|xyz)\b"
-# Two letters are a product of variables, unless they are a common word or a unit.
+_SHORT_UNIT = (
+    r"(?i:[ckm]m|[km]gs?|kms|ml|ft|in|oz|lbs?|hrs?|[ap]m|yds?|yrs?|min|sec|day|deg|gal|cal|[km]ph|mpg|[br]pm|kwh|p[ct]s"
+    r"|[gm]bps|usd|th|(?<=1)st|(?<=2)nd|(?<=3)rd)(?![A-Za-z])"
+)
+# Letters that are variables: the usual runs, a few without a vowel, and a few that touch their coefficient.
+_PRODUCTS = r"(?:abcd?|ijk|uvw|w?xyz|[b-df-hj-np-tv-xz]{3,4}|(?<=[\d}])[A-Za-z]{2,3})(?![A-Za-z])"
+# Two letters are a product of variables too, unless they are a common word or a unit.
 WORD = (
-    rf"(?:(?<![A-Za-z\\])(?!{FUNCTION}|{_PRODUCTS})(?:[A-Za-z]{{3,}}"
-    r"|(?i:a[mnst]|b[ey]|[dgnst]o|[hmw]e|i[fnst]|o[fnrz]|u[ps]"
-    r"|[ckm]m|[km]g|ml|ft|lb|hr|pm|st|[nr]d|th)(?![A-Za-z]))|[^\P{L}A-Za-z\p{Greek}]+|\p{Greek}{3,})"
+    rf"(?:(?<![A-Za-z\\])(?:{_SHORT_UNIT}|(?!{FUNCTION}|{_PRODUCTS})(?:[A-Za-z]{{3,}}"
+    r"|(?i:a[nst]|b[ey]|[dgnst]o|[hmw]e|i[fst]|o[fnr]|u[ps])(?![A-Za-z])))|[^\P{L}A-Za-z\p{Greek}]+|\p{Greek}{3,})"
 )
 TEXT = r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|mbox|operatorname|boldsymbol)\s*"
 
@@ -30,7 +34,8 @@ _SYMBOLS = str.maketrans(
     | {"\u222a": r"\cup ", "≈": "=", "°": r"^\circ "}
 )
 _SIMPLE = r"(?:\d+|[A-Za-z]|\\pi|\\sqrt\{\d+\})"
-_UNIT_TEXT = r"\\(?:text(?:bf|rm)?|mathrm|mbox)\s*\{(?!\s*[ie]\s*\})[^{}\d\\]*\}"  # i and e are numbers
+# A lone letter that names no unit is a number, as i and e are, or a variable.
+_UNIT_TEXT = r"\\(?:text(?:bf|rm)?|mathrm|mbox)\s*\{(?!\s*[abeiknp-ru-z]\s*\})[^{}\d\\]*(?:\^\{\d\})?\}"
 _UNIT = rf"(?:{_UNIT_TEXT}|{WORD}|(?<=\s)[mgL]\b)(?:\^\{{-?\d\}})?"
 
 
@@ -49,7 +54,12 @@ _NOTATION = _rules(
     (r"\\[,;:\s]|\\q?quad|~", " "),
     (rf"\^\s*(?:\\circ|\{{\s*\\circ\s*\}})(?:\s*[CF]\b)?|\\degree|{TEXT}\{{\s*\}}", ""),
     # One spelling for each operation.
-    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\[dtc](frac|binom)", r"\\\1"),
+    (r"^([^{}]+)\\over(?![A-Za-z])([^{}]+)$|\{([^{}]+)\\over(?![A-Za-z])([^{}]+)\}", r"{\\frac{\1\3}{\2\4}}"),
+    (r"\{bmatrix\}", "{pmatrix}"),
+    (r"\\varnothing", r"\\emptyset"),
+    (r"(?<=^|[,(]\s*)\+\s*(?=\\infty)", ""),
+    (rf"(?<=\d)\^\{{?(?:{TEXT})?\{{(?:st|nd|rd|th)\}}\}}?$", ""),
     (r"\\(?:times|cdot)(?![A-Za-z])", "*"),
     (r"\\(le|ge|ne)q(?:slant)?(?![A-Za-z])", r"\\\1"),
     (r"\\div(?![A-Za-z])", "/"),
@@ -65,13 +75,14 @@ _NOTATION = _rules(
 )
 _UNITS = regex.compile(rf"(?<=[\d}})]|\\pi)\s*{_UNIT}(?:[\s/*.]*+(?:(?>{_UNIT})|(?<=/)[a-z](?:\^\{{\d\}})?))*+$")
 _NO_UNIT = regex.compile(
-    r"(?i)\b(?:or|[ap]\.?m|factorial|dozen|hundred|halves|thirds|quarters)\b|^\W*(?:squared|cubed)"
+    r"(?i)\b(?:or|not|and up|[ap]\.?m|factorial|dozen|hundred|halves|thirds|quarters)\b"
+    r"|\b(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)ths\b|^\W*(?:squared|cubed|[万萬亿億])"
 )
-_SCALE = regex.compile(rf"(?<=[\d}}])\s*(?:{TEXT}\{{\s*)?({'|'.join(SCALES)})\b.*")
+_SCALE = regex.compile(rf"(?<=[\d}}])\s*(?:{TEXT}\{{\s*)?({'|'.join(SCALES)})s?\b.*")
 _STYLED = regex.compile(TEXT + r"(?<group>\{((?:[^{}]++|(?&group))*+)\})")
 _NAME = regex.compile(r"(?:[A-Za-z]+|\\[A-Za-z]+(?:\{?[A-Z]+\}?)?)(?:_\{[^{}]*\})?(?:\([^()]*\))?|\([a-z,]+\)")
 # Of a tuple, an interval, a set or a matrix.
-_MEMBER = regex.compile(r"(?<=^|[,;&(\[]|\\\{|matrix\})[^,;&()\[\]]+?(?=$|[,;&)\]]|\\\}|\\end)")
+_MEMBER = regex.compile(r"(?<=^|[,;&(\[]|\\\{|matrix\})(?!\\begin)[^,;&()\[\]]+?(?=$|[,;&)\]]|\\\}|\\end)")
 _RATIONAL = regex.compile(
     rf"""(?x)(?<sign>[-+]?)(?:
         (?<whole>\d+)?\\frac\{{(?<above>-?{DIGITS})\}}\{{(?<below>-?{DIGITS})\}}
@@ -125,16 +136,18 @@ def _compact(text: str) -> str:
 
 
 def _value(text: str) -> Answer | None:
-    if enclosed := regex.fullmatch(r"\(([^(),]*)\)|\[([^\[\],]*)\]|\{([^{},]*)\}", text):
+    if enclosed := regex.fullmatch(r"\(([^(),]*)\)|\[([^\[\],]*)\]|\{((?:[^{},]|\{[^{}]*\})*)\}", text):
         text = enclosed[enclosed.lastindex]
     if (number := _rational(text)) is not None:
         return number
-    text = regex.sub(rf"^(-?)({_SIMPLE}++)/({_SIMPLE})$", r"\1\\frac{\2}{\3}", text)
     return _MEMBER.sub(_member, text.replace(", ", ",")) or None
 
 
 def _member(found: regex.Match) -> str:
-    return found[0] if (number := _rational(found[0])) is None else str(number)
+    if (number := _rational(found[0])) is not None:
+        return str(number)
+    text = regex.sub(rf"^(-?)({_SIMPLE}++)/({_SIMPLE})$", r"\1\\frac{\2}{\3}", found[0])
+    return regex.sub(rf"^\\frac\{{-(?={_SIMPLE}++\}})", r"-\\frac{", text)
 
 
 def _rational(text: str) -> Fraction | None:
