@@ -1,4 +1,4 @@
-"""The metrics that a config names by `_target_`. The names in `__all__` are public; see docs/comparisons.md."""
+"""The metrics that a config names by `_target_`. Those in `__all__` are public; see docs/reference/metrics.md."""
 
 from decodelab.experiments.metrics.answers import Majority, Match, PassAtK
 from decodelab.experiments.metrics.cost import Acceptance, Flops, RowsComputed, Seconds, TokensForwarded, TokensPerPass

@@ -1,4 +1,4 @@
-"""What a parity report stores of a case. docs/parity.md lists the fields, whose names and order are the JSON's."""
+"""What a parity report stores of a case, with the JSON's names and order. See docs/reference/run-folders.md."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What made each line of a folder. An attempt is one process's work on a run; docs/running.md lists its fields."""
+"""What made each line of a folder. An attempt is one process's work on a run; see docs/reference/run-folders.md."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The JSON in a run's folder, as types. docs/running.md says what each field means, and which formats lack it."""
+"""The JSON in a run's folder, as types. docs/reference/run-folders.md explains each field."""
 
 from typing import Any, NotRequired, TypedDict
 
