@@ -12,9 +12,9 @@ import pandas as pd
 from decodelab import Trace
 from decodelab.engine.base import checks
 from decodelab.experiments.runs import traces
-from decodelab.experiments.runs.folder import read_run
+from decodelab.experiments.runs.folder import PROMPT_SCORES, SCORES, read_run
 from decodelab.experiments.runs.formats import OutputLine
-from decodelab.experiments.scoring.scores import PROMPT_SCORES, SCORES, ScoredRun, find_scored
+from decodelab.experiments.scoring.scores import ScoredRun, find_scored
 from decodelab.experiments.scoring.tables import Comparison, Difference, Group
 
 if TYPE_CHECKING:

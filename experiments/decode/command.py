@@ -56,6 +56,8 @@ def run(invocation: Invocation) -> bool:
     resumed = set(folder.done)
     decoded = _decode_rest(prepared, progress)
     to_check = _results_to_check(prepared, decoded.traced, resumed)
+    if not folder.finished:
+        folder.drop_scores()
     folder.write_outputs(folder.lines(example.id for example in plan.examples))
 
     model, shard = prepared.engine.model, plan.shard

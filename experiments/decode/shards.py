@@ -53,6 +53,8 @@ def merge(parts: Sequence[SavedRun], path: Path, across_releases: bool) -> bool:
         scorer = Scorer(metrics["config"]["metrics"])
         if not unchanged:  # a shard was deleted and decoded again
             folder.start()
+        if not up_to_date:
+            folder.drop_scores()
         folder.note()
         folder.write_outputs(_lines(parts))
     dates = sorted({part.metrics["date"] for part in parts if "date" in part.metrics})

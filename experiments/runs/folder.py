@@ -1,4 +1,4 @@
-"""A run's folder: writing it so that nothing is lost, and reading it. docs/running.md describes the format."""
+"""A run's folder: writing it so that nothing is lost, and reading it. See docs/reference/run-folders.md."""
 
 import dataclasses
 import itertools
@@ -26,12 +26,13 @@ from decodelab.experiments.runs.progress import Progress
 
 FORMAT_VERSION = 3
 REPORT, MERGED, EARLIER = "report.html", "merged", "earlier"
+SCORES, PROMPT_SCORES = "scores.json", "scores.jsonl"
 SWEEP = "multirun.yaml"  # Hydra writes it
 
 _OUTPUTS, _METRICS = "outputs.jsonl", "metrics.json"
 _PARTIAL, _STARTED, _LOCK = "outputs.jsonl.partial", "started.json", ".lock"
-_UNMARKED = _OUTPUTS, _PARTIAL, REPORT, SWEEP, "scores.json"  # in a folder that names no run, these are someone's
-_RESULTS = _OUTPUTS, _PARTIAL, REPORT, "scores.json", "scores.jsonl", _METRICS
+_UNMARKED = _OUTPUTS, _PARTIAL, REPORT, SWEEP, SCORES  # in a folder that names no run, these are someone's
+_RESULTS = _OUTPUTS, _PARTIAL, REPORT, SCORES, PROMPT_SCORES, _METRICS
 
 
 class FolderTaken(UsageError):
@@ -314,6 +315,11 @@ class RunFolder:
             for place in (self._places[id] for id in ids):
                 files[place.file].seek(place.offset)
                 yield json.loads(files[place.file].readline())
+
+    def drop_scores(self) -> None:
+        """Before lines change, so that their scores do not outlast them if scoring the new ones fails."""
+        for name in SCORES, PROMPT_SCORES:
+            (self.path / name).unlink(missing_ok=True)
 
     def write_outputs(self, lines: Iterable[Mapping[str, Any]]) -> None:
         replace_file(self.path / _OUTPUTS, map(_json, lines))

@@ -6,11 +6,11 @@ from pathlib import Path
 from decodelab.experiments.config.errors import blaming_input
 from decodelab.experiments.config.settings import DataSettings, Invocation
 from decodelab.experiments.data.examples import Example, read_examples
-from decodelab.experiments.runs.folder import FolderTaken, SavedRun, find_runs
+from decodelab.experiments.runs.folder import SCORES, FolderTaken, SavedRun, find_runs
 from decodelab.experiments.runs.formats import OutputLine
 from decodelab.experiments.scoring import comparison
 from decodelab.experiments.scoring.scorer import Scorer
-from decodelab.experiments.scoring.scores import SCORES, ScoredRun, find_scored
+from decodelab.experiments.scoring.scores import ScoredRun, find_scored
 
 
 def score(invocation: Invocation) -> bool:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from decodelab.experiments.config.errors import printable
 from decodelab.experiments.runs import traces
-from decodelab.experiments.runs.folder import holds_run, read_run, replace_file
+from decodelab.experiments.runs.folder import SCORES, holds_run, read_run, replace_file
 from decodelab.experiments.runs.formats import OutputLine
 from decodelab.experiments.runs.html import render
 from decodelab.experiments.scoring import tables, units
-from decodelab.experiments.scoring.scores import SCORES, ScoredRun, find_scored
+from decodelab.experiments.scoring.scores import ScoredRun, find_scored
 from decodelab.experiments.scoring.tables import Comparison, Difference, Group, Pair, Row
 
 _TABLE, _PAIRED, PAGE = "table.csv", "paired.csv", "comparison.html"

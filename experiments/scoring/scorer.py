@@ -17,12 +17,12 @@ import numpy as np
 import decodelab
 from decodelab.experiments.config.errors import UsageError
 from decodelab.experiments.metrics import Item, Metric, Seconds
-from decodelab.experiments.runs.folder import replace_file
+from decodelab.experiments.runs.folder import PROMPT_SCORES, SCORES, replace_file
 from decodelab.experiments.runs.formats import OutputLine, RunMetrics, ScoreEntry
 from decodelab.experiments.scoring import bootstrap
 from decodelab.experiments.scoring.bootstrap import Estimate
 from decodelab.experiments.scoring.metric_config import build_metric, keyed
-from decodelab.experiments.scoring.scores import FORMAT_VERSION, PROMPT_SCORES, SCORES, Score
+from decodelab.experiments.scoring.scores import FORMAT_VERSION, Score
 
 
 class Scorer:

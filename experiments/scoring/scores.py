@@ -1,4 +1,4 @@
-"""A run's stored scores: finding and reading them. docs/comparisons.md describes the two files."""
+"""A run's stored scores: finding and reading them. docs/reference/run-folders.md describes the two files."""
 
 import json
 import os
@@ -11,13 +11,12 @@ import numpy as np
 
 from decodelab.experiments import metrics
 from decodelab.experiments.metrics import Metric
-from decodelab.experiments.runs.folder import EARLIER, holds_run
+from decodelab.experiments.runs.folder import EARLIER, SCORES, holds_run
 from decodelab.experiments.runs.formats import Provenance, ScoreEntry
 from decodelab.experiments.scoring import units
 from decodelab.experiments.scoring.bootstrap import Estimate
 
 FORMAT_VERSION = 2
-SCORES, PROMPT_SCORES = "scores.json", "scores.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)

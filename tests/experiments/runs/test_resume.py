@@ -79,6 +79,19 @@ def test_a_finished_run_keeps_its_cost_and_only_failed_prompts_are_tried_again(c
     assert [read_run("out").metrics[key] for key in ("seconds", "engine")] == [before["seconds"], before["engine"]]
 
 
+def test_old_scores_outlast_a_failed_scoring_only_if_no_line_is_new(command):
+    Path("in.txt").write_text("a\n" + "b" * 90)
+    Path("failing.py").write_text("def metric(item):\n    raise KeyboardInterrupt\n")
+    run, failing = (*RUN, "data.path=in.txt"), "+metrics.mine._target_=failing.metric"
+    assert command(*run, "engine.cache_tokens=64")[0] == 0
+    assert command(*run, failing)[0] == 130
+    assert (read_run("out").metrics["errors"], list(Path("out").glob("scores.*"))) == (0, [])
+    assert command(*run)[0] == 0
+    scores = Path("out/scores.json").read_text()
+    assert command(*run, failing)[0] == 130
+    assert (Path("out/scores.json").read_text(), json.loads(scores)["failed"]) == (scores, 0)
+
+
 def test_without_an_output_dir_the_same_command_takes_over_the_killed_run(command, monkeypatch, decoded):
     kill_after(monkeypatch, 2)
     assert command(*RUN, output_dir=None)[0] == 130
