@@ -55,11 +55,12 @@ class Job(RequestSpec):
 
     def input_of(self, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
         """What its encoder reads, and what its decoder starts from."""
-        ids, start = self.ids, len(self.source)
+        source, prompt = self.ids[: len(self.source)], self.ids[len(self.source) :]
         for name, own in self.companion_ids.items():
             if self.companions[name] is runner:
-                ids, start = np.array(own + self.prompt * bool(start), np.int32), len(own) * bool(start)
-        return ids[:start], ids[start:]
+                ids = np.array(own, np.int32)
+                return (ids, prompt) if self.source else (source, ids)
+        return source, prompt
 
     def pools(self) -> Iterator[Pool]:
         return (pool for runner in self.runners for pool in runner.cache.pools)
