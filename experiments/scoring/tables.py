@@ -61,9 +61,9 @@ class Difference(NamedTuple):
 
 class Comparison:
     def __init__(self, runs: Sequence[ScoredRun]) -> None:
-        self.runs, self._settings = runs, _settings(runs)
-        self.columns = list(self._settings[0])
         left_out = rescoring.incomparable(runs)
+        self.runs, self._settings = runs, _settings(runs, left_out)
+        self.columns = list(self._settings[0])
         self.rescoring = rescoring.request(runs, left_out) if left_out else None
         every_score = [(name, score) for run in runs for name, score in run.scores.items()]
         scores = {name: score for name, score in every_score if name not in left_out}
@@ -146,7 +146,7 @@ def label(settings: Mapping[str, Any]) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(words))
 
 
-def _settings(runs: Sequence[ScoredRun]) -> list[Settings]:
+def _settings(runs: Sequence[ScoredRun], left_out: Sequence[str]) -> list[Settings]:
     """For each run: its strategy, its width, and the config keys that differ among the runs, seeds aside."""
     configs = [dict(_flat({key: run.config.get(key) for key in _SECTIONS})) for run in runs]
     rows: list[Settings] = []
@@ -160,8 +160,9 @@ def _settings(runs: Sequence[ScoredRun]) -> list[Settings]:
     keys = dict.fromkeys(key for config in configs for key in config if key != "decoding._target_")
     # An older run lacks the later keys, which is no difference while they are at their defaults.
     chosen = {key for run in runs for key, _ in _flat(identity.without_later_defaults(run.config))}
+    unscored = tuple(f"metrics.{name}." for name in left_out)
     for key in keys:
-        if key in chosen and _varies(key, configs):
+        if key in chosen and not key.startswith(unscored) and _varies(key, configs):
             _add_column(rows, key, [config.get(key) for config in configs])
 
     # Runs with equal configs are still kept apart if their data differs, or if they have the same seed.

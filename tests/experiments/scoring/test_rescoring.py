@@ -81,6 +81,14 @@ def test_only_what_changed_is_asked_for_and_the_command_keeps_the_metrics_argume
     assert [row[name] for name in ("seeds", "bleu", "rougeL", "letter")] == pytest.approx([2, 100, 100, 1])
 
 
+def test_the_arguments_of_a_metric_that_is_left_out_part_no_seeds(tmp_path):
+    save(tmp_path / "new", [line(CHINESE, CHINESE)], {"bleu": target("Bleu", tokenize=None)}, seed=1)
+    save(tmp_path / "old", [line(CHINESE, CHINESE)], {"bleu": target("Bleu", tokenize="13a")})
+    as_format_1(tmp_path / "old")
+    with pytest.warns(UserWarning, match="different definitions: bleu"):
+        assert load_table(tmp_path)["seeds"].tolist() == [2]
+
+
 def test_a_users_metric_has_a_definition_too(tmp_path, monkeypatch):
     for definition in (1, 2):
         monkeypatch.setattr(mine, "definition", definition, raising=False)
