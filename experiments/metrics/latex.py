@@ -17,7 +17,7 @@ FUNCTION = r"(?:sqrt|pi|(?:arc)?(?:sin|cos|tan)|cot|log|ln|exp)(?![A-Za-z])"
 SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SHORT_UNIT = (
     r"(?i:[ckm]m|[km]gs?|kms|ml|ft|in|oz|lbs?|hrs?|[ap]m|yds?|yrs?|min|sec|day|deg|gal|cal|[km]ph|mpg|[br]pm|kwh|p[ct]s"
-    r"|[gm]bps|usd|th|(?<=1)st|(?<=2)nd|(?<=3)rd)(?![A-Za-z])"
+    r"|[gm]bps|tb?sp|cup|sq|usd|th|(?<=1)st|(?<=2)nd|(?<=3)rd)(?![A-Za-z])"
 )
 # Letters that are variables: the usual runs, a few without a vowel, and a few that touch their coefficient.
 _PRODUCTS = r"(?:abcd?|ijk|uvw|w?xyz|[b-df-hj-np-tv-xz]{3,4}|(?<=[\d}])[A-Za-z]{2,3})(?![A-Za-z])"
