@@ -72,7 +72,7 @@ class Graphs:
         """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
         pool = next((captured.graph.pool() for captured in self._captured.values()), None)
         mode = torch.cuda.get_sync_debug_mode()
-        with torch.cuda.stream(_capture_stream(self._device)), warnings.catch_warnings():
+        with _capture_stream(self._device).entered(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
             try:
                 # A sync must fail in torch: one that reached CUDA would break the capture beyond a clean end.
@@ -85,11 +85,36 @@ class Graphs:
                     graph.capture_end()
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, with its cuBLAS workspace made here, so that it does not pin a graph's memory for good."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        x = torch.ones(16, 16, device=device)
+class _CaptureStream:
+    """The stream on which all graphs of a device are captured, and the home of its cuBLAS workspace.
+
+    A graph holds the workspace's address, but anybody may free the workspace, as `torch.compile` does. It is therefore
+    allocated in a memory pool that lasts as long as the process, from which nothing else is ever served.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._operand = torch.cuda.Stream(device), torch.ones(16, 16, device=device)
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        self._multiply()  # a capture could not make this thread's cuBLAS handle
+        with torch.cuda.stream(self._stream):
+            # This graph is never replayed. Capturing it directs the allocation of a missing workspace to the pool.
+            graph = torch.cuda.CUDAGraph()
+            pool = None if self._pool_owner is None else self._pool_owner.pool()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                self._multiply()
+            finally:
+                graph.capture_end()
+            self._pool_owner = self._pool_owner or graph
+            yield
+
+    def _multiply(self) -> None:
+        """Through cuBLAS and, with a bias, through cuBLASLt."""
+        x = self._operand
         torch.nn.functional.linear(x @ x, x, x[0])
-    return stream
+
+
+_capture_stream = functools.cache(_CaptureStream)

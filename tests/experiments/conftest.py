@@ -5,8 +5,9 @@ import pytest
 
 from decodelab import Engine
 from decodelab.experiments import cli
+from decodelab.experiments.runs import engine_cache
 from tests.experiments import start_up
-from tests.models import save_text_model
+from tests.models import DEVICE, save_text_model
 
 # Its import closes all logging handlers. Inside a test that uses capsys, absl's handler, which comes with rouge-score,
 # would then close pytest's own stderr.
@@ -17,6 +18,13 @@ with suppress(ImportError):
 @pytest.fixture(autouse=True)
 def quick_start_up(monkeypatch):
     start_up.hasten(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def no_graphs_from_another_test():
+    """A CUDA graph would replay the code that it was captured from, with or without a planted fault."""
+    if DEVICE.type == "cuda":
+        engine_cache.unload()
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from decodelab.experiments.parity.case import Case, in_three_parts
+from decodelab.experiments.runs import engine_cache
 from tests import faults
 from tests.models import byte_tokenizer, save_text_model
 
@@ -124,6 +125,7 @@ def test_a_killed_report_keeps_what_passed_and_a_finished_one_is_checked_anew(co
     assert [command(*arguments)[0] for _ in range(2)] == [130, 0]
     assert (len(ran), [case["setting"] for case in cases()]) == (3, ["plain", "bans"])
     faults.missed_ban(monkeypatch)
+    engine_cache.unload()  # its graphs do not have the fault
     assert (command(*arguments)[0], len(ran)) == (1, 5)
 
 
