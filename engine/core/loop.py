@@ -199,13 +199,15 @@ class Loop:
 
         links, values = kept(record.links), kept(record.values)
         named = record.extras, record.notes, record.details, record.late_details
-        *attached, late = ({name: kept(tensor) for name, tensor in part.items()} for part in named)
+        extras, notes, details, late = ({name: kept(tensor) for name, tensor in part.items()} for part in named)
+        attached = extras, notes, details, record.rows
         faulty, counts = record.faults.any(1).tolist(), record.counts.tolist()
         for i, job in enumerate(jobs):
             if job not in self._scheduler.running:
                 continue
             tree = self._trees[job]
-            tree.steps.append(StepRecord(links[i], values[i], *(_line(part, i) for part in (*attached, record.rows))))
+            own = [_line(part, i) for part in attached] if any(attached) else attached  # most steps attach nothing
+            tree.steps.append(StepRecord(links[i], values[i], *own))
             if record.late_nodes is not None and record.late_logprobs is not None:
                 tree.amend(record.late_nodes[i].numpy(), record.late_logprobs[i].numpy(), _line(late, i))
             job.in_flight -= 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Job(RequestSpec):
     def runners(self) -> list[Runner]:
         return [self.runner, *self.companions.values()]
 
-    @property
+    @cached_property
     def capturable(self) -> bool:
         return self.strategy.capturable and not self.options.calls_python
 

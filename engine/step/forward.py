@@ -22,6 +22,7 @@ class Forward:
     def __init__(self, buffers: GraphBuffers, jobs: Sequence[Job]) -> None:
         self._buffers, self._runner = buffers, jobs[0].runner
         self._span, self._width = span_for(jobs), blocks_width(jobs)  # fixed for the call, as graphs need
+        self._guesses = any(job.bounds._guesses for job in jobs)
 
     def __call__(self, jobs: Sequence[Job], counts: np.ndarray) -> Scored:
         """Of each job's first `counts` rows, in order, and perhaps of some padding."""
@@ -38,7 +39,7 @@ class Forward:
             by_tile = {name: pad_lines(array, power_of_two(len(by_tile["tiles"]))) for name, array in by_tile.items()}
 
         hidden = buffers.hidden if any(job.bounds.reads_hidden for job in jobs) else None
-        guesses = any(job.bounds._guesses for job in jobs)
+        guesses = self._guesses and any(job.bounds._guesses for job in jobs)
 
         def forward(plan: Tensors) -> Tensor:
             # Only the device knows which of these rows are still live.
