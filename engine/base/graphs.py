@@ -16,6 +16,8 @@ logger = logging.getLogger("decodelab")
 
 T = TypeVar("T")
 
+_DEVICE_TYPES = {"cuda"}  # that have graphs; the tests add the CPU, with a stand-in for them
+
 
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
@@ -42,7 +44,7 @@ class Graphs:
 
     def run(self, name: str, key: Hashable | None, function: Callable[[Tensors], T], arrays: Arrays) -> T:
         """`function` of `arrays`, which `key` and their shapes must determine. With no key, nothing is captured."""
-        if key is None or self._device.type != "cuda" or name in self._refused:
+        if key is None or self._device.type not in _DEVICE_TYPES or name in self._refused:
             return function(upload(arrays, self._device))
         key = key, *((label, array.shape) for label, array in arrays.items())
         packed = pack(arrays, self._device)
