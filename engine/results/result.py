@@ -109,5 +109,7 @@ class Stats:
     graphs: int = 0
     """The CUDA graphs that the engine holds."""
     preemptions: int = 0
+    recomputed_tokens: int = 0
+    """Tokens whose keys and values were computed again after a preemption."""
     peak_by_window: dict[int | str | None, int] = field(default_factory=dict)
     """`peak_cache_tokens` for each of the model's pools."""
