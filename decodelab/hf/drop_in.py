@@ -22,7 +22,7 @@ from decodelab.engine.inputs.batch_row import BatchRow
 from decodelab.engine.models import patches, support, wrappers
 from decodelab.engine.models.shallow_copy import at_rest
 from decodelab.engine.protocol.branches import Branches
-from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.hf import inputs as hf_inputs
 from decodelab.hf import outputs as hf_outputs
@@ -204,7 +204,7 @@ class _InvalidLogits(Wrapper):
     """For `remove_invalid_values`. A processor mends logits that hold NaN or infinity, so they fail no request."""
 
     def step_batch(self, rows: Rows) -> Branches:
-        normaliser = rows._logits.normaliser  # by which the engine tells such logits after the step
+        normaliser = context_of(rows).logits.normaliser  # by which the engine tells such logits after the step
         normaliser.nan_to_num_(math.nan, math.nan, math.nan)  # as in HF, such a row has no log-probabilities
         branches = self.base.step_batch(rows)
         normaliser.nan_to_num_(0.0)

@@ -55,7 +55,7 @@ class InputProcessor:
         jobs, all_encoded = [], []
         for index, (id, request) in enumerate(zip(ids, requests, strict=True)):
             own = resolve(merged(options, request.options)) if request.options else call_options()
-            chosen, pinned = _checked_strategy(strategy if request.strategy is None else request.strategy)
+            chosen, pinned, settings = _checked_strategy(strategy if request.strategy is None else request.strategy)
             if own.keep_cache and not runner.cache.pools:
                 raise ValueError('keep_cache has nothing to keep under backend="reference"')
             others = self._companions.of(chosen, model, runner)
@@ -67,6 +67,7 @@ class InputProcessor:
                 bounds=_bounds(chosen, own),
                 options=own,
                 seed=_request_seed(seed, id) if pinned is None else pinned,
+                settings=settings,
                 tokenizer=self._tokenizer,
                 runner=runner,
                 companions=others,
@@ -204,15 +205,18 @@ def _bounds(strategy: Strategy, options: Options) -> Bounds:
     return bounds
 
 
-def _checked_strategy(given: object) -> tuple[Strategy, int | None]:
+def _checked_strategy(given: object) -> tuple[Strategy, int | None, dict[str, float]]:
+    """The strategy without its seed and its numbers, and those."""
     if not isinstance(given, Strategy):
         raise TypeError(f"strategy must be a Strategy, such as Greedy() or BeamHF(num_beams=4), not {given!r}")
     strategy, seed = given.split_seed()
+    strategy, settings = strategy.split_settings()
     if strategy.capturable:
         # Its graphs are found again by equality, and hold its settings as they were.
-        settings = getattr(strategy, "__dataclass_params__", None)
-        if not (settings and settings.frozen and settings.eq):
+        declared = getattr(strategy, "__dataclass_params__", None)
+        if not (declared and declared.frozen and declared.eq):
             raise TypeError(f"{type(strategy).__name__} is capturable, so it must be a frozen dataclass")
         if identity(strategy) is None:
             raise TypeError(f"{type(strategy).__name__} is capturable, so its fields must be hashable")
-    return strategy, seed if seed is None else checks.seed(seed)
+    seed = seed if seed is None else checks.seed(seed)
+    return strategy, seed, {name: float(value) for name, value in settings.items()}

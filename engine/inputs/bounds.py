@@ -7,7 +7,7 @@ from decodelab.engine.base import checks
 
 @dataclass(frozen=True, kw_only=True)
 class Bounds:
-    """The most that one request can need. It is admitted on these, and fails if its strategy passes them."""
+    """The most that one request can need. It fails if its strategy passes them."""
 
     rows: int
     """Rows scored in one step."""
@@ -26,6 +26,8 @@ class Bounds:
 
     With a `chain`, that holds for the first `outputs` branches, which settle their ancestors too; the rest are guesses.
     """
+    independent: bool = False
+    """Whether no output depends on another, so that each can start, wait and be preempted alone. It implies `lanes`."""
     lockstep: bool = False
     """Whether its rows all have one length and stand in HF's order, so that HF's processors can get HF's shapes."""
     reads_prompt: bool = False
@@ -38,8 +40,9 @@ class Bounds:
             object.__setattr__(self, name, checks.integer(f"Bounds.{name}", getattr(self, name), least))
         if self.nodes is not None:
             object.__setattr__(self, "nodes", checks.integer("Bounds.nodes", self.nodes, 0))
-        for name in ("shrinks", "lanes", "lockstep", "reads_prompt", "reads_hidden"):
+        for name in ("shrinks", "lanes", "independent", "lockstep", "reads_prompt", "reads_hidden"):
             checks.boolean(f"Bounds.{name}", getattr(self, name))
+        object.__setattr__(self, "lanes", self.lanes or self.independent)
         if (self.lanes and self.parked) or (self.lockstep and (self.parked or self.chain > 1)):
             raise ValueError("Bounds.lanes and Bounds.lockstep rule out parked rows, and lockstep rules out chains")
 

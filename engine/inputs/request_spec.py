@@ -26,6 +26,7 @@ class RequestSpec:
     bounds: Bounds
     options: Options
     seed: int
+    settings: Mapping[str, float]  # taken out of the strategy
     tokenizer: Any
     prompt: list[int] = field(default_factory=list)  # what the decoder starts from
     source: list[int] = field(default_factory=list)  # what an encoder reads

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from decodelab.engine.base import checks
-from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.state.row_table import Lineage
 
 
@@ -48,9 +48,11 @@ class Branches:
         singles = rows.unbind()
         if len(each) != len(singles):
             raise ValueError(f"Branches.stack needs the branches of {len(singles)} requests, and got {len(each)}")
-        each = [checked(one._spec.strategy, branches, one) for branches, one in zip(each, singles, strict=True)]
-        for branches, one in zip(each, singles, strict=True):
-            one._spec.forced_tokens = _forced_tokens(branches, one)
+        each = [
+            checked(context_of(one).spec.strategy, branches, one) for branches, one in zip(each, singles, strict=True)
+        ]
+        for place, (branches, one) in enumerate(zip(each, singles, strict=True)):
+            context_of(rows).forced_tokens[place] = _forced_tokens(branches, one)
         return _stack(each, rows)
 
 
@@ -102,13 +104,13 @@ def checked(strategy: object, branches: Branches, rows: Rows) -> Branches:
 
 def _forced_tokens(branches: Branches, rows: Rows) -> dict[int, list[int]]:
     """The forced tokens of the branches that go on."""
-    name = type(rows._spec.strategy).__name__
+    name = type(context_of(rows).spec.strategy).__name__
     forced_tokens = {place: tokens for place, tokens in enumerate(branches.then) if len(tokens)}
     if not forced_tokens:
         return {}
     goes_on = (~branches.finished & ~branches.score.isneginf()).tolist()
     forced_tokens = {place: tokens for place, tokens in forced_tokens.items() if goes_on[place]}
-    if rows._bounds.lockstep or (branches.parked is not None and branches.parked[list(forced_tokens)].any()):
+    if context_of(rows).bounds.lockstep or (branches.parked is not None and branches.parked[list(forced_tokens)].any()):
         raise ValueError(f"{name} gave Branches.then to a parked branch, or under Bounds.lockstep")
     label = f"each id in {name}'s Branches.then"
     return {
@@ -141,7 +143,9 @@ def _stack(each: Sequence[Branches], rows: Rows) -> Branches:
     parent = padded([one.parent for one in each])
     parent = torch.where(parent < held, parent, parent - held + rows.width)
 
-    inherited = Lineage(parent, rows.width, rows._bounds.chain).inherit_all(rows.row_state) if rows.row_state else {}
+    inherited = (
+        Lineage(parent, rows.width, context_of(rows).bounds.chain).inherit_all(rows.row_state) if rows.row_state else {}
+    )
     return Branches(
         parent,
         padded([one.token for one in each]),

@@ -48,6 +48,20 @@ class Strategy:
         """
         return self, None
 
+    def split_settings(self) -> tuple[Self, Mapping[str, float]]:
+        """For a strategy that reads its numbers from `rows.settings`: itself without them, and the numbers by name.
+
+        Requests whose strategies differ only in those numbers then take their steps together.
+        """
+        return self, {}
+
+    def one_sample(self) -> "Strategy | None":
+        """Under `Bounds.independent`: a strategy with one output, which is sample i when `rows.seed` is greater by i.
+
+        Without one, each sample's step runs this whole strategy, with only that sample's lane running.
+        """
+        return None
+
     def companions(self) -> Mapping[str, Any]:
         """For `rows.companion` and `rows.extend`: each a model, its name or a `Companion`, with the same tokenizer."""
         return {}

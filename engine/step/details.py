@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.results.result import TokenDetails
 from decodelab.engine.scheduling.job import Job
 from decodelab.engine.state.row_table import hf_order, take
@@ -20,8 +20,8 @@ def of_tokens(job: Job, rows: Rows, parent: Tensor, token: Tensor) -> dict[str, 
     """The fields of `TokenDetails` for `token` after `parent`, each [requests, n, ...]. `job` stands for its group."""
     if job.options.logprobs is None:
         return {}
-    seen = rows._seen if job.options.logprobs_of == "processed" else None
-    logprobs = rows._logits.log_softmax() if seen is None else seen.log_softmax(-1)
+    seen = context_of(rows).seen if job.options.logprobs_of == "processed" else None
+    logprobs = context_of(rows).logits.log_softmax() if seen is None else seen.log_softmax(-1)
     parent, token = parent.clamp(0, logprobs.shape[1] - 1), token.clamp(0, rows.vocab - 1)
     own = take(logprobs, parent)
     chosen = own.gather(2, token[..., None])
@@ -37,14 +37,14 @@ def of_tokens(job: Job, rows: Rows, parent: Tensor, token: Tensor) -> dict[str, 
 
 def of_rows(job: Job, rows: Rows) -> dict[str, Tensor]:
     """HF's `scores` and `logits` of this step, each [requests, Bounds.rows, vocab]."""
-    wanted = {}
-    if job.options.output_scores and rows._seen is not None:
-        wanted["scores"] = rows._seen
+    context, wanted = context_of(rows), {}
+    if job.options.output_scores and context.seen is not None:
+        wanted["scores"] = context.seen
     if job.options.output_logits:
-        wanted["logits"] = rows._logits.dense()
+        wanted["logits"] = context.logits.dense()
     if not wanted:
         return {}
-    order, real = hf_order(rows._table.status, rows._table.branch, job.bounds.rows, job.bounds.lanes)
+    order, real = hf_order(context.table.status, context.table.branch, job.bounds.rows, job.bounds.lanes)
     kept = real | (rows.length[:, :1] == 0)  # at the first step HF holds copies of the prompt
     return {name: take(values, order).masked_fill_(~kept[..., None], 0.0) for name, values in wanted.items()}
 

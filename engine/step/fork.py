@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
-from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.state.row_table import Lineage, RowTable, Status, take
 from decodelab.kernels.layout import SCRATCH
 from decodelab.kernels.slots import Space, allocate, in_window
@@ -69,7 +69,11 @@ class Forks(NamedTuple):
 
 def fork(rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space], table_index: TableIndex) -> Forks:
     """Write the next rows to their `table_index`. `spaces` has every pool of the table."""
-    branches, kernels, ahead = _at_least(branches, rows.width), rows._pipeline.backend.forks, rows._ahead
+    branches, kernels, ahead = (
+        _at_least(branches, rows.width),
+        context_of(rows).pipeline.backend.forks,
+        context_of(rows).ahead,
+    )
     offers: list[Tensor | None] = [None] * len(spaces)
     for companion in ahead.companions.values():
         offers[companion.pools] = companion.offers(branches.parent, branches.token).unbind(2)
@@ -81,10 +85,10 @@ def fork(rows: Rows, branches: Branches, bounds: Bounds, spaces: Sequence[Space]
     for fault, flags in (Fault.NODES, ahead.overflow), (Fault.MISSED_TOKENS, ahead.missed_tokens):
         if flags:
             record.faults[:, list(Fault).index(fault)].logical_or_(torch.stack(flags).any(0))
-    for requests, met in rows._unsound:
+    for requests, met in context_of(rows).unsound:
         record.faults[requests, list(Fault).index(Fault.SCORE)].logical_or_(met)
     if bounds.chain > 1:
-        table = rows._table
+        table = context_of(rows).table
         record = record._replace(
             late_nodes=table.node.where(table.source >= 0, -1),
             late_logprobs=rows.logprob(table.source, table.tokens.gather(2, table.length[..., None])[..., 0]),
@@ -103,17 +107,17 @@ def _fused(
     offers: Sequence[Tensor | None],
     table_index: TableIndex,
 ) -> tuple[Tensor, StepOutput]:
-    logits = rows._logits
+    logits = context_of(rows).logits
     *fields, order = kernels.fork(
         (branches.parent, branches.token, branches.score, branches.finished, branches.parked),
-        rows._table,
+        context_of(rows).table,
         table_index.table,
         (logits.packed, logits.index, logits.normaliser),
         (table_index.rows, table_index.first_node, rows.max_new_tokens, table_index.finished),
         list(zip(spaces, offers, strict=True)),
-        rows._bounds.shrinks,
-        rows._bounds._guesses,
-        rows._bounds.chain,
+        context_of(rows).bounds.shrinks,
+        context_of(rows).bounds._guesses,
+        context_of(rows).bounds.chain,
     )
     return order, _record(branches, *fields)
 
@@ -125,7 +129,7 @@ def _in_torch(
 
     `offers` has `CompanionStep.offers` [requests, branches] for each pool of a companion.
     """
-    table, logits, width, bounds = rows._table, rows._logits, rows.width, rows._bounds
+    table, logits, width, bounds = context_of(rows).table, context_of(rows).logits, rows.width, context_of(rows).bounds
     parent, token, chain = branches.parent, branches.token, bounds.chain
     column = torch.arange(parent.shape[1], device=parent.device)
 
@@ -190,13 +194,13 @@ def _in_torch(
 
 def _unsound(rows: Rows, branches: Branches) -> Tensor:
     """[requests]: whether a row that counts has no distribution. A guess counts only once a branch builds on it."""
-    scored = rows._bounds.rows
-    broken = rows.live[:, :scored] & ~rows._logits.normaliser.isfinite()
-    if not rows._bounds._guesses:
+    scored = context_of(rows).bounds.rows
+    broken = rows.live[:, :scored] & ~context_of(rows).logits.normaliser.isfinite()
+    if not context_of(rows).bounds._guesses:
         return broken.any(1)
     place = branches.parent.clamp(0, scored - 1)
     built_on = take(broken, place) & (place == branches.parent) & ~branches.score.isneginf()
-    return (broken & rows._settled[:, :scored]).any(1) | built_on.any(1)
+    return (broken & context_of(rows).settled[:, :scored]).any(1) | built_on.any(1)
 
 
 def _record(branches: Branches, counts: Tensor, faults: Tensor, links: Tensor, values: Tensor) -> StepOutput:
@@ -205,13 +209,13 @@ def _record(branches: Branches, counts: Tensor, faults: Tensor, links: Tensor, v
 
 def _judge(rows: Rows, branches: Branches, length: Tensor, lineage: Lineage) -> tuple[Tensor, Tensor]:
     """Each branch's status, and [requests, 5]: whether any has each of the faults from SCORE to LENGTH."""
-    parent, token, width, chain = branches.parent, branches.token, rows.width, rows._bounds.chain
+    parent, token, width, chain = branches.parent, branches.token, rows.width, context_of(rows).bounds.chain
     wanted = ~branches.score.isneginf()
     status = torch.where(
         branches.finished, Status.FINISHED, Status.LIVE if branches.parked is None else branches.parked * 1
     )
 
-    parents = rows._table.status
+    parents = context_of(rows).table.status
     if chain > 1:
         parents = torch.cat([parents, status.where(wanted, Status.DROPPED)], 1)
     place = parent.clamp(0, parents.shape[1] - 1)

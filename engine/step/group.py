@@ -12,6 +12,7 @@ from decodelab.engine.processors.params import ProcessorParams
 from decodelab.engine.processors.pipeline import ProcessorPipeline
 from decodelab.engine.protocol.branches import checked
 from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.step_context import StepContext
 from decodelab.engine.protocol.strategy import identity
 from decodelab.engine.scheduling.job import Job
 from decodelab.engine.state.logits import Logits
@@ -30,7 +31,7 @@ def group_key(job: Job) -> Hashable:
     options = job.options
     shown = options.logprobs, options.logprobs_of, options.output_scores, options.output_logits
     bounds = tuple(value for name, value in vars(job.bounds).items() if name != "nodes")
-    return strategy, bounds, max(1, len(options.stop_ids)), options.calls_python, shown
+    return strategy, bounds, max(1, len(options.stop_ids)), options.calls_python, shown, tuple(job.settings)
 
 
 class Group:
@@ -104,7 +105,12 @@ class Group:
             "logits": offsets[:, None] + np.minimum(np.arange(self._bounds.rows), counts[:, None] - 1),
             "first_node": self._nodes[lines],
             "seed": self._seeds[lines],
+            "sample": np.zeros(len(jobs), np.int64),
             "state_line": self._state_lines[lines],
+            **{
+                f"setting {name}": np.array([job.settings[name] for job in jobs]).view(np.int64)
+                for name in self._example.settings
+            },
             **{name: column[lines] for name, column in self._columns.items()},
         }
         for pool, width in enumerate(self._tail_blocks):
@@ -138,23 +144,35 @@ class Group:
         columns = {name: plan[name] for name in self._columns}
         callers = jobs if jobs and job.options.calls_python else ()
         scored = Logits(model.backend, output.logits, plan["logits"], output.hidden)
+        context = StepContext(
+            table=before,
+            scored=scored,
+            pipeline=ProcessorPipeline(
+                model.backend, buffers.token_buffer, columns, self._most_groups, before, callers
+            ),
+            bounds=self._bounds,
+            specs=jobs,
+            seen=scored.dense() if details.watches(job) else None,
+            ahead=Lookahead(
+                before, self._companions(plan, spaces), self._bounds.rows, plan["max_new_tokens"], model.vocab
+            ),
+            model=model,
+            sample=plan["sample"],
+            lanes=self._bounds.rows,
+        )
         rows = Rows(
             buffers.finished[first],
             plan["seed"],
             {name: values[index] for name, values in row_state.items()},
             {name: values.index_select(0, plan["state_line"]) for name, values in request_state.items()},
             model.vocab,
-            before,
-            scored,
-            ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._most_groups, before, callers),
-            self._bounds,
-            jobs,
-            scored.dense() if details.watches(job) else None,
-            Lookahead(before, self._companions(plan, spaces), self._bounds.rows, plan["max_new_tokens"], model.vocab),
-            model,
+            {name: plan[f"setting {name}"].view(torch.float64) for name in job.settings},
+            context,
         )
         step = append_forced if jobs and jobs[0].forced_tokens else self._strategy.step_batch
         branches = checked(self._strategy, step(rows), rows)
+        for place, forced_tokens in context.forced_tokens.items():
+            (jobs or ())[place].forced_tokens = forced_tokens
         table_index = TableIndex(table, buffers.finished, index, plan["first_node"])
         forks = fork(rows, branches, self._bounds, spaces, table_index)
         for name, values in forks.row_state.items():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from decodelab import KEEP, Bounds, Branches, Engine, Greedy, Speculative, Strategy
+from decodelab.engine.protocol.rows import context_of
 from decodelab.engine.state.row_table import RowTable, Status
 from decodelab.engine.step import fork
 from decodelab.kernels import backend
@@ -102,7 +103,7 @@ def faults(triton, monkeypatch):
         sound = ~record.faults.any(1) & (table_index.rows[:, 0] > 0)
         for ours, theirs in zip(outcome(order, record, table_index), outcome(*wanted, shallow_copy), strict=True):
             assert torch.equal(ours[sound], theirs[sound])
-        given = *rows._table[:3:2], rows.stop_token_ids, rows.max_new_tokens, branches.parent, branches.token
+        given = *context_of(rows).table[:3:2], rows.stop_token_ids, rows.max_new_tokens, branches.parent, branches.token
         assert torch.equal(triton.ends(*given), backend.TORCH.ends(*given))
         found.extend({fault for fault, has in zip(fork.Fault, one, strict=True) if has} for one in record.faults)
         return order, record
