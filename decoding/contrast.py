@@ -20,6 +20,8 @@ class Contrast(Wrapper):
 
     base: Greedy | Sampling = field(default_factory=Greedy, kw_only=True)
 
+    splittable = True
+
     def __post_init__(self) -> None:
         if type(self.base) not in (Greedy, Sampling):
             raise TypeError(f"base must be Greedy() or a Sampling(...), not {self.base!r}")

@@ -27,6 +27,8 @@ class ContrastiveDecoding(Contrast):
     amateur_temperature: float = 1.0
     amateur_reads_prompt: bool = True
 
+    splittable = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.amateur, nn.Module | str | os.PathLike):

@@ -25,6 +25,8 @@ class DoLa(Contrast):
     layers: Literal["low", "high"] | Sequence[int] = "high"
     alpha: float = 0.1
 
+    splittable = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.within("alpha", self.alpha, 0, 1)
@@ -34,7 +36,7 @@ class DoLa(Contrast):
             object.__setattr__(self, "layers", tuple(checks.integer("each of layers", n, 0) for n in self.layers))
 
     def bounds(self, max_new_tokens: int) -> Bounds:
-        return replace(self.base.bounds(max_new_tokens), reads_hidden=True)
+        return replace(super().bounds(max_new_tokens), reads_hidden=True)
 
     def scores(self, rows: Rows) -> Tensor:
         mature = rows.log_softmax()

@@ -24,6 +24,8 @@ class Guidance(Contrast):
     guidance_scale: float = 1.5
     negative_prompt: Prompt | None = None
 
+    splittable = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.finite("guidance_scale", self.guidance_scale)

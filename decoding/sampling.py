@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from transformers import EpsilonLogitsWarper, EtaLogitsWarper, TypicalLogitsWarper
 
+from decodelab.decoding.splitting import Splittable
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, Warp
-from decodelab.engine.protocol.strategy import Strategy
 
 
 @dataclass(frozen=True)
-class Sampling(Strategy):
+class Sampling(Splittable):
     """`n` independent samples that share their prompt. The score is each one's log-probability under the model.
 
     With a `seed`, sample i is drawn from seed + i, and so equals a lone sample with that seed. The rules act in the
@@ -35,6 +35,8 @@ class Sampling(Strategy):
     typical_p: float = field(default=1.0, kw_only=True)
     epsilon_cutoff: float = field(default=0.0, kw_only=True)
     eta_cutoff: float = field(default=0.0, kw_only=True)
+
+    splittable = True
 
     def __post_init__(self) -> None:
         checks.integer("n", self.n, 1)
@@ -61,8 +63,11 @@ class Sampling(Strategy):
     def split_seed(self) -> tuple[Self, int | None]:
         return (self, None) if self.seed is None else (replace(self, seed=None), self.seed)
 
+    def one_sample(self) -> Self | None:
+        return self._with(n=1) if self.splittable else None
+
     def bounds(self, max_new_tokens: int) -> Bounds:
-        return Bounds(rows=self.n, outputs=self.n, shrinks=True, lanes=True)
+        return Bounds(rows=self.n, outputs=self.n, shrinks=True, lanes=True, independent=self.splittable)
 
     def step_batch(self, rows: Rows) -> Branches:
         return self.follow(rows)

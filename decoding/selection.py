@@ -22,6 +22,8 @@ class Selection(Wrapper):
 
     base: Strategy = field(default=Sampling(n=8), kw_only=True)
 
+    _outside_steps = (*Wrapper._outside_steps, "scores")
+
     def __post_init__(self) -> None:
         if not isinstance(self.base, Strategy):
             raise TypeError(f"base must be a Strategy, such as Sampling(n=8), not {self.base!r}")

@@ -16,11 +16,11 @@ from decodelab.decoding import rejection
 from decodelab.decoding.drafters import NO_TOKEN, Drafter, ModelDrafter, NgramDrafter
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
+from decodelab.decoding.splitting import Splittable
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.protocol.strategy import Strategy
 
 MOST_DEPTH = 64
 _MOST_NODES = 1024
@@ -63,7 +63,7 @@ class _Draft(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Speculative(Strategy):
+class Speculative(Splittable):
     """A drafter guesses several tokens, and the model checks them in one pass. The outputs are those of `base`.
 
     `draft` is a model, a model's name, "ngram" or a `Drafter`. A draft is `num_draft_tokens` deep, and `branching`
@@ -76,6 +76,8 @@ class Speculative(Strategy):
     base: Greedy | Sampling = field(default_factory=Greedy)
     branching: Sequence[int] = field(default=(), kw_only=True)
     adaptive: bool = field(default=False, kw_only=True)
+
+    splittable = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.draft, str | os.PathLike | torch.nn.Module | Drafter):
@@ -100,6 +102,10 @@ class Speculative(Strategy):
         base, seed = self.base.split_seed()
         return (self, None) if seed is None else (replace(self, base=base), seed)
 
+    def one_sample(self) -> Self | None:
+        base = self.base.one_sample() if self.splittable else None
+        return None if base is None else self._with(base=base)
+
     def companions(self) -> Mapping[str, Any]:
         model = getattr(self._drafter, "model", None)
         return {} if model is None else {"draft": model}
@@ -112,6 +118,7 @@ class Speculative(Strategy):
             chain=self.num_draft_tokens + 1,
             nodes=self._outputs * max_new_tokens + rows,
             lanes=True,
+            independent=self.splittable and self.base.bounds(max_new_tokens).independent,
             reads_prompt=self._drafter.reads_prompt,
         )
 

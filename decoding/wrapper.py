@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from decodelab.decoding.splitting import Splittable
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.branches import Branches
@@ -14,10 +15,12 @@ from decodelab.engine.protocol.strategy import Strategy, identity
 
 
 @dataclass(frozen=True)
-class Wrapper(Strategy):
+class Wrapper(Splittable):
     """It steps as `base` does, except in what a subclass overrides."""
 
     base: Strategy = field(kw_only=True)
+
+    splittable = True
 
     @property
     def capturable(self) -> bool:
@@ -28,8 +31,13 @@ class Wrapper(Strategy):
         base, seed = self.base.split_seed()
         return self if base is self.base else replace(self, base=base), seed
 
+    def one_sample(self) -> Self | None:
+        base = self.base.one_sample() if self.splittable else None
+        return None if base is None else self._with(base=base)
+
     def bounds(self, max_new_tokens: int) -> Bounds:
-        return self.base.bounds(max_new_tokens)
+        bounds = self.base.bounds(max_new_tokens)
+        return bounds if self.splittable else replace(bounds, independent=False)
 
     def companions(self) -> Mapping[str, Any]:
         return self.base.companions()
