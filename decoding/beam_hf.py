@@ -11,17 +11,18 @@ from torch import Tensor
 from decodelab.decoding.beam import check_widths
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
+from decodelab.decoding.splitting import InSettings, Splittable
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.protocol.strategy import Strategy
 
 _BANNED = -1e30  # some processors ban with the lowest float, and HF's pool never takes such a hypothesis
+_SAFE_PENALTY = 3  # no real length overflows float32 under it; a larger one stays in its field, for `bounds` to check
 
 
 @dataclass(frozen=True)
-class BeamHF(Strategy):
+class BeamHF(Splittable):
     """A finished beam's place is refilled, and the `num_beams` best finished hypotheses form a pool.
 
     A hypothesis of t tokens scores its total / t ** length_penalty. Once the pool is full, the search stops:
@@ -37,6 +38,8 @@ class BeamHF(Strategy):
     early_stopping: bool | Literal["never"] = False
     num_return_sequences: int = 1
     sampling: Sampling | None = field(default=None, kw_only=True)
+
+    splittable = True
 
     def __post_init__(self) -> None:
         check_widths(self.num_beams, self.num_return_sequences)
@@ -56,6 +59,13 @@ class BeamHF(Strategy):
         sampling, seed = self.sampling.split_seed()
         return replace(self, sampling=sampling), seed
 
+    def split_settings(self) -> tuple[Self, Mapping[str, float]]:
+        warps = self.sampling is not None and not self.sampling.neutral
+        strategy, settings = self._split_settings_of("sampling") if warps else (self, {})
+        if not self._gives_numbers or abs(self.length_penalty) > _SAFE_PENALTY:
+            return strategy, settings
+        return strategy._with(length_penalty=InSettings(0)), {**settings, "length_penalty": self.length_penalty}
+
     def bounds(self, max_new_tokens: int) -> Bounds:
         if abs(self.length_penalty) * math.log10(max_new_tokens) > 30:
             raise ValueError(f"length_penalty={self.length_penalty} overflows float32 at {max_new_tokens} tokens")
@@ -65,7 +75,8 @@ class BeamHF(Strategy):
         return {"pool": torch.full((self.num_beams,), -math.inf)}
 
     def step_batch(self, rows: Rows) -> Branches:
-        width, divisor = self.num_beams, self._divisor(rows.length[:, :1] + 1)
+        width, length, penalty = self.num_beams, rows.length[:, :1] + 1, self._penalty(rows)
+        divisor = self._divisor(length, penalty)
         if width == 1:  # HF hands this case to its greedy and sampling loop
             path = (self.sampling or Greedy()).step_batch(rows)
             return replace(path, score=(path.score / divisor).where(path.finished, path.score))
@@ -82,8 +93,9 @@ class BeamHF(Strategy):
         if self.early_stopping is True:
             done = worst > -math.inf
         else:
-            longest = self.early_stopping == "never" and self.length_penalty > 0
-            horizon = self._divisor(rows.max_new_tokens[:, None]) if longest else divisor
+            horizon = divisor
+            if self.early_stopping == "never":
+                horizon = self._divisor(rows.max_new_tokens[:, None].where(penalty > 0, length), penalty)
             done = running.amax(1, keepdim=True) / horizon <= worst
 
         score = score.where(finished, running.masked_fill(done, -math.inf))
@@ -102,5 +114,11 @@ class BeamHF(Strategy):
         total, order = total.masked_fill(noisy.isneginf(), -math.inf).sort(descending=True, stable=True)
         return total, parent.gather(1, order), token.gather(1, order)
 
-    def _divisor(self, length: Tensor) -> Tensor:
-        return length.float() if self.length_penalty == 1 else (length.double() ** self.length_penalty).float()
+    def _penalty(self, rows: Rows) -> Tensor:
+        """[requests, 1], in float64."""
+        if isinstance(self.length_penalty, InSettings):
+            return rows.settings["length_penalty"][:, None]
+        return rows.length.new_full((len(rows.length), 1), float(self.length_penalty), dtype=torch.float64)
+
+    def _divisor(self, length: Tensor, penalty: Tensor) -> Tensor:
+        return (length**penalty).float()

@@ -31,6 +31,7 @@ class ConstrainedBeam(BeamHF):
     sampling: None = dataclasses.field(default=None, init=False, repr=False)
 
     capturable = False
+    splittable = True
 
     def __post_init__(self) -> None:
         checks.integer("num_beams", self.num_beams, 2)

@@ -1,19 +1,21 @@
 """Ancestral sampling, with HF's warpers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import EpsilonLogitsWarper, EtaLogitsWarper, TypicalLogitsWarper
 
-from decodelab.decoding.splitting import Splittable
+from decodelab.decoding.splitting import InSettings, Splittable
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, Warp
+
+_SETTINGS = "temperature", "top_k", "top_p", "min_p"
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,21 @@ class Sampling(Splittable):
         """Whether all its rules are in the fused kernels."""
         return self.truncation is None and self.typical_p == 1 and not self.epsilon_cutoff and not self.eta_cutoff
 
+    @property
+    def neutral(self) -> bool:
+        """Whether it is known to have no rule, so that `warped` costs nothing. `split_settings` gives that up."""
+        return self.capturable and not isinstance(self.temperature, InSettings) and self._warp() == Warp()
+
     def split_seed(self) -> tuple[Self, int | None]:
         return (self, None) if self.seed is None else (replace(self, seed=None), self.seed)
+
+    def split_settings(self) -> tuple[Self, Mapping[str, float]]:
+        """The temperature and the cuts in use. Requests that use other cuts step apart, and pay only for their own."""
+        if not self._gives_numbers:
+            return self, {}
+        warp = self._warp()
+        settings = {name: float(number) for name, number in {"temperature": warp.temperature, **warp.cuts}.items()}
+        return self._with(temperature=InSettings(1), top_k=None, top_p=1.0, min_p=0.0), settings
 
     def one_sample(self) -> Self | None:
         return self._with(n=1) if self.splittable else None
@@ -83,15 +98,15 @@ class Sampling(Splittable):
     def choose(self, rows: Rows, parent: Tensor, seed: Tensor, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """A token after each `parent`, and whether there was any."""
         if self.capturable:
-            return rows.draw(parent, scores, warp=self._warp(), seed=seed)
+            return rows.draw(parent, scores, warp=self._warp_of(rows), seed=seed)
         scores = rows.process(rows.logits, inplace=True) if scores is None else scores
         return rows.draw(parent, self.warped(rows, scores), seed=seed)
 
     def warped(self, rows: Rows, scores: Tensor, keep: int = 1) -> Tensor:
         """`scores` [..., scored, vocab] after all the rules, of which HF's leave at least `keep` tokens."""
-        if self.capturable and self._warp() == Warp():
+        if self.neutral:
             return scores
-        scores = rows.warp(scores, self._warp(keep))
+        scores = rows.warp(scores, self._warp_of(rows, keep))
         if self.capturable:
             return scores
         sound = rows.live[..., : scores.shape[-2]] & scores.amax(-1).isfinite()
@@ -109,6 +124,13 @@ class Sampling(Splittable):
             if value != off and (some := values.amax(-1).isfinite()).any():
                 values[some] = rule(value, min_tokens_to_keep=keep)(None, values[some])
         return rows.warp(scores.index_put_((sound,), values), Warp())
+
+    def _warp_of(self, rows: Rows, keep: int = 1) -> Warp:
+        """With each request's own numbers, if `split_settings` took them out."""
+        if not isinstance(self.temperature, InSettings):
+            return self._warp(keep)
+        numbers: dict[str, Any] = {name: rows.settings[name] for name in _SETTINGS if name in rows.settings}
+        return Warp(**numbers, keep=keep)
 
     def _warp(self, keep: int = 1) -> Warp:
         """A temperature of 0 is greedy decoding: a top-p of 0 leaves just the likeliest token."""

@@ -22,6 +22,7 @@ class Selection(Wrapper):
 
     base: Strategy = field(default=Sampling(n=8), kw_only=True)
 
+    splittable = True
     _outside_steps = (*Wrapper._outside_steps, "scores")
 
     def __post_init__(self) -> None:
@@ -48,6 +49,8 @@ class BestOfN(Selection):
 
     scorer: scorers.Scorer = scorers.mean_logprob
 
+    splittable = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         scorers.check_callable("scorer", self.scorer)
@@ -69,6 +72,8 @@ class MajorityVote(Selection):
     """
 
     extract: Callable[[str], Hashable | None] = str.strip
+
+    splittable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,6 +101,8 @@ class MBR(Selection):
     """
 
     utility: Callable[[list[str], list[str]], Sequence[float] | Tensor] = chrf
+
+    splittable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -102,6 +102,11 @@ class Speculative(Splittable):
         base, seed = self.base.split_seed()
         return (self, None) if seed is None else (replace(self, base=base), seed)
 
+    def split_settings(self) -> tuple[Self, Mapping[str, float]]:
+        if isinstance(self.base, Sampling) and self._draws and self.base.neutral:
+            return self, {}
+        return self._split_settings_of("base")
+
     def one_sample(self) -> Self | None:
         base = self.base.one_sample() if self.splittable else None
         return None if base is None else self._with(base=base)

@@ -31,6 +31,9 @@ class Wrapper(Splittable):
         base, seed = self.base.split_seed()
         return self if base is self.base else replace(self, base=base), seed
 
+    def split_settings(self) -> tuple[Self, Mapping[str, float]]:
+        return self._split_settings_of("base")
+
     def one_sample(self) -> Self | None:
         base = self.base.one_sample() if self.splittable else None
         return None if base is None else self._with(base=base)

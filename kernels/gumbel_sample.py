@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from decodelab.kernels.topk_topp import Cut
+from decodelab.kernels.topk_topp import Cut, Warp, column, division, request_of
 
 # The multipliers of Chris Wellons's lowbias32 hash and the golden ratio's bits, as signed 32-bit integers.
 MIX_1, MIX_2, GOLDEN = 0x7FEB352D, 0x846CA68B - 2**32, 0x9E3779B9 - 2**32
@@ -25,9 +25,9 @@ class RandomKey(NamedTuple):
 
 def _mix(x: Tensor) -> Tensor:
     """A bijection of int32 with good avalanche. The masks make the shifts logical."""
-    x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_1
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * MIX_2
-    return x ^ ((x >> 16) & 0xFFFF)
+    x = (x >> 16).bitwise_and_(0xFFFF).bitwise_xor_(x).mul_(MIX_1)
+    x = (x >> 15).bitwise_and_(0x1FFFF).bitwise_xor_(x).mul_(MIX_2)
+    return (x >> 16).bitwise_and_(0xFFFF).bitwise_xor_(x)
 
 
 def uniform(random_key: RandomKey, vocab: int) -> Tensor:
@@ -38,7 +38,9 @@ def uniform(random_key: RandomKey, vocab: int) -> Tensor:
         a = a ^ _mix(b + word)
     bits = _mix(_mix(torch.arange(vocab, dtype=torch.int32, device=a.device) + a[:, None]) ^ b[:, None])
     # Small uniforms are the ones that win, and there float32 keeps all 31 bits.
-    return (((bits >> 1) & 0x7FFFFFFF).float() + 0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    return (
+        bits.bitwise_right_shift_(1).bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    )
 
 
 def gumbel(uniform: Tensor) -> Tensor:
@@ -46,10 +48,15 @@ def gumbel(uniform: Tensor) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, random_key: RandomKey) -> Tensor:
-    """A token [n] from softmax(`scores` / `divisor`) at each of `rows` [n], within its cut; -1 if it has none."""
-    # A request's unused places repeat a draw, and the noise is most of the work.
-    distinct, again = torch.stack([key.long() for key in (rows, *random_key[:3])], 1).unique(dim=0, return_inverse=True)
+def draw(scores: Tensor, rows: Tensor, cut: Cut, temperature: float | Tensor, random_key: RandomKey) -> Tensor:
+    """A token [n] from softmax(`scores` / `temperature`) at each of `rows` [n], within its cut; -1 if it has none.
+
+    The temperature may be a tensor with one for each request, as in `Warp`.
+    """
+    # A request's unused places repeat a draw, and the noise is most of the work. Requests may share a row and a key.
+    request = request_of(rows, temperature)
+    deciding = rows, request, cut.floor.view(torch.int32), cut.last, *random_key[:3]
+    distinct, again = torch.stack([part.long() for part in deciding], 1).unique(dim=0, return_inverse=True)
     one = again.new_empty(len(distinct)).scatter_(0, again, torch.arange(len(rows), device=rows.device))
     x, cut = scores[rows[one]].float(), Cut(*(column[one] for column in cut))
     noise = gumbel(
@@ -58,6 +65,8 @@ def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, random_key: Ran
             x.shape[1],
         )
     )
-    noisy = (x - cut.peak[:, None]) / divisor + noise
-    best, token = noisy.masked_fill_(~cut.keeps(x) | noisy.isnan(), -math.inf).max(1)
+    divide, by = division(column(Warp(temperature).divisor, request[one]))
+    noisy = noise.add_(divide(x - cut.peak[:, None], by))
+    noisy.nan_to_num_(nan=-math.inf, posinf=math.inf, neginf=-math.inf)
+    best, token = noisy.masked_fill_(~cut.keeps(x), -math.inf).max(1)
     return token.masked_fill(best.isneginf(), -1)[again]

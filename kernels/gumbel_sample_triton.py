@@ -7,7 +7,8 @@ from torch import Tensor
 
 from decodelab.kernels import gumbel_sample as reference
 from decodelab.kernels.gumbel_sample import RandomKey
-from decodelab.kernels.topk_topp import Cut
+from decodelab.kernels.topk_topp import Cut, rows_per_request
+from decodelab.kernels.topk_topp_triton import argument, divisor_of
 
 _CHUNK, _TILE = 2048, 256
 _MIX_1, _MIX_2, _GOLDEN = tl.constexpr(reference.MIX_1), tl.constexpr(reference.MIX_2), tl.constexpr(reference.GOLDEN)
@@ -57,7 +58,7 @@ def _gumbel(u: tl.tensor) -> tl.tensor:
     return -tl.log(exponential)
 
 
-@triton.jit(do_not_specialize=["purpose"])
+@triton.jit(do_not_specialize=["purpose", "temperatures", "per_request"])
 def _draw_in_chunks(
     scores: tl.tensor,
     rows: tl.tensor,
@@ -73,7 +74,8 @@ def _draw_in_chunks(
     vocab: tl.tensor,
     row_stride: tl.tensor,
     stride: tl.tensor,
-    scale: tl.tensor,
+    temperatures: tl.tensor,
+    per_request: tl.tensor,
     size: tl.tensor,
     N: tl.constexpr,
 ) -> None:
@@ -81,6 +83,7 @@ def _draw_in_chunks(
     row = scores + tl.load(rows + index) * row_stride
     peak, floor, last = tl.load(peaks + index), tl.load(floors + index), tl.load(lasts + index).to(tl.int32)
     a, b = _key(seeds, positions, lanes, purpose, index)
+    scale = (1 / divisor_of(temperatures, tl.program_id(0) // per_request)).to(tl.float32)
 
     top, winner = -_INF, -1
     token = chunk * size + tl.arange(0, N)
@@ -103,14 +106,14 @@ def _draw_in_chunks(
     tl.store(winners + place, winner)
 
 
-def draw(scores: Tensor, rows: Tensor, cut: Cut, divisor: float, random_key: RandomKey) -> Tensor:
+def draw(scores: Tensor, rows: Tensor, cut: Cut, temperature: float | Tensor, random_key: RandomKey) -> Tensor:
     """See the torch version."""
     vocab = scores.shape[1]
     chunk = min(_CHUNK * (4 if len(rows) >= 128 else 1), triton.cdiv(vocab, _TILE) * _TILE)
     grid = len(rows), triton.cdiv(vocab, chunk)
     best, winners = scores.new_empty(grid, dtype=torch.float32), rows.new_empty(grid)
-    sizes = vocab, *scores.stride(), 1 / divisor
-    _draw_in_chunks[grid](scores, rows, *cut, *random_key, best, winners, *sizes, chunk, N=_TILE, num_warps=1)
+    numbers = vocab, *scores.stride(), argument(temperature), rows_per_request(rows, temperature)
+    _draw_in_chunks[grid](scores, rows, *cut, *random_key, best, winners, *numbers, chunk, N=_TILE, num_warps=1)
     return winners.gather(1, best.argmax(1, keepdim=True))[:, 0]
 
 

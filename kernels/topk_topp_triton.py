@@ -6,18 +6,41 @@ registers. A peaked row takes one or two passes, and a flat one of 128,000 token
 """
 
 import math
+import struct
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from decodelab.kernels.topk_topp import Cut, Warp
+from decodelab.kernels.topk_topp import LEAST_TEMPERATURE, Cut, Warp, rows_per_request
 
 _LANES = 2048
 _WARPS = 16
 _GROUPS = tl.constexpr(128)
 _INF = tl.constexpr(float("inf"))
+_LOG2_E, _LEAST_TEMPERATURE = tl.constexpr(math.log2(math.e)), tl.constexpr(LEAST_TEMPERATURE)
+
+
+def argument(number: float | Tensor) -> int | Tensor:
+    """What `_number` reads. A plain number goes as its float64's bits, since Triton would round it to float32."""
+    return number.contiguous() if isinstance(number, Tensor) else struct.unpack("q", struct.pack("d", number))[0]
+
+
+@triton.jit
+def _number(given: tl.tensor, request: tl.tensor) -> tl.tensor:
+    """In float64, so that what is derived from it rounds only once, and alike for numbers and tensors."""
+    if given.dtype.is_ptr():
+        number = tl.load(given + request).to(tl.float64)
+    else:
+        number = given.to(tl.int64).to(tl.float64, bitcast=True)
+    return number
+
+
+@triton.jit
+def divisor_of(temperatures: tl.tensor, request: tl.tensor) -> tl.tensor:
+    temperature, least = _number(temperatures, request), tl.full([], _LEAST_TEMPERATURE, tl.float64)
+    return tl.where(temperature > least, temperature, least)
 
 
 @triton.jit
@@ -152,7 +175,7 @@ def _nth_tie(
     return last
 
 
-@triton.jit(do_not_specialize=["top_k", "keep"])
+@triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps", "keep", "per_request"])
 def _find_cut(
     scores: tl.tensor,
     rows: tl.tensor,
@@ -162,18 +185,23 @@ def _find_cut(
     vocab: tl.tensor,
     row_stride: tl.tensor,
     stride: tl.tensor,
-    scale: tl.tensor,
-    top_k: tl.tensor,
-    top_p: tl.tensor,
-    min_p_gap: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
     keep: tl.tensor,
+    per_request: tl.tensor,
     TOP_K: tl.constexpr,
     TOP_P: tl.constexpr,
+    MIN_P: tl.constexpr,
     KEEP: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    row = scores + tl.load(rows + index) * row_stride
+    row, request = scores + tl.load(rows + index) * row_stride, tl.program_id(0) // per_request
+    divisor = divisor_of(temperatures, request)
+    top_k, top_p, min_p = _number(top_ks, request), _number(top_ps, request), _number(min_ps, request)
+    scale = (tl.full([], _LOG2_E, tl.float64) / divisor).to(tl.float32)
     most, least = tl.full([N], -_INF, tl.float32), tl.full([N], _INF, tl.float32)
     for first in tl.range(0, vocab, N, loop_unroll_factor=4):
         token = first + tl.arange(0, N)
@@ -185,15 +213,18 @@ def _find_cut(
     if (peak > -_INF) & (peak < _INF):
         # Each group of lanes has a score as high as the lowest of their maxima, which so bounds a small top-k.
         common = tl.maximum(lowest, tl.min(tl.max(tl.reshape(most, [_GROUPS, N // _GROUPS]), 1)))
-        if TOP_K:
-            low = tl.where(top_k <= _GROUPS, common, lowest)
-            floor, _needed, _ties = _select(row, stride, vocab, low, peak, scale, top_k, False, N)
-        if TOP_P:
+        if TOP_K and top_k > 0:
+            count = tl.minimum(tl.maximum(top_k, keep), vocab).to(tl.int32)
+            low = tl.where(count <= _GROUPS, common, lowest)
+            floor, _needed, _ties = _select(row, stride, vocab, low, peak, scale, count, False, N)
+        if TOP_P and top_p < 1:
             low = tl.maximum(tl.maximum(floor, lowest), peak - 126 / scale)  # below that, a weight is 0
             floor, needed, ties = _select(row, stride, vocab, low, peak, scale, top_p, True, N)
             if needed < ties:
                 last = _nth_tie(row, stride, vocab, floor, needed, N)
-        floor, last = tl.maximum(floor, peak + min_p_gap), tl.where(peak + min_p_gap > floor, vocab, last)
+        if MIN_P and min_p > 0:
+            bound = peak + (divisor * tl.log(min_p)).to(tl.float32)
+            floor, last = tl.maximum(floor, bound), tl.where(bound > floor, vocab, last)
         if KEEP:
             low = tl.where(keep <= _GROUPS, common, lowest)
             safe, due, _ties = _select(row, stride, vocab, low, peak, scale, keep, False, N)
@@ -207,7 +238,7 @@ def _find_cut(
 
 def find_cut(scores: Tensor, rows: Tensor, warp: Warp) -> Cut:
     """See the torch version."""
-    vocab = scores.shape[1]
+    vocab, cuts = scores.shape[1], warp.cuts
     peak, floor = (scores.new_empty(len(rows), dtype=torch.float32) for _ in range(2))
     cut = Cut(peak, floor, torch.empty_like(rows))
     _find_cut[(len(rows),)](
@@ -216,14 +247,13 @@ def find_cut(scores: Tensor, rows: Tensor, warp: Warp) -> Cut:
         *cut,
         vocab,
         *scores.stride(),
-        math.log2(math.e) / warp.divisor,
-        warp.top_k and min(vocab, max(warp.top_k, warp.keep)),
-        float(warp.top_p),
-        warp.divisor * math.log(warp.min_p) if warp.min_p else -math.inf,
+        *map(argument, (warp.temperature, warp.top_k, warp.top_p, warp.min_p)),
         warp.keep,
-        TOP_K=warp.top_k > 0,
-        TOP_P=warp.top_p < 1,
-        KEEP=warp.keep > 1 and warp.cuts,
+        rows_per_request(rows, *warp),
+        TOP_K="top_k" in cuts,
+        TOP_P="top_p" in cuts,
+        MIN_P="min_p" in cuts,
+        KEEP=warp.keep > 1 and bool(cuts),
         N=_LANES,
         num_warps=_WARPS,
     )

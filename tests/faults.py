@@ -14,7 +14,7 @@ from decodelab.engine.processors.pipeline import ProcessorPipeline
 def wrong_length_penalty(monkeypatch):
     """The length counts one token too many."""
     divisor = BeamHF._divisor
-    monkeypatch.setattr(BeamHF, "_divisor", lambda self, length: divisor(self, length + 1))
+    monkeypatch.setattr(BeamHF, "_divisor", lambda self, length, penalty: divisor(self, length + 1, penalty))
 
 
 def shifted_position(monkeypatch):

@@ -174,11 +174,8 @@ class Rows:
 
     def warp(self, scores: Tensor, warp: Warp) -> Tensor:
         """`scores` [scored, vocab] over the temperature, with -inf for what top-k, top-p and min-p cut."""
-        if warp.divisor < 1:  # a row that would overflow is lowered by its peak, which keeps its softmax
-            peak = scores.amax(-1, keepdim=True).nan_to_num(0, 0, 0)
-            warped = (scores - peak * (peak / warp.divisor).isposinf()).div_(warp.divisor)
-        else:
-            warped = scores / warp.divisor
+        warp.check(self.score.shape[:-1], self.score.device)
+        warped = warp.tempered(scores)
         if warp.cuts:
             flat = scores.reshape(-1, self.vocab)
             cut = self._context.pipeline.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)
@@ -217,6 +214,7 @@ class Rows:
         Returns the tokens, and whether there was any to draw.
         """
         backend, warp = self._context.pipeline.backend, warp or Warp()
+        warp.check(self.score.shape[:-1], self.score.device)
         parent, peak = parent.clamp(0, self._context.shape[-1] - 1), None
         if scores is not None and not self._context.pipeline.guesses:
             peak = scores.reshape(*self._context.shape, -1).amax(-1).gather(-1, parent)
@@ -231,7 +229,7 @@ class Rows:
             index = torch.arange(len(flat), device=flat.device).view(self._context.shape)
         lines, random_key = index.gather(-1, parent).flatten(), self._random_key(parent, seed, lane, purpose)
         cut = backend.find_cut(flat, lines, warp)
-        token = backend.draw(flat, lines, cut, warp.divisor, random_key).view(parent.shape)
+        token = backend.draw(flat, lines, cut, warp.temperature, random_key).view(parent.shape)  # type: ignore[arg-type]
         return token.clamp(min=0), token >= 0 if peak is None else (token >= 0) & ~peak.isnan()
 
     def gumbel(self, *, purpose: int = 0) -> Tensor:

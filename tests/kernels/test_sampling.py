@@ -98,6 +98,39 @@ def test_both_versions_draw_the_same_tokens(triton, dtype, seed, vocab, warp):
     assert torch.equal(triton.draw(x, rows, cut, warp.divisor, stream), TORCH.draw(x, rows, cut, warp.divisor, stream))
 
 
+def stacked(warps):
+    return Warp(*torch.tensor([warp[:4] for warp in warps], dtype=torch.float64, device=DEVICE).T, warps[0].keep)
+
+
+@settings(max_examples=8)
+@given(seed=st.integers(0, 10**6), each=st.lists(warps, min_size=3, max_size=3))
+def test_requests_with_their_own_numbers_get_what_each_would_alone(kernels, seed, each):
+    """They share their rows and their keys, and the last is padding, whose numbers are all 0."""
+    each = [warp._replace(keep=each[0].keep) for warp in [*each, Warp(0.0, 0, 0.0, 0.0)]]
+    x, rows = logits(seed, 130, torch.float32), arange(3)
+    key = RandomKey(rows + seed, rows, rows, 0)
+    all_rows, all_keys = rows.repeat(4), RandomKey(*(part.repeat(4) for part in key[:3]), 0)
+    cut = kernels.find_cut(x, all_rows, stacked(each))
+    assert torch.equal(cut.keeps(x[all_rows]), torch.cat([kernels.find_cut(x, rows, one).keeps(x) for one in each]))
+    tokens = kernels.draw(x, all_rows, cut, stacked(each).temperature, all_keys)
+    assert torch.equal(tokens, torch.cat([draws(kernels, x, rows, one, key) for one in each]))
+
+
+def test_requests_with_one_temperature_and_one_key_draw_within_their_own_cuts(kernels):
+    x, zeros = -arange(130)[None] / 999, arange(2) * 0
+    key = RandomKey(zeros, zeros, zeros, 0)
+    (free,) = draws(kernels, x, zeros, Warp(), key).unique().tolist()
+    assert draws(kernels, x, zeros, Warp(top_k=arange(2)), key).tolist() == [free, 0] != [0, 0]
+
+
+@pytest.mark.parametrize("temperatures", [(1.0, 1.7), (0.3, 1.7, 1e-40, 0.0)], ids=str)
+def test_a_tensor_of_temperatures_divides_as_its_numbers_do(temperatures):
+    x = torch.randn(len(temperatures), 2, 130, device=DEVICE) * 1e10
+    together = stacked([Warp(one) for one in temperatures]).tempered(x)
+    assert torch.equal(together, torch.stack([Warp(one).tempered(x[i]) for i, one in enumerate(temperatures)]))
+    assert together.amax(-1).isfinite().all()
+
+
 def test_a_draw_is_what_it_would_be_alone_however_many_repeat_it(kernels):
     x, warp = torch.randn(2, 130, device=DEVICE) / 9, Warp(top_p=0.9)
     given = torch.cat([torch.eye(4), torch.zeros(2, 4), torch.eye(4)]).to(DEVICE, torch.int64)  # rows, and their keys

@@ -166,8 +166,8 @@ def test_half_precision_is_about_as_near_to_float32_as_hfs(family, dtype, monkey
 
 def test_a_wrong_score_is_never_equal(monkeypatch):
     class Mine(BeamHF):
-        def _divisor(self, length):
-            return super()._divisor(length + 1)
+        def _divisor(self, length, penalty):
+            return super()._divisor(length + 1, penalty)
 
     assert verdicts(shared(), Mine(3)) == {"different": 10}
     step = BeamLegacy.step_batch
