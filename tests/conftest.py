@@ -5,7 +5,6 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
 
-import dataclasses
 import gc
 import importlib.util
 
@@ -14,7 +13,7 @@ from hypothesis import settings
 
 from decodelab.engine.core.loop import Loop
 from decodelab.kernels import backend
-from tests import interpreter
+from tests import interpreter, replayed_graphs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -50,16 +49,24 @@ def pool_is_checked(monkeypatch):
     monkeypatch.setattr(Loop, "advance", checked)
 
 
+@pytest.fixture
+def refused_captures(monkeypatch):
+    """Gives a CPU the stand-in for CUDA graphs. A test that expects a capture to fail pops its error from here."""
+    with replayed_graphs.installed(monkeypatch) as refused:
+        yield refused
+
+
 @pytest.fixture(params=["in_step", "ahead"])
 def pace(request, monkeypatch):
     """Both ways to drive a device: step by step on torch's kernels, or padded and a step ahead of the host.
 
-    On a GPU the second is the real thing, with Triton and graphs. On a CPU it borrows torch's kernels.
+    On a GPU the second is the real thing, with Triton and graphs. On a CPU it borrows torch's kernels, and
+    replays them from the stand-in for graphs.
     """
     if request.param == "in_step":
         monkeypatch.setattr(backend, "choose", lambda device: backend.TORCH)
     elif not torch.cuda.is_available():
-        monkeypatch.setattr(backend, "choose", lambda device: dataclasses.replace(backend.TORCH, static=True))
+        request.getfixturevalue("refused_captures")
     return request.param
 
 
