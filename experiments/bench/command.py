@@ -13,7 +13,16 @@ import torch
 from decodelab import Strategy
 from decodelab.engine.base import checks
 from decodelab.engine.models.loading import load_model, load_tokenizer, resolve_device
-from decodelab.experiments.bench import prefix_cache, processors, report, scaling, speculation_round, startup
+from decodelab.experiments.bench import (
+    long_outputs,
+    overheads,
+    prefix_cache,
+    processors,
+    report,
+    scaling,
+    speculation_round,
+    startup,
+)
 from decodelab.experiments.bench.end_to_end import measure_workload, workload_row
 from decodelab.experiments.bench.peers import PEERS
 from decodelab.experiments.bench.report import Cells, StoredRow
@@ -28,7 +37,7 @@ from decodelab.experiments.runs.timing import device_limits
 
 
 class SpecialRow(Protocol):
-    """A result of one of the GPU workloads that have a table of their own."""
+    """A result of one of the workloads that have a table of their own."""
 
     @property
     def right(self) -> bool: ...
@@ -45,6 +54,9 @@ _SPECIAL: dict[str, Callable[[torch.device], Iterable[SpecialRow]]] = {
     "scaling": scaling.run,
     "startup": startup.run,
 }
+_SHORTENABLE = [*long_outputs.WORKLOADS, *overheads.WORKLOADS]
+_OWN_TABLES = [*_SPECIAL, *_SHORTENABLE]
+_MOST_SHORTENED = 128  # leaves P0 one new token
 
 
 @dataclass(frozen=True)
@@ -52,16 +64,20 @@ class BenchmarkSettings:
     workloads: Sequence[str] | str | None
     sizes: Sequence[str] | str
     repeats: int
+    shorten: int
     peers: Sequence[str] | str | None
     strategy: Mapping[str, Any] | None
     saved: Sequence[str] | str | None
 
     def __post_init__(self) -> None:
-        checks.known("workload", _names(self.workloads), [*WORKLOADS, *_SPECIAL])
+        checks.known("workload", _names(self.workloads), [*WORKLOADS, *_OWN_TABLES])
         checks.known("size", _names(self.sizes), SIZES)
         checks.known("peer", _names(self.peers), PEERS)
         checks.integer("benchmark.repeats", self.repeats, 1)
-        special = [name for name in _names(self.workloads) if name in _SPECIAL]
+        checks.integer("benchmark.shorten", self.shorten, 1, _MOST_SHORTENED)
+        if self.shorten > 1 and not (self.workloads and set(_names(self.workloads)) <= set(_SHORTENABLE)):
+            raise ValueError(f"benchmark.shorten needs benchmark.workloads from among {', '.join(_SHORTENABLE)}")
+        special = [name for name in _names(self.workloads) if name in _OWN_TABLES]
         if self.own_strategy and special:
             raise ValueError(f"the workload {special[0]} has no use for benchmark.strategy")
 
@@ -77,18 +93,19 @@ class BenchmarkSettings:
             raise ValueError(f"benchmark.strategy, which takes the keys of decoding: {error}") from error
 
     def special(self, device: torch.device) -> list[str]:
-        names = [name for name in _names(self.workloads) if name in _SPECIAL]
-        if names and device.type != "cuda":
+        """The workloads to run that have tables of their own."""
+        names = [name for name in _names(self.workloads) if name in _OWN_TABLES]
+        if names and device.type != "cuda" and self.shorten == 1:
             raise ValueError(f"the workload {names[0]} needs a GPU")
         by_default = not self.workloads and not self.own_strategy
-        return list(_SPECIAL) if by_default and device.type == "cuda" else names
+        return _OWN_TABLES if by_default and device.type == "cuda" else names
 
     def plan(self, device: torch.device) -> dict[str | None, list[str]]:
         """The workloads for each random or named model, and under None those for the configured one."""
         on_gpu = device.type == "cuda"
         names = _names(self.workloads) or [name for name, load in WORKLOADS.items() if bool(load.sizes) == on_gpu]
         plan: dict[str | None, list[str]] = {}
-        for name in (name for name in names if name not in _SPECIAL):
+        for name in (name for name in names if name not in _OWN_TABLES):
             workload = WORKLOADS[name]
             sizes = [size for size in _names(self.sizes) if size in workload.sizes]
             if workload.sizes and not on_gpu:
@@ -115,7 +132,7 @@ def run(invocation: Invocation) -> bool:
         device = resolve_device(model.device)
         plan, special = settings.plan(device), settings.special(device)
         keys_read = ["benchmark", "model.device"]
-        if plan.keys() - SIZES.keys():  # a real model, on text
+        if plan.keys() - set(SIZES):  # a real model, on text
             keys_read += ["data", "model.dtype"]
         if None in plan:
             keys_read.append("model")
@@ -128,9 +145,9 @@ def run(invocation: Invocation) -> bool:
         folder.add(row)
         print(printable(" | ".join(cells.values())), file=sys.stderr, flush=True)
 
-    special_rows: dict[str, list[SpecialRow]] = {name: [] for name in _SPECIAL}
-    for name in special:
-        for found in _SPECIAL[name](device):
+    special_rows: dict[str, list[SpecialRow]] = {name: [] for name in (*_SPECIAL, "long_outputs", "overheads")}
+    for name, measured in _special_tables(settings, special, device):
+        for found in measured:
             special_rows[name].append(found)
             keep(found.as_json(), found.cells())
     workloads: list[StoredRow] = []
@@ -151,6 +168,20 @@ def run(invocation: Invocation) -> bool:
     report.publish(folder, metrics, [table for table in tables if table], picture)
     special_right = all(row.right for rows in special_rows.values() for row in rows)
     return special_right and all(row["right"] for row in workloads)
+
+
+def _special_tables(
+    settings: BenchmarkSettings, names: Sequence[str], device: torch.device
+) -> Iterator[tuple[str, Iterable[SpecialRow]]]:
+    """Each table's key in `metrics.json`, and its rows."""
+    for name in names:
+        if name in _SPECIAL:
+            yield name, _SPECIAL[name](device)
+    if chosen := long_outputs.WORKLOADS.keys() & names:
+        yield "long_outputs", long_outputs.run(device, chosen, settings.shorten)
+    if chosen := overheads.WORKLOADS.keys() & names:
+        with_hf = settings.peers is None or "hf" in _names(settings.peers)
+        yield "overheads", overheads.run(device, chosen, settings.shorten, settings.repeats, with_hf)
 
 
 def _redraw(invocation: Invocation, paths: Sequence[Path]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from decodelab import Engine, Request, Result, Stats, Strategy
+from decodelab import Engine, Output, Request, Result, Stats, Strategy
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.experiments.bench.peers import PEERS, NotInstalled, Peer, Unable
 from decodelab.experiments.bench.workloads import Task, bytes_read, floor_seconds, hf_cache_tokens
@@ -105,6 +105,16 @@ def workload_row(name: str, label: str, measurement: Measurement, limits: Device
     }
 
 
+def on_empty_cache(engine: Engine, work: Callable[[], list[Result]]) -> Callable[[], Generated]:
+    """`work` as a call that finds no earlier call's tokens in the cache."""
+
+    def call() -> Generated:
+        engine.clear_cache()
+        return Generated(work(), engine.stats)
+
+    return call
+
+
 def engine_call(engine: Engine, task: Task, strategy: Strategy | None = None) -> Callable[[], Generated]:
     """One call on an empty cache. `strategy` takes the place of the workload's."""
     requests = [
@@ -118,12 +128,7 @@ def engine_call(engine: Engine, task: Task, strategy: Strategy | None = None) ->
     ]
     # The peers get no tokenizer, and so not its EOS.
     options = {"eos_token_id": Resolver(task.model, None)({}).eos_token_id, **task.workload.options}
-
-    def call() -> Generated:
-        engine.clear_cache()
-        return Generated(engine.generate(requests, seed=0, **options), engine.stats)
-
-    return call
+    return on_empty_cache(engine, partial(engine.generate, requests, seed=0, **options))
 
 
 @contextmanager
@@ -133,18 +138,30 @@ def set_up_engine(task: Task, strategy: Strategy | None = None) -> Iterator[Call
 
 
 def check_outputs(task: Task, results: Sequence[Result], rescore: Rescorer, count: int) -> OutputCheck:
-    """Whether every request has its tokens, and `count` of them the log-probabilities that HF gives those."""
+    """Whether every request has its tokens, and `count` outputs the log-probabilities that HF gives those."""
     error = next((result.error for result in results if result.error), None)
     if not (all(result.outputs for result in results) and _long_enough(task, _best_tokens(results))):
         return OutputCheck(error, error_over_tolerance=None, right=False)
 
-    def error_over_tolerance(result: Result) -> float:
-        best = result.outputs[0]
-        return rescore(result.prompt_ids, best.token_ids).excess(best.token_logprobs)
+    def error_over_tolerance(prompt: list[int], output: Output) -> float:
+        return rescore(prompt, output.token_ids).excess(output.token_logprobs)
 
-    sample = random.Random(0).sample(results, min(count, len(results)))
-    worst = max(map(error_over_tolerance, sample))
+    outputs = [
+        (prompt, output) for prompt, result in zip(task.prompts, results, strict=True) for output in result.outputs
+    ]
+    sample = random.Random(0).sample(outputs, min(count, len(outputs)))
+    worst = max(itertools.starmap(error_over_tolerance, sample))
     return OutputCheck(error, error_over_tolerance=worst, right=worst <= 1)
+
+
+def check_samples(task: Task, results: Sequence[Result], count: int) -> OutputCheck:
+    """As `check_outputs`, and every row must have become an output that ran to its EOS or its limit."""
+    for request, result in zip(task.workload.requests, results, strict=True):
+        whole = sum(one.finish_reason == "eos" or len(one.token_ids) == request.new_tokens for one in result.outputs)
+        if whole != request.rows:
+            error = result.error or f"only {whole} of a request's {request.rows} samples finished"
+            return OutputCheck(error, error_over_tolerance=None, right=False)
+    return check_outputs(task, results, Rescorer(task.model), count)
 
 
 def measure_workload(

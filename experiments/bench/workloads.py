@@ -8,21 +8,42 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from decodelab import BeamHF, Greedy, Sampling
 from decodelab.experiments.hf.reference import HFStrategy
 from decodelab.experiments.runs.timing import DeviceLimits
 
 VOCAB = 128_256
-SIZES = {
-    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False},
+SIZES = ("1B", "8B")  # the models of the G workloads
+PROMPT_LENGTH, TEMPERATURE, TOP_P = 256, 0.6, 0.95  # of the L and P workloads
+
+
+class ModelShape(NamedTuple):
+    """The fields of a transformers config."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    tie_word_embeddings: bool
+
+
+SHAPES = {
+    "1B": ModelShape("llama", VOCAB, 2048, 8192, 16, 32, 8, 64, 8192, tie_word_embeddings=True),
+    "8B": ModelShape("llama", VOCAB, 4096, 14336, 32, 32, 8, 128, 8192, tie_word_embeddings=False),
+    "Q1.5": ModelShape("qwen2", 151_936, 1536, 8960, 28, 12, 2, 128, 131_072, tie_word_embeddings=True),
+    "Q8": ModelShape("qwen3", 151_936, 4096, 12288, 36, 32, 8, 128, 131_072, tie_word_embeddings=False),
 }
 
 
 class RequestShape(NamedTuple):
-    """One request. Unless it is a line of text, no EOS can end it, so both sides make the same number of tokens."""
+    """One request. Unless its workload runs to an EOS, all sides make exactly `new_tokens` tokens."""
 
     strategy: HFStrategy
     prompt_length: int
@@ -61,8 +82,8 @@ class Task:
     references: Sequence[Sequence[str]] = ()  # for each prompt, if its output is to be scored
 
     def min_new_tokens(self, new_tokens: int) -> int:
-        """What holds a model with an EOS to its length. A line of text runs to its EOS."""
-        return 0 if self.workload.template else new_tokens
+        """What holds a model with an EOS to its length. A line of text, or a workload that names an EOS, runs to it."""
+        return 0 if self.workload.template or "eos_token_id" in self.workload.options else new_tokens
 
 
 def uniform(name: str, strategy: HFStrategy, prompts: int, length: int, new: int, **more: Any) -> Workload:
@@ -119,10 +140,9 @@ WORKLOADS = {
 }
 
 
-def random_model(size: str, device: torch.device) -> Any:
-    """Llama's shapes in bfloat16, with random weights and no EOS."""
-    shape = {"vocab_size": VOCAB, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-    config = LlamaConfig(**shape, **SIZES[size], bos_token_id=None, eos_token_id=None)
+def random_model(name: str, device: torch.device) -> Any:
+    """One of `SHAPES` in bfloat16, with random weights and no EOS."""
+    config = AutoConfig.for_model(**SHAPES[name]._asdict(), bos_token_id=None, eos_token_id=None)
     torch.cuda.empty_cache()  # or the weights would pin the large blocks that an earlier workload left
     torch.manual_seed(0)
     with device:
@@ -170,25 +190,39 @@ def _sizes(model: Any) -> _Sizes:
     return _Sizes(body=body, head=head.numel(), attention=per_head * heads, cache_entry=per_head * kv_heads)
 
 
+def cache_entry_bytes(model: Any) -> int:
+    """The keys and values of one token."""
+    return _sizes(model).cache_entry * model.dtype.itemsize
+
+
 class _Step(NamedTuple):
     values_read: int
     rows: int
 
 
-def _steps(workload: Workload, sizes: _Sizes) -> Iterator[_Step]:
+def _steps(workload: Workload, sizes: _Sizes, sample_lengths: Sequence[Sequence[int]] | None = None) -> Iterator[_Step]:
     """Each step after the prefill.
 
     A search's beams are taken to share all their generated tokens, and samples none, so no exact method reads less.
     """
-    for step in range(1, max(request.new_tokens for request in workload.requests)):
-        running = [request for request in workload.requests if request.new_tokens > step]
-        entries = sum(request.prompt_length + step * getattr(request.strategy, "n", 1) for request in running)
-        values_read = sizes.body + sizes.head + sizes.cache_entry * entries
-        yield _Step(values_read, rows=sum(request.rows for request in running))
+    requests = workload.requests
+    paths = sample_lengths or [[request.new_tokens] * getattr(request.strategy, "n", 1) for request in requests]
+    for step in range(1, max(map(max, paths))):
+        entries = rows = 0
+        for request, lengths in zip(requests, paths, strict=True):
+            if running := sum(length > step for length in lengths):
+                entries += request.prompt_length + step * running
+                rows += request.rows * running // len(lengths)
+        yield _Step(sizes.body + sizes.head + sizes.cache_entry * entries, rows)
 
 
-def floor_seconds(workload: Workload, model: Any, limits: DeviceLimits) -> float:
-    """Prefill at the matmul rate; then each step does its reads, or its matmuls if they are slower."""
+def floor_seconds(
+    workload: Workload, model: Any, limits: DeviceLimits, sample_lengths: Sequence[Sequence[int]] | None = None
+) -> float:
+    """Prefill at the matmul rate; then each step does its reads, or its matmuls if they are slower.
+
+    `sample_lengths` says for each request where its samples ended; by default all run to the limit.
+    """
     sizes, lengths = _sizes(model), [request.prompt_length for request in workload.requests]
     prefill_flops = sum(2 * sizes.body * length + sizes.attention * length**2 for length in lengths)
 
@@ -197,7 +231,7 @@ def floor_seconds(workload: Workload, model: Any, limits: DeviceLimits) -> float
         matmuls = 2 * (sizes.body + sizes.head) * step.rows / limits.flops_per_second
         return max(reads, matmuls)
 
-    return prefill_flops / limits.flops_per_second + sum(map(seconds, _steps(workload, sizes)))
+    return prefill_flops / limits.flops_per_second + sum(map(seconds, _steps(workload, sizes, sample_lengths)))
 
 
 def bytes_read(workload: Workload, model: Any) -> int:

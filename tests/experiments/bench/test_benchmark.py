@@ -22,6 +22,7 @@ from decodelab.experiments.bench.workloads import (
     bytes_read,
     floor_seconds,
     prompts_for,
+    random_model,
     uniform,
 )
 from decodelab.experiments.runs.timing import CpuMemory, DeviceLimits, measure, time_calls
@@ -275,6 +276,9 @@ def test_a_peer_that_fails_leaves_our_figures(monkeypatch, error, reason):
         (["benchmark.workloads=[G9]"], "unknown workload 'G9'"),
         (["benchmark.workloads=G1", "model.device=cpu"], "G1 needs a GPU"),
         (["benchmark.workloads=C1", "decoding.num_beams=2"], "no use for decoding.num_beams"),
+        (["benchmark.workloads=L1", "model.device=cpu"], "L1 needs a GPU"),
+        (["benchmark.workloads=[L1,C1]", "benchmark.shorten=2"], "benchmark.shorten needs benchmark.workloads"),
+        (["benchmark.workloads=L1", "benchmark.shorten=129"], "benchmark.shorten must"),
         (["benchmark.peers=[vllm]"], "unknown peer 'vllm'"),
         (["+benchmark.strategy.num_beams=2"], "benchmark.strategy needs a _target_"),
         (
@@ -301,6 +305,25 @@ def test_the_floor_counts_each_weight_and_cache_entry_once_a_step():
     entry = 2 * 2 * 2 * 8  # layers, key and value, KV heads, head size
     assert floor_seconds(workload, model, DeviceLimits(1.0, torch.inf)) == 4 * (2 * weights + (11 + 12) * entry)
     assert bytes_read(workload, model) == 4 * (3 * weights + (11 + 12) * entry)
+
+
+def test_the_floor_counts_a_sample_only_until_it_ends():
+    model, workload = shared(), uniform("", Sampling(3), 2, 10, 100)
+    weights, entry = model.num_parameters() - model.get_input_embeddings().weight.numel(), 64
+    lengths = [[1, 2, 4], [2, 2, 1]]
+    entries = (10 + 2) + (10 + 2), 10 + 2, 10 + 3  # in the three steps
+    by_reads = floor_seconds(workload, model, DeviceLimits(1.0, torch.inf), lengths)
+    assert by_reads == 4 * (3 * weights + sum(entries) * entry)
+    by_matmuls = partial(floor_seconds, workload, model, DeviceLimits(torch.inf, 1.0))
+    assert by_matmuls(lengths) - by_matmuls([[1] * 3] * 2) == 2 * weights * (4 + 1 + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("1B", 1_235_814_400), ("8B", 8_030_261_248), ("Q1.5", 1_543_714_304), ("Q8", 8_190_735_360)],
+)
+def test_a_shape_has_as_many_parameters_as_its_real_model(name, parameters):
+    assert random_model(name, torch.device("meta")).num_parameters() == parameters
 
 
 def test_the_sides_take_turns_and_the_cold_round_does_not_count():
