@@ -48,7 +48,7 @@ from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Companion, Strategy
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
 from decodelab.grammar import JsonSchema, Regex
-from decodelab.hf.drop_in import generate
+from decodelab.hf.drop_in import engine_of, generate
 from decodelab.kernels.topk_topp import Warp
 from decodelab.testing.check_strategy import StrategyReport, check_strategy
 from decodelab.testing.toy import toy_model
@@ -106,6 +106,7 @@ __all__ = [
     "UnknownWindow",
     "Warp",
     "check_strategy",
+    "engine_of",
     "generate",
     "toy_model",
 ]

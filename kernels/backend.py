@@ -4,12 +4,12 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from types import ModuleType
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from decodelab.kernels.fork import Forked
 from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
@@ -40,11 +40,11 @@ class Backend:
     penalise: Callable[[Tensor, History, Tensor, bool], None]
     force: Callable[[Tensor, Tensor], None]
     find_cut: Callable[[Tensor, Tensor, Warp], Cut]
-    draw: Callable[[Tensor, Tensor, Cut, float, RandomKey], Tensor]
+    draw: Callable[[Tensor, Tensor, Cut, float | Tensor, RandomKey], Tensor]
     uniform: Callable[[RandomKey, int], Tensor]
     allocate: Callable[[Space, Tensor, Tensor], Allocation]
     checksum: Callable[[Sequence[Tensor]], Tensor]
-    forks: ModuleType | None = None  # a shorter way through engine/step/fork.py
+    fork: Callable[..., Forked]
 
 
 _FILES = {
@@ -64,6 +64,7 @@ _FILES = {
     "gumbel_sample": ("draw", "uniform"),
     "slots": ("allocate",),
     "checksum": ("checksum",),
+    "fork": ("fork",),
 }
 
 
@@ -78,7 +79,7 @@ TORCH = _load("", static=False)
 @functools.cache
 def triton_backend() -> Backend:
     """Imports Triton, which is optional."""
-    return replace(_load("_triton", static=True), forks=importlib.import_module("decodelab.kernels.fork_triton"))
+    return _load("_triton", static=True)
 
 
 def choose(device: torch.device) -> Backend:

@@ -1,35 +1,24 @@
-"""A step's forks: one launch for the branches, and one for each pool. engine/step/fork.py has the torch version.
-
-The numbers of the statuses and the order of the faults are those of the engine's `Status` and `Fault`.
-"""
+"""A step's forks in Triton: one launch for the branches, and one for each pool."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from decodelab.kernels import fork as in_torch
+from decodelab.kernels.fork import Choices, Fault, Forked, Rules, Scores, Target
+from decodelab.kernels.row_table import RowTable, Status
 from decodelab.kernels.slots import Space
 from decodelab.kernels.slots_triton import list_free
 
-MOST_BRANCHES = 4096
-_LIVE, _PARKED, _FINISHED, _DROPPED = (tl.constexpr(status) for status in range(4))
-_FAULTS, _NODES = tl.constexpr(9), tl.constexpr(7)
+MOST_BRANCHES = 4096  # in one program's registers; with more, the torch version runs
+_LIVE, _PARKED, _FINISHED, _DROPPED = (tl.constexpr(int(status)) for status in Status)
+_FAULTS, _NODES = tl.constexpr(len(Fault)), tl.constexpr(list(Fault).index(Fault.NODES))
 _INF = tl.constexpr(float("inf"))
 _MOVE = tl.constexpr(5)  # for each new row: the old row above it, its token, status and length, and its `source`
 _ROWS, _DEPTHS = 16, 128  # in one turn of a loop
-
-
-class Forked(NamedTuple):
-    """The fields of the engine's `Record`, and [requests, width] the branch that each row is."""
-
-    counts: Tensor
-    faults: Tensor
-    links: Tensor
-    values: Tensor
-    order: Tensor
 
 
 @triton.jit
@@ -51,7 +40,7 @@ def _of(values: tl.tensor, above: tl.tensor) -> tl.tensor:
     return tl.where(above >= 0, tl.gather(values, tl.maximum(above, 0).to(tl.int32), 0), 0)
 
 
-@triton.jit(do_not_specialize=["count", "width", "scored", "span", "columns"])
+@triton.jit(do_not_specialize=["count", "width", "scored", "span", "pools"])
 def _judge(
     parents: tl.tensor,
     tokens: tl.tensor,
@@ -85,11 +74,10 @@ def _judge(
     width: tl.tensor,
     scored: tl.tensor,
     span: tl.tensor,
-    columns: tl.tensor,
+    pools: tl.tensor,
     VOCAB: tl.constexpr,
     SHRINKS: tl.constexpr,
     GUESSES: tl.constexpr,
-    SLIDES: tl.constexpr,
     CHAIN: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
@@ -121,7 +109,9 @@ def _judge(
     ones = real.to(tl.int64) << (16 * status)
     each = tl.sum(ones)
     position = ((tl.cumsum(ones) - ones + each * 0x1000100010000) >> (16 * status)) & 0xFFFF
-    stays, held, end = real & (position < width), status <= _PARKED, tl.minimum(length, span - 1)
+    longest = tl.max(tl.where(status != _DROPPED, length, 0))
+    stays, held = real & (position < width), status <= _PARKED
+    end = tl.minimum(length, tl.minimum(longest, span - 1))
     target, source = tl.load(index + rows + position, stays, 0), tl.full([B], -1, tl.int64)
     if CHAIN > 1:
         runs = stays & (status == _LIVE)
@@ -143,9 +133,12 @@ def _judge(
     row = request * scored + tl.minimum(place, scored - 1)
     logit = tl.load(logits + tl.load(lines + row) * VOCAB + tl.minimum(tl.maximum(token, 0), VOCAB - 1))
     sibling = tl.load(first_node + request) + tl.minimum(parent - width, count - 1)
-    tl.store(links + branch * 3, tl.where(parent < width, tl.load(old_node + rows + root), sibling), real)
-    tl.store(links + branch * 3 + 1, token, real)
-    tl.store(links + branch * 3 + 2, status, real)
+    link = links + branch * (3 + pools)
+    tl.store(link, tl.where(parent < width, tl.load(old_node + rows + root), sibling), real)
+    tl.store(link + 1, token, real)
+    tl.store(link + 2, status, real)
+    for pool in range(pools):
+        tl.store(link + 3 + pool, tl.zeros_like(token), real)
     tl.store(values + branch * 2, score, real)
     tl.store(values + branch * 2 + 1, logit.to(tl.float32) - tl.load(normalisers + row), real)
 
@@ -153,10 +146,11 @@ def _judge(
     finished = tl.load(ended + first) + ((each >> 32) & 0xFFFF)
     tl.debug_barrier()  # every thread has read the count that one of them now writes
     tl.store(ended + first, finished)
-    tl.store(counts + request * columns, live)
-    tl.store(counts + request * columns + 1, finished)
-    if SLIDES:
-        tl.store(counts + request * columns + columns - 1, tl.min(tl.where(held, length, 2**31)))
+    counted = counts + request * (4 + pools)
+    tl.store(counted, live)
+    tl.store(counted + 1, finished)
+    tl.store(counted + 2, tl.min(tl.where(held, length, 2**31)))
+    tl.store(counted + 3, longest)
 
     settled = tl.load(old_status + rows + column, column < scored, _DROPPED) == _LIVE
     if GUESSES:
@@ -172,7 +166,7 @@ def _judge(
     tl.store(faults + request * _FAULTS + fault, found, fault < _FAULTS)
 
 
-@triton.jit(do_not_specialize=["count", "width", "span", "pools", "pool", "full_span", "all_pools", "owned", "columns"])
+@triton.jit(do_not_specialize=["count", "width", "span", "pools", "pool", "full_span", "all_pools", "owned"])
 def _extend(
     old_tokens: tl.tensor,
     old_slots: tl.tensor,
@@ -187,6 +181,7 @@ def _extend(
     spare: tl.tensor,
     counts: tl.tensor,
     faults: tl.tensor,
+    links: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
     span: tl.tensor,
@@ -195,7 +190,6 @@ def _extend(
     full_span: tl.tensor,
     all_pools: tl.tensor,
     owned: tl.tensor,
-    columns: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     CHAIN: tl.constexpr,
@@ -229,19 +223,20 @@ def _extend(
     there, step = member < width, moves + (rows + member) * _MOVE
     token, live = tl.load(step + 1, there, 0), tl.load(step + 2, there, _DROPPED) == _LIVE
     length, above = tl.load(step + 3, there, 0), tl.load(step + 4, there, -1)
-    table_row = tl.load(index + rows + member, there, 0)
+    table_row, branch = tl.load(index + rows + member, there, 0), tl.load(order + rows + member, there, 0)
     own_slots = new_slots + (table_row * all_pools + pool) * full_span
     if offers is None:
         needs = live & (tl.load(own_slots + length, live, 0) == 0)
         asked = tl.cumsum(needs.to(tl.int32))
         entry = tl.load(spare + rows + asked - 1, needs & (asked <= free), 0)
     else:
-        entry = tl.load(offers + request * count + tl.load(order + rows + member, live, 0), live, 0)
+        entry = tl.load(offers + request * count + branch, live, 0)
         for _ in range(CHAIN - 1):
             entry = tl.where(_of(entry, above) < 0, -1, entry)
         needs, entry = entry > 0, tl.maximum(entry, 0)
     total = tl.sum(needs.to(tl.int32))
-    tl.store(counts + request * columns + 2 + pool, used + total)
+    tl.store(counts + request * (4 + pools) + 4 + pool, used + total)
+    tl.store(links + (request * count + branch) * (3 + pools) + 3 + pool, entry, there)
     tl.store(faults + request * _FAULTS + _NODES, True, total > free)
 
     tl.debug_barrier()
@@ -254,67 +249,54 @@ def _extend(
 
 
 def fork(
-    branches: Sequence[Tensor | None],
-    old: Sequence[Tensor],
-    new: Sequence[Tensor],
-    scored: tuple[Tensor, Tensor, Tensor],
-    requests: tuple[Tensor, Tensor, Tensor, Tensor],
+    choices: Choices,
+    old: RowTable,
+    scores: Scores,
+    target: Target,
     pools: Sequence[tuple[Space, Tensor | None]],
-    shrinks: bool,
-    guesses: bool,
-    chain: int,
+    rules: Rules,
 ) -> Forked:
-    """Write the rows that `branches` (parent, token, score, finished, parked) make of the table `old` into `new`.
-
-    `scored` is the logits, and each row's line and normaliser. `requests` is each one's rows in `new`, its first new
-    node and its limit, and the counts of finished branches, which stand at their first rows. A companion's
-    pool comes with the slots that it offers the branches.
-    """
-    given = [tensor if tensor is None else tensor.contiguous() for tensor in branches]
-    (tokens, slots, length, status, _, node, _, source), index = old, requests[0]
-    (count, width, span), wanted = tokens.shape, given[0].shape[1]  # type: ignore[union-attr]
-    slides = any(space.window for space, _ in pools)
-    columns = 2 + len(pools) + slides
+    """See the torch version."""
+    (count, width, span), wanted = old.tokens.shape, choices.parent.shape[1]
+    if wanted > MOST_BRANCHES:
+        return in_torch.fork(choices, old, scores, target, pools, rules)
+    index, new = target.rows, target.table
     forked = Forked(
-        index.new_empty((count, columns)),
+        index.new_empty((count, 4 + len(pools))),
         index.new_empty((count, _FAULTS.value), dtype=torch.bool),
-        index.new_empty((count, wanted, 3)),
+        index.new_empty((count, wanted, 3 + len(pools))),
         index.new_empty((count, wanted, 2), dtype=torch.float32),
         index.new_empty((count, width)),
     )
     moves, spare = index.new_empty((count, width, _MOVE.value)), index.new_empty((count, width))
     lanes = max(32, triton.next_power_of_2(wanted))
     _judge[(count,)](
-        *given,
-        length,
-        status,
-        node,
-        source,
-        *(tensor.contiguous() for tensor in scored),
-        *requests,
+        *(tensor if tensor is None else tensor.contiguous() for tensor in choices),
+        *(old.length, old.status, old.node, old.source),
+        *(tensor.contiguous() for tensor in scores),
+        *(index, target.first_node, rules.limit, target.finished),
         *new[2:],
         *forked,
         moves,
-        *(wanted, width, scored[1].shape[1], span, columns),
-        VOCAB=scored[0].shape[1],
-        SHRINKS=shrinks,
-        GUESSES=guesses,
-        SLIDES=slides,
-        CHAIN=chain,
+        *(wanted, width, scores.line.shape[1], span, len(pools)),
+        VOCAB=scores.logits.shape[1],
+        SHRINKS=rules.shrinks,
+        GUESSES=rules.guesses,
+        CHAIN=rules.chain,
         B=lanes,
         num_warps=min(16, max(1, lanes // 64)),
     )
     members = triton.next_power_of_2(width)
     for pool, (space, offers) in enumerate(pools):
         _extend[(count,)](
-            *(tokens, slots, *new[:2], index, moves, forked.order, space.blocks),
+            *(old.tokens, old.slots, new.tokens, new.slots, index, moves, forked.order, space.blocks),
             offers if offers is None else offers.contiguous(),
             index.new_zeros(space.slots, dtype=torch.int8),
-            *(spare, forked.counts, forked.faults, wanted, width, span, slots.shape[2], pool),
-            *(new[0].stride(0), new[1].stride(0) // new[0].stride(0), space.blocks.shape[1], columns),
+            *(spare, forked.counts, forked.faults, forked.links, wanted, width, span, len(pools), pool),
+            *(new.tokens.stride(0), new.slots.stride(0) // new.tokens.stride(0), space.blocks.shape[1]),
             BLOCK_SIZE=space.block_size,
             WINDOW=space.window,
-            CHAIN=chain,
+            CHAIN=rules.chain,
             W=max(32, members),
             R=min(_ROWS, max(4, members)),
             D=_DEPTHS,

@@ -7,11 +7,14 @@ if not torch.cuda.is_available():
 
 import gc
 import importlib.util
+import itertools
 
 import pytest
 from hypothesis import settings
 
+from decodelab.engine.core import history
 from decodelab.engine.core.loop import Loop
+from decodelab.engine.scheduling import pool_sizing, roster
 from decodelab.kernels import backend
 from tests import interpreter, replayed_graphs
 
@@ -40,11 +43,12 @@ def pool_is_checked(monkeypatch):
     """After every step of every test the pools are sound, and after every call no request holds a block."""
     advance = Loop.advance
 
-    def checked(self):
-        advance(self)
-        for runner in self.runners:
+    def checked(self, driver):
+        runners = self.runners
+        advance(self, driver)
+        for runner in runners:
             runner.cache.check()
-        assert not self.done or not any(job.sequences for job in self._group)
+        assert self.calls or not any(request.prompts or request.holders for request in driver.requests.values())
 
     monkeypatch.setattr(Loop, "advance", checked)
 
@@ -53,6 +57,9 @@ def pool_is_checked(monkeypatch):
 def refused_captures(monkeypatch):
     """Gives a CPU the stand-in for CUDA graphs. A test that expects a capture to fail pops its error from here."""
     with replayed_graphs.installed(monkeypatch) as refused:
+        # Unlike a real capture, the stand-in's computes a further step before it undoes it, and that needs room too.
+        span = roster.Roster.span
+        monkeypatch.setattr(roster.Roster, "span", lambda one, lines, more=0: span(one, lines, more + one.bounds.chain))
         yield refused
 
 
@@ -68,6 +75,29 @@ def pace(request, monkeypatch):
     elif not torch.cuda.is_available():
         request.getfixturevalue("refused_captures")
     return request.param
+
+
+@pytest.fixture
+def small_steps(monkeypatch):
+    """Pools and paths start from next to nothing, so that they grow many times within a short output."""
+    monkeypatch.setattr(roster, "_LEAST_SPAN", 1)
+    monkeypatch.setattr(pool_sizing, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(history, "_STAGED_ENTRIES", 1)
+
+
+@pytest.fixture
+def all_are_preempted(monkeypatch):
+    """Once it is called: before every third step."""
+    turns, advance = itertools.count(), Loop.advance
+
+    def preempting(self, driver):
+        if next(turns) % 3 == 2:
+            self._read_back_to(0)
+            while holders := self.scheduler.paused or self.scheduler.running:
+                self.scheduler.preempt(next(reversed(holders)))
+        advance(self, driver)
+
+    return lambda: monkeypatch.setattr(Loop, "advance", preempting)
 
 
 @pytest.fixture

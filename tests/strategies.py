@@ -86,3 +86,20 @@ class BestFirst(Strategy):
             request_state={"expanded": expanded},
             extras={"expanded": expanded.expand(len(score))},
         )
+
+
+@dataclass(frozen=True)
+class Interjecting(Strategy):
+    """A beam of two that parks its runner-up, and at every third token gives the leader `count` more."""
+
+    count: int = 5
+
+    def bounds(self, max_new_tokens):
+        return Bounds(rows=2, parked=1, outputs=2)
+
+    def step(self, rows):
+        total, parent, token = rows.best(None, 3)
+        finished, then = rows.ends(parent, token), [[], [], []]
+        if rows.length[0] % 3 == 1:
+            then[:2] = [[(3 * i + int(token[0])) % rows.vocab for i in range(self.count)], [4, 5]]
+        return Branches(parent, token, total, finished, parked=torch.tensor([False, False, True]), then=then)

@@ -180,7 +180,7 @@ class TestInAnEngine:
         (result,) = engine.generate([prompt[::-1]], BeamHF(3), max_new_tokens=9)
         assert_matches(result, hf_outputs(shared(), prompt[::-1], BeamHF(3), max_new_tokens=9))
 
-    def test_graphs_that_outlive_a_pool_are_caught(self, pace, monkeypatch):
+    def test_graphs_that_outlive_a_pool_are_caught(self, pace, small_steps, monkeypatch):
         def outgrow_the_pool():
             engine = Engine(shared(), reuse=False, block_size=1)
             for prompt in [1, 2], [1, 2] * 25, [1, 2]:

@@ -63,7 +63,7 @@ def generate(
         "custom_generate": None if custom_generate is generate else custom_generate,
     }
     inner = support.unwrapped(model)
-    engine = _engine_for(inner)
+    engine = engine_of(inner)
     if not patches.is_shipped(inner.prepare_inputs_for_generation):
         raise ValueError(
             "unsupported model: its prepare_inputs_for_generation is not transformers' own, and the engine never calls "
@@ -128,7 +128,9 @@ class _Kept:
         return type(None), ()
 
 
-def _engine_for(model: Any) -> Engine:
+def engine_of(model: Any) -> Engine:
+    """The engine that `generate` keeps for `model`, for as long as the model lives."""
+    model = support.unwrapped(model)
     with at_rest():
         kept = vars(model).get(wrappers.ENGINE)
         if kept is None or kept.model() is not model:  # a shallow copy has its original's

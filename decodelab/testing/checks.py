@@ -50,7 +50,7 @@ class Checks:
 
     def repeats(self) -> str:
         harness = self._harness
-        harness.engine.clear_cache()  # so that even the rounding is the same
+        harness.engine.clear_cache(keep_memory=True)  # so that even the rounding is the same
         again = harness.run(harness.requests)
         self._kept.append(_tensor_bytes(harness.strategy))
         if difference := _difference(harness.batched, again, "at first", "then"):
@@ -116,7 +116,7 @@ class Checks:
         return "its outputs end at an EOS, a stop rule or max_new_tokens"
 
     def memory(self) -> str:
-        if held := sum(pool.blocks.held for pool in self._harness.engine.pools):
+        if held := sum(pool.blocks.held for pool in self._harness.pools):
             raise Failed(f"left {held} blocks of the cache held after its requests had ended")
         if len(self._kept) < 2:
             raise Skipped("it must run twice first")

@@ -3,21 +3,24 @@
 import math
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from decodelab.engine.core.call import Call
 from decodelab.engine.core.engine import Engine
+from decodelab.engine.core.engine_core import EngineCore
 from decodelab.engine.core.loop import Loop
 from decodelab.engine.inputs.request import Request
+from decodelab.engine.kv.pool import Pool
 from decodelab.engine.models import support
 from decodelab.engine.models.shallow_copy import shallow_copy
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Result
+from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import Job
+from decodelab.engine.scheduling.roster import Roster
 from decodelab.engine.scheduling.scheduler import Scheduler
 
 _BLOCK_SIZE = 4
@@ -36,34 +39,24 @@ class _Preempting(Scheduler):
 
     def __init__(self, plain: Scheduler) -> None:
         vars(self).update(vars(plain))
-        self._steps = 0
+        self._steps = -1
         self._room = math.inf  # how many jobs may run
 
-    def supply(self) -> bool:
-        return len(self.running) <= self._room and super().supply()
-
     def admit(self) -> list[Job]:
-        admitted = [] if self.running and self._room < math.inf else super().admit()
+        admitted = super().admit()
         self._steps += 1
-        if math.isqrt(self._steps) ** 2 == self._steps:
-            self._room = 1 if len(self.running) > 1 else 0
-        else:
-            self._room = math.inf
+        due = self._steps and math.isqrt(self._steps) ** 2 == self._steps and not admitted
+        self._room = int(len(self.running) > 1) if due else math.inf
         return admitted
 
+    def supply(self, rosters: Iterable[Roster]) -> bool:
+        return len(self.running) <= self._room and super().supply(rosters)
 
-class _PreemptingEngine(Engine):
-    """An engine that can be told to preempt, and that shows what its caches hold."""
-
-    preempts = False
-    pools: Sequence[Any] = ()
-
-    def _start(self, call: Call) -> Loop | None:
-        if loop := super()._start(call):
-            self.pools = [pool for runner in loop.runners for pool in runner.cache.pools]
-            if self.preempts:
-                loop._scheduler = _Preempting(loop._scheduler)
-        return loop
+    def relieve(self) -> bool:
+        if len(self.running) <= self._room:
+            return super().relieve()
+        self.preempt(next(reversed(self.running)))
+        return True
 
 
 class Harness:
@@ -71,7 +64,12 @@ class Harness:
 
     def __init__(self, strategy: Strategy, requests: list[Request], model: Any, tokenizer: Any) -> None:
         self.strategy, self.requests, self.model, self.tokenizer = strategy, requests, model, tokenizer
-        self.engine = _PreemptingEngine(model, tokenizer, block_size=_BLOCK_SIZE)
+        self.engine = Engine(model, tokenizer, block_size=_BLOCK_SIZE)
+
+    @property
+    def pools(self) -> list[Pool]:
+        core = self.engine._core
+        return [pool for runner in filter(None, [core.runner, *core.companions.runners]) for pool in runner.cache.pools]
 
     def run(self, requests: Sequence[Request], engine: Engine | None = None) -> list[Result]:
         try:
@@ -90,11 +88,20 @@ class Harness:
         return self.run(self.requests, Engine(self.model, self.tokenizer, backend="reference"))
 
     def preempted(self) -> list[Result]:
-        self.engine.preempts = True
+        core = self.engine._core
+
+        def preempting(runner: Runner) -> Loop:
+            loop = EngineCore._loop_for(core, runner)
+            if not loop.calls:
+                loop.scheduler = _Preempting(loop.scheduler)
+            return loop
+
+        core._loop_for = preempting  # type: ignore[method-assign]
         try:
             return self.run(self.requests)
         finally:
-            self.engine.preempts = False
+            del core._loop_for
+            core.loops.clear()
 
     def nudged(self, seed: int) -> "Harness":
         """With slightly other embeddings, in and out. The caller's model stays as it is."""

@@ -1,45 +1,66 @@
-"""What one call hands back: results, and events for a stream."""
+"""One call: its requests, the news that the loop leaves for it, and the results and events that it makes of them."""
 
-import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from decodelab.engine.core.token_tree import TokenTree
+from decodelab.engine.base.modes import running_on
+from decodelab.engine.core.token_tree import TokenTree, trace_of
+from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.protocol.strategy import selects
 from decodelab.engine.results.output_text import TextStream, finished, output_text_of
-from decodelab.engine.results.result import Event, Output, RequestStats, Result
-from decodelab.engine.scheduling.job import Job
-from decodelab.engine.state.row_table import Status
+from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats
+from decodelab.engine.scheduling.job import OpenRequest
+from decodelab.kernels.row_table import Status
+
+
+class Progress(NamedTuple):
+    """A step of a job whose outputs stream."""
+
+    request: OpenRequest
+    sample: int
+    links: np.ndarray  # [branches, 3]
+
+
+@dataclass
+class Outcome:
+    """What a request's jobs have left."""
+
+    request: OpenRequest
+    trees: dict[int, TokenTree] = field(default_factory=dict)  # by sample
+    rows: int = 0  # scored, in all steps
+    kept: SequenceBlocks | None = None  # its prompt's blocks, with `keep_cache`
 
 
 class _OutputStreams:
     """Streams a job each of whose branches continues one output for good."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, request: OpenRequest, sample: int) -> None:
+        self._request, self._first = request, sample
         self._ids: dict[int, list[int]] = defaultdict(list)
-        self._count = job.bounds.rows if job.bounds.chain == 1 else job.bounds.outputs
+        self._count = request.bounds.rows if request.bounds.chain == 1 else request.bounds.outputs
         self._running = set(range(self._count))
-        reader = output_text_of(job)
+        reader = output_text_of(request)
         self._texts = [TextStream(reader) for _ in self._running] if reader else []
         self._guesses: dict[int, list[int]] = {}  # the links of the step before, by node
         self._nodes = 0
 
     def events(self, links: np.ndarray) -> list[Event]:
-        events, guesses, branches = [], self._guesses, links.tolist()
+        events, guesses, branches, id = [], self._guesses, links.tolist(), self._request.id
         self._guesses = dict(enumerate(branches[self._count :], self._nodes + self._count))
         self._nodes += len(branches)
         for lane, (parent, token, status) in enumerate(branches):
             if lane not in self._running:
                 continue
+            index = self._first + lane
             if status != Status.LIVE:
                 self._running.remove(lane)
             if status == Status.DROPPED:
                 text, error = "" if self._texts else None, "every continuation of this output was banned"
-                events.append(Event(request_id=self._job.id, index=lane, text=text, token_ids=[], error=error))
+                events.append(Event(request_id=id, index=index, text=text, token_ids=[], error=error))
                 continue
             new = [token] if token >= 0 else []
             while parent in guesses:
@@ -47,102 +68,117 @@ class _OutputStreams:
                 new.insert(0, token)
             self._ids[lane] += new
             if status == Status.FINISHED:
-                text, reason = finished(self._job, self._ids[lane])
+                text, reason = finished(self._request, self._ids[lane])
                 piece = text and text[self._texts[lane].sent :]
             else:
                 piece, reason = self._texts[lane].piece(new) if self._texts else None, None
-            events.append(Event(request_id=self._job.id, index=lane, text=piece, token_ids=new, finish_reason=reason))
+            events.append(Event(request_id=id, index=index, text=piece, token_ids=new, finish_reason=reason))
         return events
 
 
 class Call:
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        streams: bool,
-        on_result: Callable[[Result], object] | None,
-        start: float,
-    ) -> None:
-        self.jobs = {job.id: job for job in jobs}
+    """Whichever caller drives the loop adds to `news`, or sets `error`. All else happens on the call's own thread."""
+
+    def __init__(self, requests: Sequence[OpenRequest], stats: Stats, streams: bool, pauses: bool, start: float):
+        """A call `pauses` if its caller's own code may run between its steps."""
+        self.requests, self.stats, self.streams = {request.id: request for request in requests}, stats, streams
+        self.runs_users_code = pauses or not all(request.capturable for request in requests)
+        self.news: deque[Progress | Outcome] = deque()
+        self.error: BaseException | None = None
+        self.wake: Callable[[], object] | None = None  # while its caller waits
         self.results: dict[str, Result] = {}
         self.events: deque[Event] = deque()
-        self.aborted: deque[Job] = deque()  # any thread may add to it
-        self.streams, self._on_result = streams, on_result
-        self.pauses = streams or on_result is not None  # for the caller's own code
         self._start = start
-        self._first_token: dict[Job, float] = {}
-        self._lanes: dict[Job, _OutputStreams] = {}
+        self._lanes: dict[OpenRequest, dict[int, _OutputStreams]] = defaultdict(dict)
 
-    def advance(self, job: Job, links: np.ndarray) -> None:
-        """A step of `job` has been read back."""
-        if job not in self._first_token:
-            self._first_token[job] = time.perf_counter() - self._start
-            if self.streams and job.bounds.lanes and not selects(job.strategy):
-                self._lanes[job] = _OutputStreams(job)
-        if job in self._lanes and not job.error:
-            self.events.extend(self._lanes[job].events(links))
+    @property
+    def done(self) -> bool:
+        return len(self.results) == len(self.requests)
 
-    def finish(self, job: Job, tree: TokenTree | None) -> Result:
-        outputs = tree.outputs(job) if tree and not job.error else []
-        trace = tree.trace(job) if tree and job.options.trace else None
-        if outputs and selects(job.strategy):
-            outputs, places = _selected(job, outputs)
+    @property
+    def has_news(self) -> bool:
+        return bool(self.news) or self.error is not None
+
+    def streams_steps_of(self, request: OpenRequest) -> bool:
+        """A search's outputs are known only at its end, and so are those that a strategy selects."""
+        return self.streams and request.bounds.lanes and not selects(request.strategy)
+
+    def collect(self) -> Iterator[tuple[Outcome, Result]]:
+        """Take up the news: add to `events`, and yield each request that has ended."""
+        while self.news:
+            if isinstance(item := self.news[0], Outcome):
+                with running_on(item.request.runner.model.device):
+                    result = self._finish(item)
+                yield item, result
+            else:
+                streams = self._lanes[item.request]
+                if item.sample not in streams:
+                    streams[item.sample] = _OutputStreams(item.request, item.sample)
+                self.events.extend(streams[item.sample].events(item.links))
+            self.news.popleft()
+        if self.error is not None:
+            raise self.error
+
+    def _finish(self, outcome: Outcome) -> Result:
+        request, trees = outcome.request, [tree for _, tree in sorted(outcome.trees.items())]
+        options, name = request.options, type(request.strategy).__name__
+        outputs = [] if request.error else [output for tree in trees for output in tree.outputs(request)]
+        trace = trace_of(request, trees) if trees and options.trace else None
+        if outputs and selects(request.strategy):
+            outputs, places = _selected(request, outputs)
             if not outputs:
-                job.fail(f"{type(job.strategy).__name__} finished nothing: it kept no output")
+                request.fail(f"{name} finished nothing: it kept no output")
             trace = trace and replace(trace, paths=[trace.paths[place] for place in places])
         if not outputs:
-            job.fail(f"{type(job.strategy).__name__} finished nothing: every continuation was banned or dropped")
+            request.fail(f"{name} finished nothing: every continuation was banned or dropped")
+        error = request.error  # another thread may abort it at any time
+        outputs = [] if error else outputs
         stats = RequestStats(
             n=len(outputs),
             longest=max((len(output.token_ids) for output in outputs), default=0),
-            prompt_tokens=len(job.prompt_ids),
-            cached_tokens=job.cached_tokens,
-            steps=len(tree.steps) if tree else 0,
-            rows=job.scored,
-            truncated_tokens=job.truncated_tokens,
-            time_to_first_token=self._first_token.pop(job, None),
+            prompt_tokens=len(request.prompt_ids),
+            cached_tokens=request.cached_tokens or 0,
+            steps=max((tree.steps for tree in trees), default=0),
+            rows=outcome.rows,
+            truncated_tokens=request.truncated_tokens,
+            time_to_first_token=request.first_token_at and request.first_token_at - self._start,
         )
-        result = self.results[job.id] = Result(
-            id=job.id,
-            prompt_ids=job.prompt_ids,
+        result = self.results[request.id] = Result(
+            id=request.id,
+            prompt_ids=request.prompt_ids,
             outputs=outputs,
-            error=job.error,
+            error=error,
             stats=stats,
             trace=trace,
-            scores=tree.rows("scores") if tree and job.options.output_scores else None,
-            logits=tree.rows("logits") if tree and job.options.output_logits else None,
+            scores=trees[0].rows("scores") if trees and options.output_scores else None,
+            logits=trees[0].rows("logits") if trees and options.output_logits else None,
         )
-        job.memory.clear()
+        request.memory.clear()
         if self.streams:
-            self._end_stream(job, result)
+            self._end_stream(request, result)
         return result
 
-    def deliver(self, result: Result) -> None:
-        if self._on_result is not None:
-            self._on_result(result)
-
-    def _end_stream(self, job: Job, result: Result) -> None:
-        """A search's outputs are known only now, so they come whole."""
-        if self._lanes.pop(job, None) is None:
+    def _end_stream(self, request: OpenRequest, result: Result) -> None:
+        id = request.id
+        if self._lanes.pop(request, None) is None:
             self.events.extend(
-                Event(
-                    request_id=job.id, index=o.index, text=o.text, token_ids=o.token_ids, finish_reason=o.finish_reason
-                )
+                Event(request_id=id, index=o.index, text=o.text, token_ids=o.token_ids, finish_reason=o.finish_reason)
                 for o in result.outputs
             )
-        if not self.events or self.events[-1].request_id != job.id:
+        if not self.events or self.events[-1].request_id != id:
             self.events.append(
-                Event(request_id=job.id, index=0, text=None if job.tokenizer is None else "", token_ids=[])
+                Event(request_id=id, index=0, text=None if request.tokenizer is None else "", token_ids=[])
             )
         self.events[-1] = replace(
             self.events[-1], finished=True, error=result.error or self.events[-1].error, result=result
         )
 
 
-def _selected(job: Job, outputs: list[Output]) -> tuple[list[Output], list[int]]:
+def _selected(request: OpenRequest, outputs: list[Output]) -> tuple[list[Output], list[int]]:
     """What the strategy keeps of `outputs`, numbered anew, and where each stood."""
     places = {output.id: place for place, output in enumerate(outputs)}
-    kept = job.strategy.select_outputs(outputs, job.request)
+    kept = request.strategy.select_outputs(outputs, request.request)
     if not isinstance(kept, Sequence) or not all(isinstance(one, Output) and one.id in places for one in kept):
-        raise TypeError(f"{type(job.strategy).__name__}.select_outputs must return a list of those that it gets")
-    return [replace(one, index=i, id=f"{i}_{job.id}") for i, one in enumerate(kept)], [places[one.id] for one in kept]
+        raise TypeError(f"{type(request.strategy).__name__}.select_outputs must return a list of those that it gets")
+    numbered = [replace(one, index=i, id=f"{i}_{request.id}") for i, one in enumerate(kept)]
+    return numbered, [places[one.id] for one in kept]

@@ -1,11 +1,12 @@
-"""From the arguments of a call to jobs. A wrong argument raises; a fault in one prompt fails only that job."""
+"""From the arguments of a call to requests. A wrong argument raises; a fault in one prompt fails only its own."""
 
 import contextlib
 import functools
 import hashlib
 import struct
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,78 +19,94 @@ from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs import prompts
 from decodelab.engine.inputs.batch_row import BatchRow
 from decodelab.engine.inputs.bounds import Bounds
-from decodelab.engine.inputs.options import Options, checked_options, merged
+from decodelab.engine.inputs.options import checked_options, merged
 from decodelab.engine.inputs.request import Prompt, Request
 from decodelab.engine.processors import callbacks
+from decodelab.engine.processors.processor import Processor
+from decodelab.engine.protocol.one_sample import one_sample_of
 from decodelab.engine.protocol.strategy import Companion, Strategy, identity, selects
+from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
-from decodelab.engine.scheduling.job import Job
+from decodelab.engine.scheduling.job import OpenRequest
+from decodelab.engine.scheduling.pool_sizing import free_bytes
+from decodelab.engine.scheduling.scheduler import MOST_ROWS
 from decodelab.engine.text.detokenizer import Detokenizer
+
+_ROW_BYTES = 4096  # at least, for a row's place in the tables, or for a sample's job and output
 
 
 class InputProcessor:
     def __init__(self, tokenizer: Any, companions: Companions) -> None:
         self._tokenizer, self._companions = tokenizer, companions
 
-    def jobs(
+    def requests(
         self,
         model: Any,
         runner: Runner,
-        given: Iterable[Prompt | Request] | str | Request,
+        given: Sequence[Prompt | Request],
         strategy: Strategy | None,
         seed: int | None,
         options: Mapping[str, object],
-    ) -> list[Job]:
-        """A job for each of the `given` prompts. `strategy`, `seed` and `options` are those of the whole call."""
+        stats: Stats,
+    ) -> list[OpenRequest]:
+        """A request for each of the `given` prompts. `strategy`, `seed` and `options` are those of the whole call."""
         options = checked_options(options)
         resolve = Resolver(model, self._tokenizer)
         # Each of these is made once, and only if a request needs it.
         call_options = functools.cache(lambda: resolve(options))
         tokenizer_size = functools.cache(lambda: len(self._tokenizer))
         detokenizer = functools.cache(functools.partial(Detokenizer, self._tokenizer))
-        listed = prompts.listed("prompts", given, (str, Request))
-        requests = [one if isinstance(one, Request) else Request(one) for one in listed]
+        steppers = _Steppers()
+        requests = [one if isinstance(one, Request) else Request(one) for one in given]
         ids = _request_ids(requests)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else checks.integer("seed", seed, 0)
 
-        jobs, all_encoded = [], []
+        specs, all_encoded = [], []
         for index, (id, request) in enumerate(zip(ids, requests, strict=True)):
             own = resolve(merged(options, request.options)) if request.options else call_options()
-            chosen, pinned, settings = _checked_strategy(strategy if request.strategy is None else request.strategy)
+            chosen, pinned, settings = steppers.checked(strategy if request.strategy is None else request.strategy)
             if own.keep_cache and not runner.cache.pools:
                 raise ValueError('keep_cache has nothing to keep under backend="reference"')
             others = self._companions.of(chosen, model, runner)
-            job = Job(
+            spec = OpenRequest(
                 index=index,
                 id=id,
                 request=request,
                 strategy=chosen,
-                bounds=_bounds(chosen, own),
+                samples=1,
+                stepper=chosen,
+                bounds=Bounds(rows=1),  # all three are set below, when the limit is known
                 options=own,
                 seed=_request_seed(seed, id) if pinned is None else pinned,
                 settings=settings,
                 tokenizer=self._tokenizer,
                 runner=runner,
                 companions=others,
+                stats=stats,
             )
             if self._tokenizer is not None:
-                job.detokenizer = detokenizer(own.skip_special_tokens)
+                spec.detokenizer = detokenizer(own.skip_special_tokens)
             elif not own.skip_special_tokens:
                 raise ValueError("skip_special_tokens=False needs a tokenizer: Engine(model, tokenizer)")
             if own.stop_strings:
-                job.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokenizer_size())
-            _set_prompt(job)
+                spec.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokenizer_size())
+            _set_prompt(spec)
             encoded = [request.prompt]
-            if not job.error and (reason := _fault(job) or _prepare(job, encoded)):
-                job.fail(reason)
-            if not job.error:  # or its companions' prompts may be missing
+            if not spec.error and (reason := _fault(spec) or _prepare(spec, encoded)):
+                spec.fail(reason)
+            if not spec.error:
+                _fit_limit(spec)
+            steppers.assign(spec)
+            if reason := _too_wide(spec):
+                spec.fail(reason)
+            if not spec.error:  # or its companions' prompts may be missing
                 prompts.check_used(request.options, encoded)
-            jobs.append(job)
+            specs.append(spec)
             all_encoded += encoded
-        if not all(job.error for job in jobs):
+        if not all(spec.error for spec in specs):
             prompts.check_used(options, all_encoded)
-        callbacks.check(jobs)
-        return jobs
+        callbacks.check(specs)
+        return specs
 
 
 def _request_ids(requests: list[Request]) -> list[str]:
@@ -106,20 +123,20 @@ def _request_seed(call_seed: int, id: str) -> int:
     return int.from_bytes(digest) >> 2
 
 
-def _set_prompt(job: Job) -> None:
-    """Tokenise and truncate the request's prompt. Under an encoder, it becomes the job's source."""
-    request, options = job.request, job.options
+def _set_prompt(spec: OpenRequest) -> None:
+    """Tokenise and truncate the request's prompt. Under an encoder, it becomes the request's source."""
+    request, options = spec.request, spec.options
     try:
-        whole = prompts.encode(job.tokenizer, request.prompt, options)
-        job.prompt = _fitted(job, whole, _readers(job))
-        job.truncated_tokens = len(whole) - len(job.prompt)
+        whole = prompts.encode(spec.tokenizer, request.prompt, options)
+        spec.prompt = _fitted(spec, whole, _readers(spec))
+        spec.truncated_tokens = len(whole) - len(spec.prompt)
     except BadPrompt as error:
-        job.fail(str(error))
-    if options.decoder_start_token_id is not None and job.prompt:
-        job.source = job.prompt
-        job.prompt = request.decoder_prompt if isinstance(request, BatchRow) else [options.decoder_start_token_id]
+        spec.fail(str(error))
+    if options.decoder_start_token_id is not None and spec.prompt:
+        spec.source = spec.prompt
+        spec.prompt = request.decoder_prompt if isinstance(request, BatchRow) else [options.decoder_start_token_id]
     with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
-        job.ids = _packed(job.source + job.prompt if job.source else job.prompt)
+        spec.ids = _packed(spec.source + spec.prompt if spec.source else spec.prompt)
 
 
 def _packed(ids: list[int]) -> np.ndarray:
@@ -127,82 +144,137 @@ def _packed(ids: list[int]) -> np.ndarray:
     return np.frombuffer(struct.Struct(f"{len(ids)}i").pack(*ids), np.int32)
 
 
-def _readers(job: Job) -> list[Runner]:
+def _readers(spec: OpenRequest) -> list[Runner]:
     """The models that get the request's own prompt."""
-    given = job.strategy.companions()
+    given = spec.strategy.companions()
     apart = [name for name, one in given.items() if isinstance(one, Companion) and one.prompt is not None]
-    return [job.runner, *(runner for name, runner in job.companions.items() if name not in apart)]
+    return [spec.runner, *(runner for name, runner in spec.companions.items() if name not in apart)]
 
 
-def _fitted(job: Job, ids: list[int], readers: list[Runner]) -> list[int]:
+def _fitted(spec: OpenRequest, ids: list[int], readers: list[Runner]) -> list[int]:
     """A prompt cut to what all its readers hold, if the request asks for that."""
-    side, new = job.options.truncate_prompt, job.options.max_new_tokens
+    side, new = spec.options.truncate_prompt, spec.options.max_new_tokens
     if side is None or not ids:
         return ids
     most = min(runner.model.context.tokens for runner in readers)
     try:
-        return prompts.truncated(job.tokenizer, ids, side, most if job.runner.model.has_encoder else most - new)
+        return prompts.truncated(spec.tokenizer, ids, side, most if spec.runner.model.has_encoder else most - new)
     except BadPrompt as error:
         raise BadPrompt(f"max_new_tokens={new} leaves no room in the context of {most}: {error}") from error
 
 
-def _fault(job: Job) -> str | None:
-    """Why the job's models cannot run its prompt, or None if they can."""
-    prompt, vocab = job.prompt_ids, job.runner.model.input_vocab
+def _fault(spec: OpenRequest) -> str | None:
+    """Why the request's models cannot run its prompt, or None if they can."""
+    prompt, vocab = spec.prompt_ids, spec.runner.model.input_vocab
     if not prompt:
         return "the prompt is empty"
-    ids = job.ids[: len(prompt)] if len(job.ids) else np.array(prompt, object)
+    ids = spec.ids[: len(prompt)] if len(spec.ids) else np.array(prompt, object)
     for token in (ids.min(), ids.max()):
         if not 0 <= token < vocab:
             return f"the prompt holds the token id {token}, outside the vocabulary (0 to {vocab - 1})"
-    models = [("", job.runner), *((f"{name} ", runner) for name, runner in job.companions.items())]
-    return next(filter(None, (_too_long(job, whose, runner) for whose, runner in models)), None)
+    models = [("", spec.runner), *((f"{name} ", runner) for name, runner in spec.companions.items())]
+    return next(filter(None, (_too_long(spec, whose, runner) for whose, runner in models)), None)
 
 
-def _too_long(job: Job, whose: str, runner: Runner) -> str | None:
-    source, prompt = job.input_of(runner)
+def _too_long(spec: OpenRequest, whose: str, runner: Runner) -> str | None:
+    source, prompt = spec.input_of(runner)
     most, note = runner.model.context
-    new = job.options.max_new_tokens
-    limit = f"the {whose}model's context of {most}{note}"
-    if len(source) > most:
-        return f"the prompt's {len(source)} tokens exceed {limit}"
-    if len(prompt) + new > most:
-        start = "the start token" if len(source) and len(prompt) == 1 else f"the prompt's {len(prompt)} tokens"
-        return f"{start} and max_new_tokens={new} exceed {limit}"
+    context = f"the {whose}model's context of {most}{note}"
+    if max(len(source), len(prompt)) > most:
+        return f"the prompt's {max(len(source), len(prompt))} tokens exceed {context}"
+    if len(prompt) == most:
+        return f"the prompt's {most} tokens leave no room for a new one in {context}"
     return None
 
 
-def _prepare(job: Job, encoded: list[Prompt]) -> str | None:
+def _fit_limit(spec: OpenRequest) -> None:
+    """An output ends at the model's context. That is not the last token that `forced_eos_token_id` means."""
+    options, models = spec.options, {"": spec.runner} | {f"{name} ": one for name, one in spec.companions.items()}
+    rooms = {whose: one.model.context.tokens - len(spec.input_of(one)[1]) for whose, one in models.items()}
+    whose = min(rooms, key=rooms.__getitem__)
+    if (room := rooms[whose]) >= options.max_new_tokens:
+        return
+    least = min(room, options.min_new_tokens)
+    spec.options = replace(options, max_new_tokens=room, min_new_tokens=least, forced_eos_token_id=None)
+    # The model itself could go on past a companion's context, or one with a note. And HF's result has no finish reason.
+    most, note = models[whose].model.context
+    if whose or note or isinstance(spec.request, BatchRow):
+        spec.error_at_limit = f"an output has reached the {whose}model's context of {most}{note}"
+
+
+def _too_wide(spec: OpenRequest) -> str | None:
+    """Its rows and its samples take memory before any token does."""
+    rows, device = spec.bounds.rows + spec.bounds.parked, spec.runner.model.device
+    if rows > MOST_ROWS[device.type] and rows * _ROW_BYTES > free_bytes(device):
+        return f"the free memory cannot hold the {rows:,} rows that {type(spec.strategy).__name__} asks for"
+    if spec.samples > MOST_ROWS[device.type] and spec.samples * _ROW_BYTES > free_bytes(torch.device("cpu")):
+        return f"the free memory cannot hold {spec.samples:,} samples"
+    return None
+
+
+def _prepare(spec: OpenRequest, encoded: list[Prompt]) -> str | None:
     """Run the strategy's own code for a request, and add its prompts to `encoded`. Returns any fault."""
     try:
-        job.prepared = job.strategy.prepare_request(job.request, job.tokenizer)
-        for name, given in job.strategy.companions().items():
+        spec.prepared = spec.strategy.prepare_request(spec.request, spec.tokenizer)
+        for name, given in spec.strategy.companions().items():
             if isinstance(given, Companion) and given.prompt is not None:
-                prompt = given.prompt(job.request, list(job.prompt_ids))
+                prompt = given.prompt(spec.request, list(spec.prompt_ids))
                 encoded.append(prompt)
                 try:
-                    ids = _fitted(job, prompts.encode(job.tokenizer, prompt, job.options), [job.companions[name]])
+                    ids = _fitted(spec, prompts.encode(spec.tokenizer, prompt, spec.options), [spec.companions[name]])
                 except TypeError as error:  # it may come from a record
                     raise ValueError(f"the {name} prompt is no prompt: {error}") from error
                 if not ids:
                     raise ValueError(f"the {name} prompt is empty")
                 for token in (min(ids), max(ids)):
-                    checks.integer(f"each id in the {name} prompt", token, 0, job.runner.model.input_vocab - 1)
-                job.companion_ids[name] = ids
-                if reason := _too_long(job, f"{name} ", job.companions[name]):
+                    checks.integer(f"each id in the {name} prompt", token, 0, spec.runner.model.input_vocab - 1)
+                spec.companion_ids[name] = ids
+                if reason := _too_long(spec, f"{name} ", spec.companions[name]):
                     return reason
     except ValueError as error:
-        return f"{type(job.strategy).__name__}: {error}"
+        return f"{type(spec.strategy).__name__}: {error}"
     return None
 
 
-def _bounds(strategy: Strategy, options: Options) -> Bounds:
-    name, bounds = type(strategy).__name__, strategy.bounds(options.max_new_tokens)
-    if not isinstance(bounds, Bounds):
-        raise TypeError(f"{name}.bounds must return Bounds, not {bounds!r}")
-    if (options.output_scores or options.output_logits) and (not bounds.as_in_hf or selects(strategy)):
-        raise ValueError(f"output_scores and output_logits follow HF's rows, which {name} does not keep; use logprobs")
-    return bounds
+class _Steppers:
+    """Looks at each strategy of a call once, so that one which has no hash stays equal to itself."""
+
+    def __init__(self) -> None:
+        self._checked: dict[int, tuple[Strategy, int | None, dict[str, float]]] = {}
+        self._samples: dict[int, Strategy] = {}
+        self._bounds: dict[tuple[int, int], Bounds] = {}
+
+    def checked(self, given: object) -> tuple[Strategy, int | None, dict[str, float]]:
+        if id(given) not in self._checked:
+            self._checked[id(given)] = _checked_strategy(given)
+        return self._checked[id(given)]
+
+    def assign(self, spec: OpenRequest) -> None:
+        """Say how many jobs it runs as, and what steps them."""
+        strategy, options = spec.strategy, spec.options
+        bounds = spec.bounds = self._bounds_of(strategy, options.max_new_tokens)
+        shows_rows = options.output_scores or options.output_logits
+        if shows_rows and (not bounds.as_in_hf or selects(strategy)):
+            name = type(strategy).__name__
+            raise ValueError(
+                f"output_scores and output_logits follow HF's rows, which {name} does not keep; use logprobs"
+            )
+        hf_style = [one for one in options.logits_processor if not isinstance(one, Processor)]
+        lockstep = shows_rows or hf_style or options.stopping_criteria or options.prefix_allowed_tokens_fn
+        if bounds.independent and bounds.outputs > 1 and not lockstep:
+            if id(strategy) not in self._samples:
+                self._samples[id(strategy)] = one_sample_of(strategy, bounds)
+            spec.samples, spec.stepper = bounds.outputs, self._samples[id(strategy)]
+            spec.bounds = self._bounds_of(spec.stepper, options.max_new_tokens)
+            if not spec.bounds.lanes or spec.bounds.outputs > 1:
+                raise ValueError(f"{type(strategy).__name__}.one_sample must give a strategy with lanes and one output")
+
+    def _bounds_of(self, strategy: Strategy, limit: int) -> Bounds:
+        if (key := (id(strategy), limit)) not in self._bounds:
+            if not isinstance(bounds := strategy.bounds(limit), Bounds):
+                raise TypeError(f"{type(strategy).__name__}.bounds must return Bounds, not {bounds!r}")
+            self._bounds[key] = bounds
+        return self._bounds[key]
 
 
 def _checked_strategy(given: object) -> tuple[Strategy, int | None, dict[str, float]]:

@@ -8,7 +8,6 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
@@ -26,42 +25,26 @@ from decodelab.engine.text.detokenizer import Detokenizer
 from decodelab.engine.text.spelling import continuation
 
 _OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
-_CHAIN = 32  # tokens of one continuation in a pass
-_ROWS = 128  # of one prompt in a pass, unless it has more continuations than that
 
 
 @dataclass(frozen=True, eq=False)
 class _Follow(Strategy):
-    """Hangs the next stretch of each continuation on its tip. A last token needs no pass of its own."""
+    """Gives the engine all the continuations in its first step, and finishes those that are left in its second."""
 
     continuations: Mapping[str | None, Sequence[list[int]]]  # for each request id
     count: int
-    chain: int
 
     def bounds(self, max_new_tokens: int) -> Bounds:
-        return Bounds(
-            rows=self.count * self.chain, outputs=self.count, chain=self.chain, nodes=self.count * max_new_tokens
-        )
-
-    def request_state(self) -> Mapping[str, Tensor]:
-        return {"tips": torch.zeros(self.count, dtype=torch.int64)}  # each one's last row; -1 once it is done
+        return Bounds(rows=self.count, outputs=self.count)
 
     def step(self, rows: Rows) -> Branches:
-        tips, lengths = rows.request_state["tips"].tolist(), rows.length.tolist()
-        branches: list[tuple[int, int, int, bool]] = []  # parent, token, continuation, finished
-        live = 0
-        for which, tokens in enumerate(self.continuations[rows.request.id]):
-            if (parent := tips[which]) < 0:
-                continue
-            rest = tokens[lengths[parent] :]
-            if len(rest) <= 1:
-                branches.append((parent, rest[0] if rest else KEEP, which, True))
-                tips[which] = -1
-            for token in rest[:-1][: self.chain]:
-                branches.append((parent, token, which, False))
-                parent, tips[which], live = rows.width + len(branches) - 1, live, live + 1
-        parents, chosen, order, finished = map(torch.tensor, zip(*branches, strict=True))
-        return Branches(parents, chosen, -order.float(), finished, request_state={"tips": torch.tensor(tips)})
+        if rows.branch[0] >= 0:
+            parent = torch.arange(rows.width)
+            return Branches(parent, torch.full_like(parent, KEEP), rows.score, torch.ones(rows.width, dtype=torch.bool))
+        given = self.continuations[rows.request.id]
+        first = torch.tensor([tokens[0] if tokens else KEEP for tokens in given])
+        finished, order = torch.tensor([len(tokens) <= 1 for tokens in given]), torch.arange(self.count)
+        return Branches(order * 0, first, -order.float(), finished, then=[tokens[1:] for tokens in given])
 
 
 def score(
@@ -88,13 +71,24 @@ def score(
         try:
             start, end = encode(tokenizer, prompt, encoding), open_end(prompt, encoding)
             tokens = [_continuation(model, detokenizer, end, start, one) for one in _several(own)]
+            _check_fit(model, start, tokens, encoding)
         except BadPrompt as error:
             start, tokens, faults[place] = [], [[]], str(error)  # a request without a prompt fails
         ids.append(start)
         following.append(tokens)
     remaining = {name: value for name, value in options.items() if name not in ENCODING_OPTIONS}
-    results = _scored(model, ids, following, partial(generate, **remaining))
+    results = _scored(model, ids, following, partial(generate, ignore_eos=True, **remaining))
     return [replace(result, error=faults.get(place, result.error)) for place, result in enumerate(results)]
+
+
+def _check_fit(model: Model, prompt: list[int], continuations: list[list[int]], options: Options) -> None:
+    """Generating would stop at the context, and so score only part of a continuation."""
+    (most, note), longest = model.context, max(map(len, continuations))
+    if (1 if model.has_encoder else len(prompt)) + longest > most and (
+        model.has_encoder or not options.truncate_prompt
+    ):
+        start = "the start token" if model.has_encoder else f"the prompt's {len(prompt)} tokens"
+        raise BadPrompt(f"{start} and a continuation of {longest} exceed the model's context of {most}{note}")
 
 
 def _several(continuations: Any) -> list[Any]:
@@ -145,7 +139,7 @@ def _scored(
     requests = []
     for (_, ids), sharing in places.items():
         own = given[str(sharing[0])] = [tokens for place in sharing for tokens in continuations[place]]
-        follow = strategies.setdefault(len(own), _Follow(given, len(own), max(1, min(_CHAIN, _ROWS // len(own)))))
+        follow = strategies.setdefault(len(own), _Follow(given, len(own)))
         requests.append(Request(ids, follow, id=str(sharing[0]), max_new_tokens=max(1, *map(len, own))))
 
     results: dict[int, Result] = {}

@@ -1,148 +1,178 @@
-"""A request's tree of tokens, as the host keeps it: an append-only table with a node for every branch."""
+"""A job's tree of tokens, as the host keeps it: a table with a node for every branch of every step."""
 
 import math
-from collections.abc import Mapping
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from decodelab.engine.base.constants import KEEP
+from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.engine.kv.generated import Path
 from decodelab.engine.results import trace_tokens
 from decodelab.engine.results.output_text import finished, output_text_of
 from decodelab.engine.results.result import Output
 from decodelab.engine.results.trace import Trace
-from decodelab.engine.scheduling.job import Job
-from decodelab.engine.state.row_table import Status
 from decodelab.engine.step import details
+from decodelab.kernels.row_table import Status
 
 _TRACE_FATES = np.array(["kept", "parked", "finished"])
+_FINISHED, _PARKED = int(Status.FINISHED), int(Status.PARKED)  # numpy is slow to compare with an enum
 
 
-class StepRecord(NamedTuple):
-    """One request's part of a `StepOutput`."""
+@dataclass
+class Attachments:
+    """A job's part of the fields of `StepOutput` that few steps have."""
 
-    links: np.ndarray
-    values: np.ndarray
-    extras: Mapping[str, np.ndarray]
-    notes: Mapping[str, np.ndarray]
-    details: Mapping[str, np.ndarray]
-    rows: Mapping[str, Tensor]
-
-
-class _Nodes(NamedTuple):
-    parent: np.ndarray
-    token: np.ndarray
-    status: np.ndarray
-    score: np.ndarray
-    logprob: np.ndarray
-    step: np.ndarray
+    extras: dict[int, Mapping[str, np.ndarray]] = field(default_factory=dict)  # by step
+    notes: dict[int, Mapping[str, np.ndarray]] = field(default_factory=dict)
+    rows: list[Mapping[str, Tensor]] = field(default_factory=list)
 
 
 class TokenTree:
-    """Steps are only noted as they come; paths are walked once, for the outputs that the result holds."""
-
-    def __init__(self) -> None:
-        self.steps: list[StepRecord] = []
-        self._late: list[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]] = []
-
-    def amend(self, nodes: np.ndarray, logprobs: np.ndarray, details: Mapping[str, np.ndarray]) -> None:
-        """What came a step after its nodes."""
-        late = nodes >= 0
-        self._late.append((nodes[late], logprobs[late], {name: values[late] for name, values in details.items()}))
+    def __init__(self, nodes: Mapping[str, np.ndarray], late: Mapping[str, np.ndarray], attached: Attachments) -> None:
+        self._links, self._step, self._attached = nodes["links"], nodes["step"], attached
+        self._parent, self._token, self._status = self._links.T[:3]
+        self._score, self._logprob = nodes["values"].T
+        self._details = {name: nodes[name] for name in details.FIELDS if name in nodes}
+        if late:
+            came = late["node"] >= 0
+            for name, values in {"raw_logprob": self._logprob, **self._details}.items():
+                values[late["node"][came]] = late[name][came]
+        self.steps = self._step.item(-1) + 1
+        self._ends: list[tuple[int, int, int, np.ndarray]] = []  # index, last node, its branch in its step, path
 
     def held(self) -> list[list[int]]:
         """The tokens of each row that the latest step left."""
-        if not self.steps:
-            return [[]]
-        nodes = self._gather()
-        ends = np.flatnonzero((nodes.step == len(self.steps) - 1) & (nodes.status <= Status.PARKED))
-        return [nodes.token[_path(nodes, end)].tolist() for end in ends[np.argsort(nodes.status[ends], kind="stable")]]
+        (ends,) = ((self._step == self.steps - 1) & (self._status <= _PARKED)).nonzero()
+        return [self._token[self._path(end)].tolist() for end in ends[np.argsort(self._status[ends], kind="stable")]]
 
-    def outputs(self, job: Job) -> list[Output]:
-        nodes = self._nodes
-        fields = {name: np.concatenate([step.details[name] for step in self.steps]) for name in self.steps[0].details}
-        for late, _, values in self._late:
-            for name, field in fields.items():
-                field[late] = values[name]
+    def conclude(self, bounds: Bounds, sample: int) -> None:
+        """Once the job has ended: find its outputs."""
+        (best,) = (self._status == _FINISHED).nonzero()
+        if len(best) > 1:
+            best = best[np.argsort(-self._score[best], kind="stable")[: bounds.outputs]]
+        branches = (best - self._step.searchsorted(self._step[best])).tolist()
+        self._ends = [
+            (sample + (branch if bounds.lanes else rank), end, branch, self._path(end))
+            for rank, (end, branch) in enumerate(zip(best.tolist(), branches, strict=True))
+        ]
+        self._ends.sort(key=lambda end: end[:2])
 
-        def output(index: int, end: int, column: int) -> Output:
-            path = _path(nodes, end)
-            ids, logprobs = nodes.token[path].tolist(), nodes.logprob[path].tolist()
-            text, reason = finished(job, ids)
+    def paths(self, first_token: int, first_slots: Sequence[int]) -> list[Path]:
+        """Its outputs for the prefix cache, given their prompt's last token and its slots."""
+        return [
+            (np.concatenate([[first_token], self._token[path]]), partial(_slots, self._links, end, first_slots))
+            for _, end, _, path in self._ends
+        ]
+
+    def outputs(self, spec: RequestSpec) -> list[Output]:
+        def output(index: int, end: int, branch: int, path: np.ndarray) -> Output:
+            ids, logprobs = self._token[path].tolist(), self._logprob[path].tolist()
+            text, reason = finished(spec, ids)
+            extras = self._attached.extras.get(self._step.item(end), {})
+            fields = {name: values[path].tolist() for name, values in self._details.items()}
             return Output(
-                id=f"{index}_{job.id}",
+                id=f"{index}_{spec.id}",
                 index=index,
                 token_ids=ids,
                 text=text,
-                score=nodes.score.item(end),
+                score=self._score.item(end),
                 logprob=math.fsum(logprobs),
                 token_logprobs=logprobs,
                 finish_reason=reason,
-                extras={name: values[column].tolist() for name, values in self.steps[nodes.step[end]].extras.items()},
-                details=details.assemble({k: v[path].tolist() for k, v in fields.items()}) if fields else None,
+                extras={name: values[branch].tolist() for name, values in extras.items()},
+                details=details.assemble(fields) if fields else None,
             )
 
-        return [output(*found) for found in self._ends(job)]
+        return [output(*found) for found in self._ends]
 
-    def trace(self, job: Job) -> Trace:
-        nodes = self._nodes
-        shown = nodes.status != Status.DROPPED
+    def rows(self, name: str) -> tuple[Tensor, ...]:
+        return tuple(step[name] for step in self._attached.rows)
+
+    def trace(self, spec: RequestSpec) -> Trace:
+        """Without texts."""
+        shown = self._status != Status.DROPPED
         renumbered = np.append(shown.cumsum() - 1, -1)  # the last entry serves the parent -1
-        names = {name: values.dtype for step in self.steps for name, values in step.notes.items()}
-        notes = {
-            name: np.concatenate([step.notes.get(name, np.zeros(len(step.links), dtype)) for step in self.steps])[shown]
-            for name, dtype in names.items()
-        }
-        step, parent, token = nodes.step[shown], renumbered[nodes.parent[shown]], nodes.token[shown]
-        logprob = np.where(token == KEEP, 0, nodes.logprob[shown])
-        logprob[(parent >= 0) & (step[parent] == len(self.steps) - 1)] = np.nan  # it would have come a step later
-        reader = output_text_of(job)
+        notes: dict[str, np.ndarray] = {}
+        for number, named in self._attached.notes.items():
+            first = self._step.searchsorted(number)
+            for name, values in named.items():
+                if name not in notes:
+                    notes[name] = np.zeros(len(shown), values.dtype)
+                notes[name][first : first + len(values)] = values
+        step, parent, token = self._step[shown], renumbered[self._parent[shown]], self._token[shown]
+        logprob = np.where(token == KEEP, 0, self._logprob[shown])
+        logprob[(parent >= 0) & (step[parent] == self.steps - 1)] = np.nan  # it would have come a step later
         return Trace(
             step=step,
             parent=parent,
             token=token,
-            score=nodes.score[shown],
-            fate=_TRACE_FATES[nodes.status[shown]],
-            notes=notes,
-            paths=[] if job.error else [renumbered[_path(nodes, end)] for _, end, _ in self._ends(job)],
+            score=self._score[shown],
+            fate=_TRACE_FATES[self._status[shown]],
+            notes={name: values[shown] for name, values in notes.items()},
+            paths=[] if spec.error else [renumbered[path] for *_, path in self._ends],
             logprob=logprob,
-            text=trace_tokens.texts(reader.start, parent.tolist(), token.tolist()) if reader else None,
-            strategy=type(job.strategy).__name__,
+            text=None,
+            strategy=type(spec.strategy).__name__,
         )
 
-    def rows(self, name: str) -> tuple[Tensor, ...]:
-        return tuple(step.rows[name] for step in self.steps)
-
-    def _ends(self, job: Job) -> list[tuple[int, int, int]]:
-        """Each output's index, its last node, and which branch of its step that was."""
-        nodes = self._nodes
-        ended = np.flatnonzero(nodes.status == Status.FINISHED)
-        best = ended[np.argsort(-nodes.score[ended], kind="stable")[: job.bounds.outputs]]
-        branch = best - nodes.step.searchsorted(nodes.step[best])
-        indices = branch if job.bounds.lanes else np.arange(len(best))
-        return sorted(zip(indices.tolist(), best.tolist(), branch.tolist(), strict=True))
-
-    @cached_property
-    def _nodes(self) -> _Nodes:
-        """Once the job has ended."""
-        return self._gather()
-
-    def _gather(self) -> _Nodes:
-        parent, token, status = np.concatenate([step.links for step in self.steps]).T
-        score, logprob = np.concatenate([step.values for step in self.steps]).T
-        for nodes, late, _ in self._late:
-            logprob[nodes] = late
-        step = np.repeat(np.arange(len(self.steps)), [len(step.links) for step in self.steps])
-        return _Nodes(parent, token, status, score, logprob, step)
+    def _path(self, node: int) -> np.ndarray:
+        """The nodes that hold the tokens up to `node`."""
+        found = _ancestry(self._parent, node)
+        return found[self._token[found] != KEEP]
 
 
-def _path(nodes: _Nodes, node: int) -> np.ndarray:
-    """The nodes that hold the tokens up to `node`."""
-    path, parent = [], nodes.parent.data  # a memoryview is much quicker to index than the array
+def trace_of(spec: RequestSpec, trees: Sequence[TokenTree]) -> Trace:
+    """A request's trace: the trees of its jobs side by side, with the nodes in the order of their steps."""
+    traces = [tree.trace(spec) for tree in trees]
+    sizes = [len(trace.step) for trace in traces]
+    order = np.concatenate([trace.step for trace in traces]).argsort(kind="stable")
+    places = np.split(order.argsort(), np.cumsum(sizes)[:-1])
+    named = {name: values.dtype for trace in traces for name, values in trace.notes.items()}
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(trace, name) for trace in traces])[order]
+        for name in ("step", "token", "score", "fate", "logprob")
+    }
+    pairs = list(zip(traces, places, strict=True))
+    parent = np.concatenate([np.append(place, -1)[trace.parent] for trace, place in pairs])[order]
+    reader = output_text_of(spec)
+    return replace(
+        traces[0],
+        **columns,
+        parent=parent,
+        notes={
+            name: np.concatenate([trace.notes.get(name, np.zeros(len(place), dtype)) for trace, place in pairs])[order]
+            for name, dtype in named.items()
+        },
+        paths=[place[path] for trace, place in pairs for path in trace.paths],
+        text=trace_tokens.texts(reader.start, parent.tolist(), columns["token"].tolist()) if reader else None,
+    )
+
+
+def _ancestry(parent: np.ndarray, node: int) -> np.ndarray:
+    """`node` and all above it, oldest first."""
+    if parent.item(node) == node - 1 and (parent[: node + 1] == (line := np.arange(node + 1)) - 1).all():
+        return line  # the tree of one sample
+    path, above = [], parent.data  # a memoryview is much quicker to index than the array
     while node >= 0:
         path.append(node)
-        node = parent[node]
-    found = np.array(path[::-1])
-    return found[nodes.token[found] != KEEP]
+        node = above[node]
+    return np.array(path[::-1])
+
+
+def _slots(links: np.ndarray, end: int, first_slots: Sequence[int]) -> np.ndarray:
+    """[pools, tokens]: of the path to `end`, from the prompt's last token on. A slot belongs to its latest node."""
+    nodes = np.append(0, _ancestry(links[:, 0], end) + 1)  # 0 is the prompt's token
+    place = np.append(0, (links[nodes[1:] - 1, 1] != KEEP).cumsum())  # a parked row gets its slot by a later KEEP
+    found = np.zeros((len(first_slots), place[-1] + 1), np.int64)
+    for pool, first in enumerate(first_slots):
+        slots = np.append(first, links[:, 3 + pool])
+        latest = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
+        kept = np.isin(nodes, latest) & (slots[nodes] != 0)
+        found[pool, place[kept]] = slots[nodes[kept]]
+    return found

@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, kw_only=True)
 class RequestSpec:
-    """It knows nothing of scheduling, which `Job` adds."""
+    """It knows nothing of scheduling, which `OpenRequest` adds."""
 
     index: int  # its position in the call
     id: str
     request: Request
     strategy: "Strategy"
-    bounds: Bounds
+    samples: int  # how many jobs it runs as: one for each independent sample, or just one
+    stepper: "Strategy"  # what steps each of them
+    bounds: Bounds  # the stepper's
     options: Options
     seed: int
     settings: Mapping[str, float]  # taken out of the strategy
@@ -37,11 +39,15 @@ class RequestSpec:
     stop_strings: Callable | None = None  # their matcher
     memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks and the detokenizer keep between steps
     prepared: Any = None  # the strategy's own memory
-    forced_tokens: Mapping[int, list[int]] = field(default_factory=dict)  # by the latest step's branch
 
     def fail(self, reason: str) -> None:
         """The first reason stands, since a later one is often its consequence."""
         self.error = self.error or reason
+
+    @property
+    def as_in_hf(self) -> bool:
+        """Whether its callbacks get the rows that HF would hold."""
+        return self.bounds.as_in_hf and self.samples == 1
 
     @property
     def prompt_ids(self) -> list[int]:

@@ -1,9 +1,8 @@
 """Who holds which block of one pool, and which prefix each block holds. No tensors here."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
-
-from decodelab.engine.kv.block_hash import Prefix
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 
 class BlockAllocator:
@@ -22,9 +21,10 @@ class BlockAllocator:
         self._holders = dict(Counter(held))
         self._free = [block for block in range(self.size, 0, -1) if block not in self._holders]
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._hash_of: dict[int, bytes] = {}
-        self.by_hash: dict[bytes, int] = {}
-        self.prefix: dict[int, Prefix] = {}  # of each cached block: a sequence that passes through it
+        self._hash_of: dict[int, Hashable] = {}
+        self.by_hash: dict[Hashable, int] = {}
+        # Of each cached block: a `Prefix` that passes through it, or the `Generated` tokens that lie in it.
+        self.contents: dict[int, Any] = {}
 
     @property
     def held(self) -> int:
@@ -41,8 +41,13 @@ class BlockAllocator:
     def count_held(self, blocks: Iterable[int]) -> int:
         return sum(map(self._holders.__contains__, blocks))
 
-    def grow(self, size: int) -> None:
-        self._free[:0] = range(size, self.size, -1)
+    @property
+    def last_held(self) -> int:
+        return max(self._holders, default=0)
+
+    def resize(self, size: int) -> None:
+        """The blocks that it loses must be free."""
+        self._free = [*range(size, self.size, -1), *(block for block in self._free if block <= size)]
         self.size = size
 
     def take(self) -> int:
@@ -63,10 +68,10 @@ class BlockAllocator:
                 del idle[block]
         self.peak = max(self.peak, len(holders))
 
-    def publish(self, block: int, block_hash: bytes, prefix: Prefix) -> None:
+    def publish(self, block: int, block_hash: Hashable, contents: object) -> None:
         """Put a held block into the prefix cache, unless another has its hash."""
         if self.by_hash.setdefault(block_hash, block) == block:
-            self._hash_of[block], self.prefix[block] = block_hash, prefix
+            self._hash_of[block], self.contents[block] = block_hash, contents
 
     def release(self, blocks: Iterable[int]) -> None:
         """They will be evicted in this order."""
@@ -82,7 +87,7 @@ class BlockAllocator:
     def reset_prefix_cache(self) -> None:
         """Empty the prefix cache. Held blocks stay with their holders."""
         self._free.extend(self._idle)
-        self._idle, self._hash_of, self.by_hash, self.prefix = OrderedDict(), {}, {}, {}
+        self._idle, self._hash_of, self.by_hash, self.contents = OrderedDict(), {}, {}, {}
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless the references are `held`, every block is in exactly one place, and the hashes agree."""
@@ -92,14 +97,14 @@ class BlockAllocator:
             raise AssertionError("a block is lost or held twice")
         if (
             self.by_hash != {block_hash: block for block, block_hash in self._hash_of.items()}
-            or self.prefix.keys() != self._hash_of.keys()
+            or self.contents.keys() != self._hash_of.keys()
         ):
             raise AssertionError("a block and its key disagree")
         if not self._idle.keys() <= self._hash_of.keys() or not self._hash_of.keys().isdisjoint(self._free):
             raise AssertionError("an idle block has no key, or a free one has")
 
     def _evict(self, block: int) -> None:
-        del self._idle[block], self.by_hash[self._hash_of.pop(block)], self.prefix[block]
+        del self._idle[block], self.by_hash[self._hash_of.pop(block)], self.contents[block]
         self._free.append(block)
 
 

@@ -21,13 +21,13 @@ class Prefix:
         fingerprint: bytes | None,
     ) -> None:
         self.source, self.tokens = np.asarray(source, "<i4"), np.asarray(tokens, "<i4")
-        self.fingerprint = fingerprint
+        self.fingerprint, self._block_size = fingerprint, block_size
         self.hashes: list[bytes] = []
         self.source_hashes: list[bytes] = []
         if fingerprint is None:
             return
         head = fingerprint + np.array([block_size, len(self.source)], "<i4").tobytes() + self.source.tobytes()
-        chain = hashlib.blake2s(head, digest_size=16)
+        chain = self._chain = hashlib.blake2s(head, digest_size=16)
         whole = chain.digest()
         for start in range(0, len(self.source), block_size):
             self.source_hashes.append(hashlib.blake2s(whole + start.to_bytes(4), digest_size=16).digest())
@@ -35,3 +35,13 @@ class Prefix:
         for stop in range(step, len(raw) + 1, step):
             chain.update(raw[stop - step : stop])
             self.hashes.append(chain.digest())
+
+    def next_hash(self, following: np.ndarray) -> bytes | None:
+        """That of the first block which its tokens leave unfilled, if the `following` ones fill it."""
+        rest = self.tokens[len(self.hashes) * self._block_size :]
+        following = following[: self._block_size - len(rest)]
+        if self.fingerprint is None or len(rest) + len(following) < self._block_size:
+            return None
+        chain = self._chain.copy()
+        chain.update(rest.tobytes() + following.astype("<i4").tobytes())
+        return chain.digest()

@@ -1,4 +1,4 @@
-"""The blocks that one sequence holds in each pool of a cache."""
+"""The blocks that a prompt or a job holds in each pool of a cache."""
 
 from collections.abc import Sequence
 
@@ -11,19 +11,18 @@ from decodelab.kernels.layout import SCRATCH
 
 
 class BlockTable:
-    """In one pool: the prompt's blocks from `first` to `stop`, which others may share, and tail blocks of its own."""
+    """In one pool: the prompt's blocks from `first` to `stop`, which others may share."""
 
     def __init__(self, pool: Pool, prefix: Prefix) -> None:
         self.pool, self.prefix = pool, prefix
         self.length = len(prefix.source if pool.is_source else prefix.tokens)
         self.hashes = prefix.source_hashes if pool.is_source else prefix.hashes
         self.prompt = np.zeros(blocks_for(self.length, pool.block_size), np.int64)
-        self.tail = np.zeros(0, np.int64)
         self.first = self.stop = 0
         self._borrowed = np.zeros(len(self.prompt), bool)
 
     def blocks(self) -> list[int]:
-        return self.prompt[self.first : self.stop].tolist() + self.tail.tolist()
+        return self.prompt[self.first : self.stop].tolist()
 
     def found(self, first: int, stop: int) -> list[int | None]:
         """These of its blocks, as far as the prefix cache has them."""
@@ -55,13 +54,10 @@ class BlockTable:
         place, offset = np.divmod(np.arange(start, stop), size)
         return np.where(self._borrowed[place], SCRATCH, self.prompt[place] * size + offset)
 
-    def supply(self, count: int) -> bool:
-        """Let it have `count` tail blocks, if the pool can."""
-        if (missing := count - len(self.tail)) > self.pool.blocks.available:
-            return False
-        if missing > 0:
-            self.tail = np.append(self.tail, [self.pool.blocks.take() for _ in range(missing)])
-        return True
+    def slots(self) -> np.ndarray:
+        """Those of its tokens. Where it holds no block, they lie in the scratch block."""
+        size = self.pool.block_size
+        return (self.prompt[:, None] * size + np.arange(size)).ravel()[: self.length]
 
     def slide(self, position: int) -> None:
         """Let go of the prompt's blocks that no token from `position` on sees."""
@@ -70,9 +66,11 @@ class BlockTable:
             self.pool.blocks.release(self.prompt[gone].tolist())
             self.prompt[gone] = SCRATCH
 
-    def drop_tail(self) -> None:
-        tail, self.tail = self.tail, self.tail[:0]
-        self.pool.blocks.release(tail[::-1].tolist())
+    def skip_to(self, position: int) -> None:
+        """Slide, and never take the blocks before `position` that no token from there on sees."""
+        self.slide(position)
+        if (first := self.pool.first_needed(position)) > self.stop:
+            self.first = self.stop = first
 
 
 class SequenceBlocks:
@@ -89,6 +87,19 @@ class SequenceBlocks:
         self.tails = self.block_tables[: len(cache.tails)]
         self.source = self.block_tables[-1] if len(self.block_tables) > len(self.tails) else None
         self.done = 0  # tokens computed or found
+        self.epoch = cache.epoch  # in which it was opened
+
+    @property
+    def is_open(self) -> bool:
+        return self in self.cache.holders
+
+    @property
+    def has_slid(self) -> bool:
+        """Whether it has let go of a block that the token after it sees."""
+        return any(table.first > table.pool.first_needed(table.length) for table in self.tails)
+
+    def held(self, pool: int) -> list[int]:
+        return self.block_tables[pool].blocks()
 
     def match(self) -> list[tuple[int, int]]:
         """For each pool, the first and the stop of the blocks that it can take from the prefix cache.
@@ -121,7 +132,8 @@ class SequenceBlocks:
 
     def open(self, spans: Sequence[tuple[int, int]]) -> int:
         """Returns how many tokens need no computing."""
-        self.cache.sequences.add(self)
+        self.cache.holders.add(self)
+        self.epoch = self.cache.epoch
         for table, span in zip(self.block_tables, spans, strict=True):
             table.adopt(*span)
         self.done = spans[0][1] * self.cache.block_size if self.tails else len(self.prefix.tokens)
@@ -129,8 +141,8 @@ class SequenceBlocks:
 
     def close(self) -> None:
         """Leaves go before their parents, so they are evicted first."""
-        if self in self.cache.sequences:
-            self.cache.sequences.remove(self)
+        if self.is_open:
+            self.cache.holders.remove(self)
             for table in self.block_tables:
                 table.pool.blocks.release(reversed(table.blocks()))
 
@@ -142,3 +154,27 @@ class SequenceBlocks:
                     if table.hashes[index] not in table.pool.blocks.by_hash:
                         return index
         return None
+
+
+class TailBlocks:
+    """The blocks that one job has for its own tokens, in each of a cache's tail pools."""
+
+    __slots__ = ("blocks", "cache", "epoch")
+
+    def __init__(self, cache: KVCache) -> None:
+        self.cache, self.epoch = cache, cache.epoch
+        self.blocks: list[list[int]] = [[] for _ in cache.tails]
+        cache.holders.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self in self.cache.holders
+
+    def held(self, pool: int) -> list[int]:
+        return self.blocks[pool] if pool < len(self.blocks) else []
+
+    def close(self) -> None:
+        if self.is_open:
+            self.cache.holders.remove(self)
+            for pool, blocks in zip(self.cache.tails, self.blocks, strict=True):
+                pool.blocks.release(reversed(blocks))

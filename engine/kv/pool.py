@@ -1,16 +1,22 @@
 """One model's keys and values: a pool for each attention window, and the sequences that hold their blocks."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
+from decodelab.engine.base.staging import upload
 from decodelab.engine.kv.allocator import BlockAllocator, blocks_for
 from decodelab.engine.kv.spec import SOURCE, KVSpec
 
 if TYPE_CHECKING:
-    from decodelab.engine.kv.block_table import SequenceBlocks
+    from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
+    from decodelab.engine.kv.generated import Generated
+
+_COPY_BYTES = 2**28  # in transit at once
 
 
 class Pool:
@@ -23,6 +29,10 @@ class Pool:
         per_layer = 2 * shape.kv_heads * shape.dim + shape.index_dim
         self.block_bytes = block_size * shape.layers * per_layer * dtype.itemsize
 
+    def kept_window(self, reuse: bool) -> int | None:
+        """How far back a row keeps its keys. A later request goes on from a block's end, and needs whole blocks."""
+        return self.window and self.window + 2 * self.block_size * reuse
+
     def first_needed(self, position: int) -> int:
         """The oldest block that the token at `position` sees."""
         return 0 if self.window is None else max(0, position - self.window + 1) // self.block_size
@@ -32,9 +42,14 @@ class Pool:
         count = blocks_for(tokens, self.block_size)
         return count if self.window is None else min(count, blocks_for(self.window - 1, self.block_size) + 1)
 
-    def grow(self, blocks: int, through_host: bool) -> None:
+    @property
+    def bytes(self) -> int:
+        return self.blocks.size * self.block_bytes
+
+    def resize(self, blocks: int, through_host: bool = False) -> None:
         """Keeps what it holds. With `through_host`, the old tensors leave the device before the new ones come."""
-        device, slots, kept = self.entries.device, (blocks + 1) * self.block_size, self.entries.shape[2]
+        device, slots = self.entries.device, (blocks + 1) * self.block_size if blocks else 0
+        kept = min(slots, self.entries.shape[2])
         if through_host:
             self.entries, self.index_keys = self.entries.cpu(), self.index_keys.cpu()
         try:
@@ -44,11 +59,20 @@ class Pool:
                     (*self.entries.shape[:2], slots, *self.entries.shape[3:]), device=device
                 )
                 index_keys = entries.new_empty((self.shape.layers, slots, self.shape.index_dim))
-            entries[:, :, :kept], index_keys[:, :kept] = self.entries, self.index_keys
+            entries[:, :, :kept], index_keys[:, :kept] = self.entries[:, :, :kept], self.index_keys[:, :kept]
             self.entries, self.index_keys = entries, index_keys
-            self.blocks.grow(blocks)
+            self.blocks.resize(blocks)
         finally:
             self.entries, self.index_keys = self.entries.to(device), self.index_keys.to(device)
+
+    def copy(self, source: np.ndarray, target: np.ndarray) -> None:
+        """From slots to slots, which may be among the sources."""
+        plan = upload({"source": source, "target": target}, self.entries.device)
+        layers = max(1, _COPY_BYTES * self.shape.layers * self.block_size // (len(source) * self.block_bytes))
+        for entries, index_keys in zip(self.entries.split(layers), self.index_keys.split(layers), strict=True):
+            entries[:, :, plan["target"]] = entries[:, :, plan["source"]]
+            if self.shape.index_dim:
+                index_keys[:, plan["target"]] = index_keys[:, plan["source"]]
 
 
 class KVCache:
@@ -56,7 +80,10 @@ class KVCache:
         self.block_size = block_size
         self.pools = [Pool(shape, block_size, dtype, device) for shape in shapes]
         self.tails = [pool for pool in self.pools if not pool.is_source]  # they come first
-        self.sequences: set[SequenceBlocks] = set()  # the open ones
+        self.holders: set[SequenceBlocks | TailBlocks] = set()  # the open ones
+        # By the hash of the first block that they would fill. Their idle blocks keep them alive.
+        self.generated = weakref.WeakValueDictionary[bytes, "weakref.WeakKeyDictionary[Generated, None]"]()
+        self.epoch = 0  # counts the resets of the prefix cache; what was computed before one must not enter it
         self.dropped: deque[SequenceBlocks] = deque()  # to be closed; any thread may add to it, at any time
 
     def release_dropped(self) -> None:
@@ -64,12 +91,14 @@ class KVCache:
             self.dropped.popleft().close()
 
     def reset_prefix_cache(self) -> None:
+        self.epoch += 1
         for pool in self.pools:
             pool.blocks.reset_prefix_cache()
 
-    def repair(self, lost: Iterable["SequenceBlocks"]) -> None:
-        """After an exception: drop the `lost` sequences, and the prefix cache, which may name unwritten blocks."""
-        self.sequences.difference_update(list(lost))
+    def repair(self, lost: Iterable["SequenceBlocks | TailBlocks"]) -> None:
+        """After an exception: drop the `lost` holders, and the prefix cache, which may name unwritten blocks."""
+        self.holders.difference_update(list(lost))
+        self.epoch += 1
         for index, pool in enumerate(self.pools):
             pool.blocks.repair(self._references(index))
 
@@ -78,4 +107,4 @@ class KVCache:
             pool.blocks.check(self._references(index))
 
     def _references(self, index: int) -> list[int]:
-        return [block for sequence in self.sequences for block in sequence.block_tables[index].blocks()]
+        return [block for holder in self.holders for block in holder.held(index)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import StopStringCriteria
@@ -14,8 +15,9 @@ from transformers import StopStringCriteria
 from decodelab.engine.inputs.batch_row import shown_prompt
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.processors.processor import Processor
-from decodelab.engine.state.row_table import RowTable, Status, hf_order
+from decodelab.engine.state.hf_order import hf_order
 from decodelab.engine.text.detokenizer import CHARACTER, Detokenizer
+from decodelab.kernels.row_table import RowTable, Status
 
 _CERTAIN = 1e4
 
@@ -82,7 +84,7 @@ def check(specs: Sequence[RequestSpec]) -> None:
     for spec in specs:
         for processor in map(inspect.unwrap, spec.options.logits_processor):
             name, kinds = type(processor).__name__, {kind.__name__ for kind in type(processor).__mro__}
-            if kinds.intersection(_STATEFUL) and not spec.bounds.as_in_hf:
+            if kinds.intersection(_STATEFUL) and not spec.as_in_hf:
                 strategy = type(spec.strategy).__name__
                 raise ValueError(f"logits_processor: {name} depends on HF's rows, which {strategy} does not keep")
             if kinds.intersection(_STATEFUL) and users[id(processor)] > 1:
@@ -127,6 +129,18 @@ def stops(spec: RequestSpec, rows: RowTable, parent: Tensor, token: Tensor, ask:
     return stopped
 
 
+def first_stop_string(spec: RequestSpec, path: np.ndarray, given: np.ndarray, device: torch.device) -> int:
+    """How many of the `given` tokens can follow the generated ones, `path`, before one completes a stop string."""
+    if spec.stop_strings is None:
+        return len(given)
+    reach = CHARACTER * (max(map(len, spec.options.stop_strings)) + 3)  # no matcher looks further back
+    before = np.concatenate([shown_prompt(spec), path])[1 - reach :]
+    ids = torch.tensor(np.concatenate([before, given]), dtype=torch.int64, device=device)
+    windows = [ids[None, :stop] for stop in range(len(before) + 1, min(reach, len(ids) + 1))]
+    windows += [ids.unfold(0, reach, 1)] if len(ids) >= reach else []
+    return [*torch.cat([spec.stop_strings(window, None) for window in windows]).tolist(), True].index(True)
+
+
 def _stopped(spec: RequestSpec, criteria: Sequence[Callable], rows: RowTable, parent: Tensor, token: Tensor) -> Tensor:
     # An unused candidate takes the first row's place, so that under HF's strategies all go in one call.
     parent, grows = parent.where(rows.status[parent] <= Status.PARKED, 0), token >= 0
@@ -149,7 +163,7 @@ def _apply(
 
     With `lost` [scored], the rows are guesses that may never be taken. NaN there fails nothing, and marks its row.
     """
-    if spec.bounds.as_in_hf:
+    if spec.as_in_hf:
         order, real = (
             part[0] for part in hf_order(rows.status[None], rows.branch[None], spec.bounds.rows, spec.bounds.lanes)
         )

@@ -1,8 +1,7 @@
 """The requests' options as numbers for the device: a line of columns for each, and one buffer for what is ragged."""
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -32,45 +31,27 @@ _IDLE: dict[str, object] = {
 }
 
 
-class Columns(NamedTuple):
-    arrays: dict[str, np.ndarray]  # each [requests, ...]
-    # Of each word list, and the longest "text"; rounded up so that calls share their graphs.
-    most_groups: dict[str, int]
+Line = dict[str, object]
+"""One request's entries in the columns that it uses."""
 
 
 class ProcessorParams:
-    """Holds each distinct word list of a call once, and the prompts that a processor reads."""
+    """Holds each distinct word list once, and the prompts that a processor reads."""
 
-    def __init__(self, specs: Sequence[RequestSpec]) -> None:
-        self._pieces, self._size = [np.zeros(1, np.int32)], 1
+    def __init__(self) -> None:
+        self.size = 1  # of the buffer
+        self._pieces = [np.zeros(1, np.int32)]  # its end, which the device has yet to get
         self._lists: dict[Hashable, tuple[int, int]] = {}
-        self._lines = {spec: self._line(spec) for spec in specs}
-        self.array = np.concatenate(self._pieces)
 
-    def columns(self, specs: Sequence[RequestSpec]) -> Columns:
-        lines = [self._lines[spec] for spec in specs]
-        used = [name for name in _IDLE if any(name in line for line in lines)]
-        arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
-        if "repetition" in used:
-            arrays["unpadded"] = np.array([line["unpadded"] for line in lines])
-        forced = [spec.options.forced_eos_token_id or () for spec in specs]
-        if widest := max(map(len, forced)):  # a short list repeats its ids
-            arrays["forced_last"] = np.array([np.resize(ids or NONE, widest) for ids in forced])
-        if arrays:
-            arrays["prompt"] = np.array([line["prompt"] for line in lines])
-        # All the requests of a group have the same number of stop ids.
-        arrays["stops"] = np.array([spec.options.stop_ids or (NONE,) for spec in specs])
-        arrays["max_new_tokens"] = np.array([spec.options.max_new_tokens for spec in specs])
-        most = {name: power_of_two(max(256, int(arrays[name][:, 1].max()))) for name in used if name in WORD_LISTS}
-        if specs[0].bounds.reads_prompt:
-            arrays["text"] = np.array([line["text"] for line in lines])
-            most["text"] = power_of_two(max(64, int(arrays["text"][:, 1].max())))
-        return Columns(arrays, most)
+    def take_new(self) -> np.ndarray:
+        """The end of the buffer: all that has been added since the last time."""
+        pieces, self._pieces = self._pieces, []
+        return np.concatenate(pieces) if pieces else np.zeros(0, np.int32)
 
-    def _line(self, spec: RequestSpec) -> dict[str, object]:
+    def line(self, spec: RequestSpec) -> Line:
         options, prompt = spec.options, shown_prompt(spec)
         size = len(prompt)
-        line: dict[str, object] = {}
+        line: Line = {}
         if options.frequency_penalty or options.presence_penalty:
             line["counts"] = _bits(1, options.frequency_penalty, options.presence_penalty)
         if options.repetition_penalty != 1:
@@ -98,6 +79,9 @@ class ProcessorParams:
         ):
             if tokens and until:
                 line[name] = [*self._list(tuple((token,) for token in tokens), banned=True), since, until, 0]
+        if options.forced_eos_token_id:
+            line["forced_last"] = options.forced_eos_token_id
+        line["stops"], line["max_new_tokens"] = options.stop_ids or (NONE,), options.max_new_tokens
         return line
 
     def _list(self, words: tuple, banned: bool = False) -> tuple[int, int]:
@@ -110,5 +94,23 @@ class ProcessorParams:
 
     def _add(self, piece: np.ndarray) -> int:
         self._pieces.append(piece)
-        self._size += len(piece)
-        return self._size - len(piece)
+        self.size += len(piece)
+        return self.size - len(piece)
+
+
+def columns(lines: Sequence[Line], present: Collection[str]) -> dict[str, np.ndarray]:
+    """The columns [lines, ...] that any of `lines` uses, or that are `present` in their group already.
+
+    The requests of a group have equally many stop ids and forced EOS ids, and all or none of them read their prompt.
+    """
+    used = [name for name in _IDLE if name in present or any(name in line for line in lines)]
+    arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
+    names: list[str] = [name for name in ("stops", "max_new_tokens", "forced_last", "text") if name in lines[0]]
+    names += ["unpadded"] * ("repetition" in used) + ["prompt"] * bool(used or "forced_last" in names)
+    return arrays | {name: np.array([line[name] for line in lines]) for name in names}
+
+
+def extents(arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """The most groups of each word list, and the longest "text"; rounded up so that steps share their graphs."""
+    least = {**dict.fromkeys(WORD_LISTS, 256), "text": 64}
+    return {name: power_of_two(max(least[name], int(arrays[name][:, 1].max()))) for name in least if name in arrays}

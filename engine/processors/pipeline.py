@@ -1,6 +1,7 @@
 """The logit processors and stop rules of the requests in a step. HF's order is stated here, and only here."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.processors import callbacks
 from decodelab.engine.processors.params import NONE
-from decodelab.engine.state.row_table import RowTable, Status
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.history import History
+from decodelab.kernels.row_table import RowTable, Status
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class ProcessorPipeline:
     columns: Mapping[str, Tensor]  # see params.py
     most_groups: Mapping[str, int]
     table: RowTable  # [requests, width]
-    callers: Sequence[RequestSpec]  # a request for each request if they call Python, else none
+    callers: Sequence[RequestSpec]  # each job's request if they call Python, else none
     guesses: bool = False  # whether the rows are ones that their requests may never take
 
     def of_request(self, request: int, width: int) -> "ProcessorPipeline":
@@ -86,19 +87,13 @@ class ProcessorPipeline:
                 history = part._history(scored)
             # The guesses at which a callback fails. They are emptied last, since a later rule may lift a ban.
             lost = torch.zeros_like(scores[..., 0], dtype=torch.bool) if part.guesses and self.callers else None
-            for request, spec in enumerate(self.callers):
-                callbacks.constrain(
-                    spec, part._rows_of(request), scores[request], None if lost is None else lost[request]
-                )
+            part._call_back(callbacks.constrain, scores, lost)
             force("forced_first", 0, part.table)
             if "forced_last" in columns:
                 force("forced_last", columns["max_new_tokens"][:, None] - 1, part.table)
             words("suppress_tokens")
             words("begin_suppress_tokens")
-            for request, spec in enumerate(self.callers):
-                callbacks.process(
-                    spec, part._rows_of(request), scores[request], None if lost is None else lost[request]
-                )
+            part._call_back(callbacks.process, scores, lost)
             if lost is not None:
                 scores[lost] = -torch.inf
 
@@ -108,11 +103,14 @@ class ProcessorPipeline:
         ended = self.backend.ends(
             table.tokens, table.length, columns["stops"], columns["max_new_tokens"], parent, token
         )
-        for request, spec in enumerate(self.callers):
-            row = parent[request].clamp(0, table.length.shape[1] - 1)
-            begun = (table.length[request, row] > 0) | (token[request] >= 0)
-            asked = None if ask is None else ask[request]
-            ended[request] |= callbacks.stops(spec, self._rows_of(request), row, token[request], asked) & begun
+        width = table.length.shape[1]
+        for spec, jobs in self._requests():
+            rows, tokens = self._rows_of(jobs), token[jobs].flatten()
+            first = torch.arange(0, len(rows.length), width, device=parent.device)
+            row = (first[:, None] + parent[jobs].clamp(0, width - 1)).flatten()
+            begun = (rows.length[row] > 0) | (tokens >= 0)
+            asked = None if ask is None else ask[jobs].flatten()
+            ended[jobs] |= (callbacks.stops(spec, rows, row, tokens, asked) & begun).view_as(ended[jobs])
         return ended
 
     def _depths(self, scores: Tensor) -> Iterator["ProcessorPipeline"]:
@@ -138,8 +136,18 @@ class ProcessorPipeline:
             now = left & now.gather(1, source) & (scores[request, source, token] > -torch.inf)  # nor NaN
         scores[left] = -torch.inf
 
-    def _rows_of(self, request: int) -> RowTable:
-        return RowTable(*(column[request] for column in self.table))
+    def _requests(self) -> Iterator[tuple[RequestSpec, slice]]:
+        """Each request that calls Python, with its jobs. Its callbacks get the rows of all of them at once."""
+        stop = 0
+        for spec, jobs in itertools.groupby(self.callers):
+            yield spec, slice(stop, stop := stop + len(list(jobs)))
+
+    def _rows_of(self, jobs: slice) -> RowTable:
+        return RowTable(*(column[jobs].flatten(0, 1) for column in self.table))
+
+    def _call_back(self, apply: Callable[..., None], scores: Tensor, lost: Tensor | None) -> None:
+        for spec, jobs in self._requests():
+            apply(spec, self._rows_of(jobs), scores[jobs].flatten(0, 1), None if lost is None else lost[jobs].flatten())
 
     def _history(self, scored: int) -> History:
         table = RowTable(*(column[:, :scored] for column in self.table))

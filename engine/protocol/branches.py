@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from decodelab.engine.base import checks
 from decodelab.engine.protocol.rows import Rows, context_of
-from decodelab.engine.state.row_table import Lineage
+from decodelab.kernels.row_table import Lineage
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Branches:
             checked(context_of(one).spec.strategy, branches, one) for branches, one in zip(each, singles, strict=True)
         ]
         for place, (branches, one) in enumerate(zip(each, singles, strict=True)):
-            context_of(rows).forced_tokens[place] = _forced_tokens(branches, one)
+            context_of(rows).given[place] = _given_tokens(branches, one)
         return _stack(each, rows)
 
 
@@ -102,20 +102,20 @@ def checked(strategy: object, branches: Branches, rows: Rows) -> Branches:
     )
 
 
-def _forced_tokens(branches: Branches, rows: Rows) -> dict[int, list[int]]:
-    """The forced tokens of the branches that go on."""
+def _given_tokens(branches: Branches, rows: Rows) -> dict[int, list[int]]:
+    """The given tokens of the branches that go on."""
     name = type(context_of(rows).spec.strategy).__name__
-    forced_tokens = {place: tokens for place, tokens in enumerate(branches.then) if len(tokens)}
-    if not forced_tokens:
+    given = {place: tokens for place, tokens in enumerate(branches.then) if len(tokens)}
+    if not given:
         return {}
     goes_on = (~branches.finished & ~branches.score.isneginf()).tolist()
-    forced_tokens = {place: tokens for place, tokens in forced_tokens.items() if goes_on[place]}
-    if context_of(rows).bounds.lockstep or (branches.parked is not None and branches.parked[list(forced_tokens)].any()):
+    given = {place: tokens for place, tokens in given.items() if goes_on[place]}
+    if context_of(rows).bounds.lockstep or (branches.parked is not None and branches.parked[list(given)].any()):
         raise ValueError(f"{name} gave Branches.then to a parked branch, or under Bounds.lockstep")
     label = f"each id in {name}'s Branches.then"
     return {
         place: [checks.integer(label, token, 0, rows.vocab - 1) for token in _plain(tokens)]
-        for place, tokens in forced_tokens.items()
+        for place, tokens in given.items()
     }
 
 

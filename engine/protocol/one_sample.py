@@ -10,7 +10,7 @@ from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches, checked
 from decodelab.engine.protocol.rows import Rows, context_of, with_context
 from decodelab.engine.protocol.strategy import Strategy, identity
-from decodelab.engine.state.row_table import take
+from decodelab.kernels.row_table import take
 
 
 def one_sample_of(strategy: Strategy, bounds: Bounds) -> Strategy:
@@ -58,9 +58,9 @@ class OneLane(Strategy):
                 f"{type(self.whole).__name__} has {self.count} independent samples, so each of its steps must return "
                 f"{self.count} branches, not {count}; rows.lanes() gives their parents"
             )
-        for place, forced in context.forced_tokens.items():
-            own = forced.get(int(lane[place]))
-            context.forced_tokens[place] = {0: own} if own else {}
+        for place, tokens in context.given.items():
+            own = tokens.get(int(lane[place]))
+            context.given[place] = {0: own} if own else {}
 
         def picked(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return {name: take(values, lane) for name, values in named.items()}

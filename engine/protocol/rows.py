@@ -12,10 +12,11 @@ from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.step_context import StepContext
+from decodelab.engine.state.hf_order import hf_order
 from decodelab.engine.state.logits import Logits
-from decodelab.engine.state.row_table import Status, hf_order
 from decodelab.engine.text.spelling import continuation
 from decodelab.kernels.gumbel_sample import RandomKey, gumbel
+from decodelab.kernels.row_table import Status
 from decodelab.kernels.topk_topp import Warp
 
 
@@ -229,7 +230,7 @@ class Rows:
             index = torch.arange(len(flat), device=flat.device).view(self._context.shape)
         lines, random_key = index.gather(-1, parent).flatten(), self._random_key(parent, seed, lane, purpose)
         cut = backend.find_cut(flat, lines, warp)
-        token = backend.draw(flat, lines, cut, warp.temperature, random_key).view(parent.shape)  # type: ignore[arg-type]
+        token = backend.draw(flat, lines, cut, warp.temperature, random_key).view(parent.shape)
         return token.clamp(min=0), token >= 0 if peak is None else (token >= 0) & ~peak.isnan()
 
     def gumbel(self, *, purpose: int = 0) -> Tensor:

@@ -14,7 +14,7 @@ from decodelab.engine.processors.pipeline import ProcessorPipeline
 from decodelab.engine.results.output_text import OutputText, output_text_of
 from decodelab.engine.state.logits import Logits
 from decodelab.engine.state.lookahead import Lookahead
-from decodelab.engine.state.row_table import RowTable, Status
+from decodelab.kernels.row_table import RowTable, Status
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,7 +38,7 @@ class StepContext:
     # These two belong to the whole step, and every context made from this one shares them.
     # For each choice among a strategy's own scores: which requests made it, and whether they met NaN.
     unsound: list[tuple[int | slice, Tensor]] = field(default_factory=list)
-    forced_tokens: dict[int, dict[int, list[int]]] = field(default_factory=dict)  # by place, and then by branch
+    given: dict[int, dict[int, list[int]]] = field(default_factory=dict)  # by place, and then by branch
 
     def of_request(self, place: int, live: int, width: int) -> "StepContext":
         """With exactly its `width` rows, of which the first are `live`."""

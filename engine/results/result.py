@@ -95,7 +95,7 @@ class Event:
 
 @dataclass(kw_only=True)
 class Stats:
-    """What the engine's latest call cost."""
+    """What a call cost. The figures of the pools and graphs include the calls that ran beside it."""
 
     steps: int = 0
     prefill_tokens: int = 0

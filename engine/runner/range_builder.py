@@ -69,7 +69,7 @@ class RangeBuilder:
         lead = next((pool for pool in widest_and_source if key in pool.blocks.by_hash), None)
         if lead is None:
             raise UnknownBlock(f"the prefix cache has no block with the hash {last!r}")
-        prefix = lead.blocks.prefix[lead.blocks.by_hash[key]]
+        prefix = lead.blocks.contents[lead.blocks.by_hash[key]]
         sequence = SequenceBlocks(cache, prefix, reuse=True)
         lead_table = sequence.block_tables[cache.pools.index(lead)]
         stop = lead_table.hashes.index(key) + 1

@@ -93,7 +93,7 @@ class PagedRunner(Runner):
         return self._state[0]
 
     def prefix(self, source: np.ndarray, tokens: np.ndarray, keyed: bool) -> Prefix:
-        if not (keyed and self.model.stock and (len(source) or len(tokens) >= self.cache.block_size)):
+        if not (keyed and self.model.stock):
             return super().prefix(source, tokens, keyed)
         whole = self.fingerprint(), source.tobytes(), tokens.tobytes()
         if (prefix := self._prefixes.get(whole)) is None:
@@ -118,12 +118,22 @@ class PagedRunner(Runner):
         tails, own = batch.slots * live[:, None, None], length + live
         common = {"shared": shared, "tail_length": own, "guesses": batch.guesses}
         tables = [{"slot": path.gather(1, length[:, None])[:, 0], "tails": path, **common} for path in tails.unbind(1)]
-        views = self.views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
+        views = self._views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
         return self.model(
             batch.tokens.gather(1, length[:, None])[:, 0], shared + length, views, keep, batch.hidden, batch.logits
         )
 
-    def views(
+    def prefill(self, plan: Tensors, tile_size: int, logits: bool = False, **layout: Any) -> Tensor:
+        """A pass over runs of consecutive tokens, whose `plan` is from `packed_runs`.
+
+        `layout` has further fields of `Layout` for the tail pools. Returns the logits of all the tokens, or of none.
+        """
+        pools = range(len(self.cache.tails))
+        tables = [{"slot": plan[f"slot {pool}"], "shared": plan["seen"], **layout} for pool in pools]
+        views = self._views(plan, tables, plan["request"], plan["tiles"], tile_size, prefill=True)
+        return self.model(plan["tokens"], plan["positions"], views, None if logits else plan["tokens"][:0])
+
+    def _views(
         self, plan: Tensors, tables: list[dict[str, Any]], request: Tensor, tiles: Tensor, size: int, prefill: bool
     ) -> list[View]:
         """`tables` has each tail pool's own fields of `Layout`."""
@@ -134,7 +144,7 @@ class PagedRunner(Runner):
             View(
                 pool.entries,
                 pool.index_keys,
-                Layout(**own, **common, blocks=plan[f"blocks {index}"], window=pool.window, prefill=prefill),
+                Layout(**common | own, blocks=plan[f"blocks {index}"], window=pool.window, prefill=prefill),
             )
             for index, (pool, own) in enumerate(zip(self.cache.pools, tables, strict=True))
         ]
@@ -168,11 +178,36 @@ class ReferenceRunner(Runner):
 RUNNERS = {"paged": PagedRunner, "reference": ReferenceRunner}
 
 
-def tiles_for(counts: np.ndarray, size: int) -> np.ndarray:
-    """`Layout.tiles` for requests that have `counts` consecutive tokens each."""
+class Run(NamedTuple):
+    """Consecutive tokens of one sequence, to be computed in one pass."""
+
+    position: int  # of the first
+    tokens: np.ndarray
+    slots: Sequence[np.ndarray]  # theirs, in each tail pool
+
+
+def packed_runs(model: PagedModel, runs: Sequence[Run]) -> tuple[dict[str, np.ndarray], np.ndarray, int]:
+    """The arrays that have an entry for each token, the tiles, and their size."""
+    counts = np.array([len(run.tokens) for run in runs])
+    positions = np.concatenate([np.arange(run.position, run.position + len(run.tokens)) for run in runs])
+    tile_size = model.tile_size(int(counts.max()), prefill=True)
+    tiles = tiles_for(counts, tile_size)
+    by_token = {
+        "tokens": np.concatenate([run.tokens for run in runs]),
+        "positions": positions,
+        "seen": positions + 1,
+        "request": np.repeat(np.arange(len(runs)), counts),
+        **{f"slot {pool}": np.concatenate([run.slots[pool] for run in runs]) for pool in range(len(runs[0].slots))},
+    }
+    return by_token, tiles[np.argsort(-positions[tiles[:, 0]], kind="stable")], tile_size  # the longest start first
+
+
+def tiles_for(counts: np.ndarray, size: int | np.ndarray) -> np.ndarray:
+    """`Layout.tiles` for requests that have `counts` consecutive tokens each, with one `size` or one for each."""
     pieces = -(-counts // size)
     request = np.repeat(np.arange(len(counts)), pieces)
-    offset = (np.arange(len(request)) - (pieces.cumsum() - pieces)[request]) * size
+    most = size if isinstance(size, int) else size[request]
+    offset = (np.arange(len(request)) - (pieces.cumsum() - pieces)[request]) * most
     return np.stack(
-        [(counts.cumsum() - counts)[request] + offset, np.minimum(size, counts[request] - offset), request], 1
+        [(counts.cumsum() - counts)[request] + offset, np.minimum(most, counts[request] - offset), request], 1
     )

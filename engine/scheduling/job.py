@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it: its models, its rows and blocks, and its progress."""
+"""A request as the scheduler sees it, and its jobs: the parts of it that start, wait and end by themselves."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -6,53 +6,49 @@ from functools import cached_property
 
 import numpy as np
 
+from decodelab.engine.base.staging import power_of_two
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.allocator import blocks_for
-from decodelab.engine.kv.block_table import BlockTable, SequenceBlocks
-from decodelab.engine.kv.pool import Pool
+from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
+from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
-
-RECOMPUTE_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
 
 
 @dataclass(eq=False, kw_only=True)
-class Job(RequestSpec):
+class OpenRequest(RequestSpec):
     runner: Runner
     companions: Mapping[str, Runner]
     companion_ids: dict[str, list[int]] = field(default_factory=dict)  # of those with a prompt of their own
+    stats: Stats  # of its call
+    error_at_limit: str | None = None  # if its limit is a context that an output must not reach
 
-    # Given on admission. A preempted job gives up its blocks, and keeps its rows.
-    rows: list[int] = field(default_factory=list)
-    sequences: list[SequenceBlocks] = field(default_factory=list)  # one for each of `runners`
-    tails: list[BlockTable] = field(default_factory=list)  # those with tail blocks, as the row table orders them
-
-    steps: int = 0  # launched
-    in_flight: int = 0  # launched, and not yet read back
-
-    # As of the latest step read back.
-    live: int = 1
-    finished: int = 0
-    tail_slots: list[int] = field(default_factory=list)  # in use, for each of `tails`
-    idle_steps: int = 0
-    scored: int = 0  # rows, in all steps
-    cached_tokens: int = 0
+    jobs: dict["Job", None] = field(default_factory=dict)  # those that have not ended
+    # One for each of `runners`. All its jobs share them, from the first one's start for as long as any holds blocks.
+    prompts: list[SequenceBlocks] = field(default_factory=list)
+    holders: int = 0  # its jobs that hold blocks
+    cached_tokens: int | None = None  # known once it has been admitted
+    first_token_at: float | None = None
 
     @property
     def runners(self) -> list[Runner]:
         return [self.runner, *self.companions.values()]
 
-    @cached_property
+    @property
     def capturable(self) -> bool:
-        return self.strategy.capturable and not self.options.calls_python
+        return self.stepper.capturable and not self.options.calls_python
 
     @property
-    def width(self) -> int:
-        return self.bounds.rows + self.bounds.parked
+    def runs_users_code(self) -> bool:
+        """Whether its steps may raise an exception of the caller's own."""
+        options = self.options
+        callbacks = options.logits_processor, options.prefix_allowed_tokens_fn, options.stopping_criteria
+        return not self.stepper.capturable or any(callbacks)
 
-    @property
-    def most_live(self) -> int:
-        """The most rows that any later step can score."""
-        return self.bounds.rows - self.finished * self.bounds.shrinks
+    @cached_property
+    def prompt_width(self) -> int:
+        """The width of a table that holds any of its prompts' blocks, rounded up so that steps share their graphs."""
+        longest = max(map(len, (self.source, self.prompt, *self.companion_ids.values())))
+        return power_of_two(max(64, blocks_for(longest, self.runner.cache.block_size)))
 
     def input_of(self, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
         """What its encoder reads, and what its decoder starts from."""
@@ -63,25 +59,28 @@ class Job(RequestSpec):
                 return (ids, prompt) if self.source else (source, ids)
         return source, prompt
 
-    def pools(self) -> Iterator[Pool]:
-        return (pool for runner in self.runners for pool in runner.cache.pools)
+    def close_prompts(self) -> None:
+        for prompt in self.prompts:
+            prompt.close()
+        self.prompts = []
 
-    def tail_blocks(self, pool: Pool) -> int:
-        """The most that it can need from here on."""
-        if pool.is_source:
-            return 0
-        new = self.options.max_new_tokens
-        each = min(new, pool.window + RECOMPUTE_DEPTH) if pool.window else new
-        nodes = (self.most_live + self.bounds.parked) * each
-        if self.bounds.nodes is not None:
-            nodes = min(nodes, self.bounds.nodes)
-        # A companion scores the next nodes while the present ones are still held.
-        return blocks_for(1 + nodes + self.bounds.rows * (pool not in self.runner.cache.pools), pool.block_size)
 
-    def prompt_blocks(self, pool: Pool) -> int:
-        """The prompt's last token is not here: it starts the tail."""
-        source, prompt = self.input_of(next(runner for runner in self.runners if pool in runner.cache.pools))
-        return pool.prompt_blocks(len(source) if pool.is_source else len(prompt) - 1)
+@dataclass(eq=False, slots=True)
+class Job:
+    """One independent sample or, under any other strategy, the whole request. Its progress is in its `Roster`."""
 
-    def most_blocks(self, pool: Pool) -> int:
-        return self.prompt_blocks(pool) + self.tail_blocks(pool)
+    request: OpenRequest
+    sample: int
+    serial: int  # in the order of arrival, from 1
+    line: int = 0  # in its roster, once it has started
+    rows: list[int] = field(default_factory=list)  # of the row table; a preempted job keeps them
+    tails: list[TailBlocks] = field(default_factory=list)  # one for each runner, while it holds blocks
+    preempted: bool = False  # at any time so far
+
+    given: Mapping[int, list[int]] = field(default_factory=dict)  # what is left of `Branches.then`, by branch
+    appending: bool = False  # whether its latest step appended such tokens
+    idle_steps: int = 0
+
+    def blocks(self) -> Iterator[list[int]]:
+        """Its tail blocks in each pool, as the row table orders them."""
+        return (blocks for tail in self.tails for blocks in tail.blocks)

@@ -1,18 +1,18 @@
-"""How large the pools are: as the caller has fixed them, or as the work needs and the memory allows."""
+"""How large the pools are: as the caller has fixed them, or as their use needs and the memory allows."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import psutil
 import torch
 
-from decodelab.engine.base.staging import power_of_two
-from decodelab.engine.kv.allocator import blocks_for
+from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.kv.pool import Pool
-from decodelab.engine.scheduling.job import Job
 
-_MEMORY_SHARE = 0.7  # of what is free, at most; the rest is for activations and logits
-_REUSE_BYTES = {"cuda": 2**32, "cpu": 2**30}  # in a pool, for a call's prompts beyond those that run at once
+_MEMORY_SHARE = 0.7  # of what the pools have and what is free, at most; the rest is for activations and logits
+_LEAST_TOKENS = {"cuda": 8192, "cpu": 1024}  # growing costs a GPU its graphs, so it does not start from nothing
+_LEAST_BYTES = 2**30  # at most, for those
 
 
 def free_bytes(device: torch.device) -> int:
@@ -23,84 +23,66 @@ def free_bytes(device: torch.device) -> int:
 
 
 class Sizing:
-    """`fixed` is every pool's number of blocks, if the caller has set it. A pool never shrinks."""
+    """Of all an engine's pools. `fixed` is each one's number of blocks, if the caller has set it."""
 
-    def __init__(self, fixed: int | None, reuse: bool) -> None:
-        self._fixed, self._reuse = fixed, reuse
+    def __init__(self, fixed: int | None) -> None:
+        self.fixed = fixed
+        self.graphs = weakref.WeakSet[Graphs]()  # which hold the pools' addresses
+        self._pools = weakref.WeakSet[Pool]()
 
-    def refuse_oversized(self, jobs: Sequence[Job], device: torch.device) -> None:
-        """Fail the jobs that could not run even alone."""
-        spare = None
-        for job in (job for job in jobs if not job.error):
-            need = {pool: job.most_blocks(pool) for pool in job.pools()}
-            if self._fixed:
-                most = {pool: self._fixed - pool.blocks.held for pool in need}
-            elif missing := sum(max(0, n - pool.blocks.available) * pool.block_bytes for pool, n in need.items()):
-                spare = _MEMORY_SHARE * free_bytes(device) if spare is None else spare
-                have = {pool: min(n, pool.blocks.available) for pool, n in need.items()}
-                most = {pool: int(n + (need[pool] - n) * spare / missing) for pool, n in have.items()}
-            else:
-                continue
-            if pool := next((pool for pool in need if need[pool] > most[pool]), None):
-                job.fail(self._shortage(pool, need[pool], most[pool]))
+    def provide(self, wanted: Mapping[Pool, int], slack: float = 1.0) -> list[Pool]:
+        """Let each pool have so many available blocks. Returns those that cannot.
 
-    def _shortage(self, pool: Pool, need: int, most: int) -> str:
-        remedy = "raise cache_tokens" if self._fixed else "free some memory"
-        pinned = " beside the open ranges and kept requests" if pool.blocks.held else ""
-        return (
-            f"the request may need {need * pool.block_size} tokens of cache, and the whole pool holds "
-            f"{most * pool.block_size}{pinned}; {remedy}, or shorten the prompt, the width or max_new_tokens"
-        )
+        A pool that would be fuller than 1 / `slack` grows to twice its use.
+        """
+        self._pools.update(wanted)
+        use = {pool: pool.blocks.held + count for pool, count in wanted.items()}
+        for pool, blocks in use.items():
+            if self.fixed and pool.blocks.size < self.fixed:
+                self._resize(pool, self.fixed)
+            elif not self.fixed and blocks * slack > pool.blocks.size:
+                self._grow(pool, use)
+        return [pool for pool, blocks in use.items() if blocks > pool.blocks.size]
 
-    def for_call(self, jobs: Sequence[Job], rows: int, chunk_size: int) -> bool:
-        """Make room for as many of `jobs` as `rows` can run at once. Returns whether any pool has moved."""
-        users: dict[Pool, list[Job]] = defaultdict(list)
-        for job in jobs:
-            for pool in job.pools():
-                users[pool].append(job)
-        least, wanted = {}, {}
-        for pool, own in users.items():
-            each = sorted((job.most_blocks(pool) for job in own), reverse=True)
-            running = rows // min(job.width for job in own)
-            prompts = sorted((job.prompt_blocks(pool) for job in own), reverse=True)
-            spare = min(sum(prompts[running:]), _reuse_blocks(pool)) * self._reuse
-            kept = sum(job.prompt_blocks(pool) for job in own if job.options.keep_cache) * (len(own) > running)
-            chunk = blocks_for(min(chunk_size, sum(len(job.prompt) for job in own)), pool.block_size) * bool(
-                pool.window
-            )
-            least[pool], wanted[pool] = each[0], sum(each[:running]) + spare + kept + chunk
-        return self._provide(least, wanted)
+    def shrink(self, pools: Iterable[Pool]) -> None:
+        """Give back all but the blocks that are held. The prefix caches are empty."""
+        for pool in pools:
+            if pool.blocks.last_held < pool.blocks.size:
+                self._resize(pool, pool.blocks.last_held)
 
-    def for_range(self, blocks: Mapping[Pool, int], running: Sequence[Job]) -> bool:
-        """Make room for `blocks` that will be pinned, and leave each of `running` enough to run alone."""
-        wanted = {pool: n + max((job.most_blocks(pool) for job in running), default=0) for pool, n in blocks.items()}
-        # What waits in the prefix cache stays if there is room: it may just have been imported.
-        idle = {pool: min(pool.blocks.idle, _reuse_blocks(pool)) for pool in wanted}
-        return self._provide(wanted, {pool: count + idle[pool] for pool, count in wanted.items()})
+    def drop_graphs(self) -> None:
+        for graphs in self.graphs:
+            graphs.clear()
 
-    def _provide(self, least: Mapping[Pool, int], wanted: Mapping[Pool, int]) -> bool:
-        """Let each pool have its `wanted` available blocks or, if memory is short, as near to its `least` as needed."""
-        sizes = {pool: self._fixed or _rounded(pool.blocks.held + count) for pool, count in wanted.items()}
-        short = [pool for pool in sizes if pool.blocks.size < (self._fixed or pool.blocks.held + wanted[pool])]
-        if not short:
-            return False
-        free = free_bytes(short[0].entries.device)
-        if not self._fixed:
-            floor = {pool: max(pool.blocks.size, pool.blocks.held + least[pool]) for pool in short}
-            spare = _MEMORY_SHARE * free - sum((floor[pool] - pool.blocks.size) * pool.block_bytes for pool in short)
-            share = spare / max(1, sum((sizes[pool] - floor[pool]) * pool.block_bytes for pool in short))
-            sizes = {pool: floor[pool] + int((sizes[pool] - floor[pool]) * min(1, max(0, share))) for pool in short}
-        # A pool is copied when it grows, so with memory short it grows only if that buys much.
-        short = [pool for pool in short if pool.blocks.available < least[pool] or sizes[pool] > 1.02 * pool.blocks.size]
-        for pool in short:
-            pool.grow(sizes[pool], through_host=sizes[pool] * pool.block_bytes > 0.9 * free_bytes(pool.entries.device))
-        return bool(short)
+    def shortage(self, needs: str, pool: Pool, own_blocks: int) -> str:
+        """Why a request fails that has all of `pool` to itself."""
+        remedy = "raise cache_tokens" if self.fixed else "free some memory"
+        pinned = pool.blocks.held - own_blocks
+        others = ", beside the open ranges and kept requests" if pinned > 0 else ""
+        return f"{needs}, and the whole pool holds {(pool.blocks.size - pinned) * pool.block_size}{others}; {remedy}"
+
+    def _grow(self, pool: Pool, use: Mapping[Pool, int]) -> None:
+        device, size = pool.entries.device, pool.blocks.size
+        least = min(_LEAST_TOKENS[device.type] // pool.block_size, _LEAST_BYTES // pool.block_bytes)
+        free, have = free_bytes(device), sum(one.bytes for one in self._pools)
+        budget = _MEMORY_SHARE * (free + have)
+        # Where memory is short, each pool gets its share by use, and so leaves the others theirs.
+        share = budget * use[pool] / sum(use.get(one, one.blocks.held) * one.block_bytes for one in self._pools)
+        movable = free + pool.bytes * _host_has_room(pool)
+        most = min(share, size + (budget - have) / pool.block_bytes, 0.9 * movable / pool.block_bytes)
+        blocks = int(min(max(2 * use[pool], least), most))
+        if blocks > 1.05 * size or size < use[pool] <= blocks:  # a copy must be worth its time
+            with suppress(torch.OutOfMemoryError):
+                self._resize(pool, blocks)
+
+    def _resize(self, pool: Pool, blocks: int) -> None:
+        self.drop_graphs()
+        device = pool.entries.device
+        pool.resize(blocks, through_host=blocks * pool.block_bytes > 0.9 * free_bytes(device))
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # or the allocator would keep every earlier size
 
 
-def _reuse_blocks(pool: Pool) -> int:
-    return _REUSE_BYTES[pool.entries.device.type] // pool.block_bytes
-
-
-def _rounded(blocks: int) -> int:
-    grain = max(32, power_of_two(blocks) // 32)
-    return -(-blocks // grain) * grain
+def _host_has_room(pool: Pool) -> bool:
+    """Whether the pool can leave its device while a larger one is made."""
+    return pool.entries.is_cuda and pool.bytes < 0.8 * psutil.virtual_memory().available

@@ -1,70 +1,116 @@
-"""Computing a preempted job's whole tree again, from the tokens that its rows still hold."""
+"""Computing preempted jobs' trees again, from the tokens that their rows still hold."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
-from decodelab.engine.base.staging import upload
-from decodelab.engine.kv.block_table import SequenceBlocks
-from decodelab.engine.runner.runner import Batch, Runner, tiles_for
-from decodelab.engine.scheduling.job import RECOMPUTE_DEPTH, Job
-from decodelab.engine.state.row_table import RowTable, Status
+from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
+from decodelab.engine.runner import paths
+from decodelab.engine.runner.paths import Stretch
+from decodelab.engine.runner.runner import PagedRunner, Runner
+from decodelab.engine.scheduling.job import Job
+from decodelab.engine.scheduling.roster import IN_USE, Roster
+from decodelab.kernels.row_table import RowTable, Status
 
 
-def recompute(job: Job, table: RowTable, chunk_size: int) -> None:
-    """Its prompts are in the pools again. Give its rows new slots, and fill them."""
-    index = torch.tensor(job.rows, device=table.status.device)
-    index = index[table.status[index] <= Status.PARKED]
-    tokens, before = table.tokens[index].cpu().numpy(), table.slots[index].cpu().numpy()
-    slots, first = np.zeros_like(before), 0
-    for runner, sequence in zip(job.runners, job.sequences, strict=True):
-        own = slice(first, first := first + len(sequence.tails))
-        # A row's last token may have had no slot: if it is parked, or a companion has not seen it.
-        extent = ((before[:, own.start] != 0) * np.arange(1, before.shape[2] + 1)).max(1)
-        tokens[:, 0] = job.input_of(runner)[1][-1]
-        known = tokens.clip(max=runner.model.vocab - 1)
-        _refill(runner, sequence, known, extent, slots[:, own], chunk_size, job.bounds._guesses)
+class _NoRoom(Exception):
+    """A sliding pool lacks the slots for some level of a tree."""
+
+
+def recompute(roster: Roster, jobs: Sequence[Job], table: RowTable, chunk_size: int) -> None:
+    """Their prompts are in the pools again, and they have tail blocks. Give their rows new slots, and fill them."""
+    lines = np.array([job.line for job in jobs])
+    table = table.narrow(len(roster.pools), roster.span(lines))
+    index = torch.from_numpy(roster["rows"][lines]).to(table.status.device)
+    tokens, before, status = (column[index].cpu().numpy() for column in (table.tokens, table.slots, table.status))
+    slots, planned = np.zeros_like(before), defaultdict[Runner, list[list[Stretch]]](list)
+    for place, job in enumerate(jobs):
+        request, held, first = job.request, int((status[place] <= Status.PARKED).sum()), 0
+        for runner, prompt, tail in zip(request.runners, request.prompts, job.tails, strict=True):
+            own = slice(first, first := first + len(tail.blocks))
+            if not tail.blocks:
+                continue
+            # A row's last token may have had no slot: if it is parked, or a companion has not seen it.
+            extent = ((before[place, :held, own.start] != 0) * np.arange(1, before.shape[3] + 1)).max(1)
+            known = tokens[place, :held].clip(max=runner.model.vocab - 1)
+            known[:, 0] = min(request.input_of(runner)[1][-1], runner.model.vocab - 1)
+            try:
+                rounds = list(_rounds(prompt, tail, roster.windows[own], known, extent, slots[place, :held, own]))
+            except _NoRoom:
+                request.fail("the pool is too small to compute the request again after a preemption")
+                break
+            planned[runner] += [[] for _ in rounds[len(planned[runner]) :]]
+            for together, stretches in zip(planned[runner], rounds, strict=False):
+                together.extend(stretches)
+            if runner is request.runner:
+                request.stats.recomputed_tokens += sum(one.stop - one.start for each in rounds for one in each)
+    for runner, rounds in planned.items():
+        assert isinstance(runner, PagedRunner)
+        for stretches in rounds:
+            paths.compute(runner, stretches, chunk_size, roster.bounds._guesses)
     table.slots[index] = torch.from_numpy(slots).to(index.device)
-    job.tail_slots = [int(np.count_nonzero(np.unique(slots[:, pool]))) for pool in range(len(job.tails))]
+    roster["counts"][lines, IN_USE] = slots_in_use(slots)
 
 
-def _refill(
-    runner: Runner,
-    sequence: SequenceBlocks,
+def slots_in_use(slots: np.ndarray) -> np.ndarray:
+    """[jobs, pools], from `slots` [jobs, rows, pools, span]."""
+    ordered = np.sort(slots.transpose(0, 2, 1, 3).reshape(*slots.shape[::2], slots.shape[1] * slots.shape[3]))
+    return np.count_nonzero(np.diff(ordered, prepend=0), axis=2)
+
+
+def free_slots(tail: TailBlocks, slots: np.ndarray) -> list[np.ndarray]:
+    """In each pool, those of `tail` that are not among `slots` [rows, pools, span]."""
+    size = tail.cache.block_size
+    owned = [(np.array(blocks)[:, None] * size + np.arange(size)).ravel() for blocks in tail.blocks]
+    return [own[~np.isin(own, slots[:, pool])] for pool, own in enumerate(owned)]
+
+
+def _rounds(
+    prompt: SequenceBlocks,
+    tail: TailBlocks,
+    windows: Sequence[int | None],
     tokens: np.ndarray,
     extent: np.ndarray,
     slots: np.ndarray,
-    budget: int,
-    guesses: bool,
-) -> None:
-    """Compute the first `extent` [rows] of each path, each distinct node once, and note them in `slots`."""
-    size, place = sequence.cache.block_size, np.arange(slots.shape[2])
-    owned = [(block_table.tail[:, None] * size + np.arange(size)).ravel() for block_table in sequence.tails]
-    stride = max(1, budget // len(tokens))
-    stride = min(stride, RECOMPUTE_DEPTH) if any(block_table.pool.window for block_table in sequence.tails) else stride
-    node = np.zeros(len(tokens), np.int64)
-    for start in range(0, extent.max(), stride):
-        free = [np.setdiff1d(own, slots[:, pool]) for pool, own in enumerate(owned)]
-        row, depth = list[int](), list[int]()
-        for level in range(start, stop := min(start + stride, extent.max())):
-            (rows,) = np.nonzero(extent > level)
-            _, firsts, node[rows] = np.unique(node[rows] << 32 | tokens[rows, level], True, True)
-            for pool, spare in enumerate(free):
-                slots[rows, pool, level] = spare[len(row) + node[rows]]
-            row += rows[firsts].tolist()
-            depth += [level] * len(firsts)
+) -> Iterator[list[Stretch]]:
+    """Plan the first `extent` [rows] tokens of each path, each distinct node once, and note them in `slots`.
 
-        length, tile_size = np.array(depth), runner.tile_size(len(row))
-        arrays = {
-            **runner.plan([sequence], max(1, *(len(block_table.prompt) for block_table in sequence.block_tables))),
-            "tokens": tokens[row, :stop],
-            "slots": (slots[row] * (place <= length[:, None, None]))[..., :stop],
-            "length": length,
-            "tiles": tiles_for(np.array([len(row)]), tile_size),
-        }
-        plan = upload(arrays, runner.model.device)
-        zeros = torch.zeros_like(plan["length"])
-        batch = Batch(plan["tokens"], plan["slots"], plan["length"], zeros == 0, zeros, plan["tiles"], tile_size)
-        runner.score(plan, batch._replace(guesses=guesses), keep=zeros[:0])
-        for pool, block_table in enumerate(sequence.tails):
-            if block_table.pool.window:
-                slots[:, pool] *= place >= np.minimum(extent, stop)[:, None] - block_table.pool.window
+    A round takes as many levels of the tree as there are free slots for. A sliding pool then has room for the next.
+    """
+    depth, row = np.arange(extent.max()), np.arange(len(tokens))[:, None]
+    wanted = depth < extent[:, None]
+    owner = _owners(np.where(wanted, tokens[:, : len(depth)], -1))
+    new = wanted & (owner == row)
+    before = np.append(0, new.sum(0).cumsum())  # the nodes above each level
+    start = 0
+    while start < len(depth):
+        free = free_slots(tail, slots)
+        stop = int(before.searchsorted(before[start] + min(map(len, free)), "right")) - 1
+        if stop == start:
+            raise _NoRoom
+        levels, made = slice(start, stop), new[:, start:stop]
+        for pool, spare in enumerate(free):
+            own = slots[:, pool, levels]
+            own[made] = spare[: made.sum()]
+            own[:] = np.take_along_axis(own, owner[:, levels], 0) * wanted[:, levels]
+        ends = np.minimum(extent, stop).tolist()
+        yield [
+            Stretch(prompt, tokens[row], slots[row, :, :stop].copy(), ends[row] - count, ends[row])
+            for row, count in enumerate(made.sum(1).tolist())
+            if count
+        ]
+        for pool, window in enumerate(windows):
+            if window:
+                slots[:, pool, : len(depth)] *= depth >= np.array(ends)[:, None] - window
+        start = stop
+
+
+def _owners(tokens: np.ndarray) -> np.ndarray:
+    """[rows, depth]: for each node, the first row whose path goes through it."""
+    owner = np.repeat(np.arange(len(tokens))[:, None], tokens.shape[1], 1)
+    for row in range(1, len(tokens) if tokens.size else 0):
+        common = np.logical_and.accumulate(tokens[:row] == tokens[row], 1).sum(1)
+        owner[row, : common.max()] = owner[common.argmax(), : common.max()]
+    return owner

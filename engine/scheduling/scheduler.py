@@ -1,124 +1,377 @@
-"""Which requests run, and the rows and blocks that each holds."""
+"""Which jobs run, and the rows and blocks that each holds."""
 
+import itertools
+import math
 import operator
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from decodelab.engine.kv.allocator import blocks_for
-from decodelab.engine.kv.block_table import BlockTable, SequenceBlocks
+from decodelab.engine.kv.block_hash import Prefix
+from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.runner.prefill import Prefill
 from decodelab.engine.runner.runner import Runner
-from decodelab.engine.scheduling.job import Job
+from decodelab.engine.scheduling.forecast import Demand, Forecast
+from decodelab.engine.scheduling.job import Job, OpenRequest
+from decodelab.engine.scheduling.pool_sizing import Sizing
+from decodelab.engine.scheduling.roster import IN_USE, LONGEST, Roster
 
-# A job is admitted only if this share of what the running jobs may yet take stays available. With less, it would soon
-# be preempted; with all of it, a short pool would stand half empty, since most requests end far below their bounds.
-_HEADROOM = 0.25
+MOST_ROWS = {"cuda": 1024, "cpu": 256}  # at once, unless one job is wider; more would not use the device better
+_SLACK = 1.25  # new prompts grow a pool a little early, so that they do not evict what their neighbours will reuse
+_REPLAN_STEPS = 16
+_REFILL_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
 
 
 class Scheduler:
-    """Admits in order of arrival and preempts the youngest. The oldest job fits alone, so none starves."""
+    """Jobs are running, paused with their blocks, or waiting without any, and in that order they are ever younger.
 
-    def __init__(self, jobs: Iterable[Job], rows: int, prefills: Mapping[Runner, Prefill], reuse: bool) -> None:
-        self.waiting = deque(jobs)
+    All run until a pool that cannot grow runs short. Then the youngest pause, and lose their blocks only when the
+    others need them. The oldest job always runs, so none starves.
+    """
+
+    def __init__(self, sizing: Sizing, reuse: bool, most_rows: int, prefill: Callable[[Runner], Prefill]) -> None:
         self.running: dict[Job, None] = {}
-        self.prefill_tokens = 0
-        self._prefills, self._reuse = prefills, reuse
-        self._free_rows = list(range(rows, 0, -1))  # row 0 is padding
+        self.paused, self.waiting = OrderedDict[Job, None](), OrderedDict[Job, None]()
+        self.rosters: dict[OpenRequest, Roster] = {}  # of the open requests
+        self.rows = 0  # the last row that it has ever handed out; row 0 is padding
+        self.lenders: list[Scheduler] = []  # others that use the same cache
+        self.evicted: list[Job] = []  # they have lent their blocks, and must be preempted before the next step
+        self._sizing, self._reuse, self._most_rows, self._prefill = sizing, reuse, most_rows, prefill
+        self._serials, self._free_rows = 0, list[int]()
+        self._prefixes: dict[OpenRequest, list[Prefix]] = {}  # of the requests that are about to be admitted
+        self._short: set[Pool] = set()
+        self._forecast, self._replan_in = Forecast(), 0.0
+
+    def add(self, request: OpenRequest, roster: Roster) -> None:
+        if not self.rosters:
+            self._forecast = Forecast()
+        request.jobs = {Job(request, sample, self._serials + 1 + sample): None for sample in range(request.samples)}
+        self._serials += request.samples
+        self.rosters[request], self._replan_in = roster, 0
+        self.waiting.update(request.jobs)
 
     def admit(self) -> list[Job]:
-        """The jobs that start or go on now, with their prompts computed."""
+        """Open the jobs that start or go on now, and compute their prompts. The caller must then `run` them.
+
+        If a job could not start although it had the pools to itself, its request has an error.
+        """
+        self._replan_in -= 1
+        if self._short and self.running and self._replan_in > 0:
+            return []
+        wave = self._next_in_line()
+        if wave and not self._short:
+            self._short.update(self._sizing.provide(self._wanted_by(wave), _SLACK))
+        if self._short:
+            wave = self._replan(wave)
+            if not self.paused and len(wave) == len(self.waiting):
+                self._short.clear()
+        prefills: dict[Runner, Prefill] = {}
         admitted: list[Job] = []
-        growth: Counter[Pool] | None = None
-        while self.waiting and ((job := self.waiting[0]).rows or job.width <= len(self._free_rows)):
-            if growth is None:
-                growth = Counter()
-                for other in self.running:
-                    growth.update(_growth(other))
+        for job in wave:
+            alone = not (self.running or admitted)
             # A planned pass holds more of a sliding pool than its prompts keep.
-            if not self._open(job, growth) and not (self._flush() and self._open(job, growth)):
+            while (pool := self._open(job, prefills, alone)) and (_flush(prefills) or (alone and self._borrow())):
+                pass
+            if pool:
+                self._short.add(pool)
+                if alone:
+                    self._refuse(job.request, pool)
                 break
-            job.rows = job.rows or [self._free_rows.pop() for _ in range(job.width)]
-            self.running[self.waiting.popleft()] = None
-            growth.update(_growth(job))
+            self._prefixes.pop(job.request, None)
             admitted.append(job)
-        self._flush()
+        _flush(prefills)
         return admitted
 
-    def supply(self) -> bool:
-        """Give each running job its tail blocks for the next step, oldest first. Returns whether all have them."""
-        return all(table.supply(count) for job in self.running for table, count in _next_tails(job))
+    def run(self, roster: Roster, jobs: Sequence[Job]) -> None:
+        """`jobs` have been admitted, and have lines in their roster."""
+        roster.note_blocks(jobs)
+        for job in jobs:
+            roster.set_running(job, True)
 
-    def preempt(self) -> None:
-        """No step may be in flight."""
-        job, _ = self.running.popitem()
-        _close(job)
-        self.waiting.appendleft(job)
+    def supply(self, rosters: Iterable[Roster]) -> bool:
+        """Give the running jobs the tail blocks for their next step. Returns whether all have them."""
+        for roster in rosters:
+            if len(lines := roster.running) and (missing := roster.missing_blocks(lines)).any():
+                if short := self._sizing.provide(dict(zip(roster.pools, missing.sum(0).tolist(), strict=True))):
+                    self._short.update(short)
+                    return False
+                _hand_out(roster, lines, missing)
+        return True
+
+    def offer(self, roster: Roster, lines: np.ndarray, slots: np.ndarray) -> None:
+        """Give them room for so many more `slots` each, as far as that takes nothing from anybody."""
+        missing = roster.missing_blocks(lines, slots[:, None])
+        self._sizing.provide(dict(zip(roster.pools, missing.sum(0).tolist(), strict=True)))
+        available = np.array([pool.blocks.available for pool in roster.pools])
+        _hand_out(roster, lines, np.diff(np.minimum(missing.cumsum(0), available), axis=0, prepend=0))
+
+    def relieve(self) -> bool:
+        """After `supply` has failed, with no step in flight. Returns whether to try it again.
+
+        If not, one job is left, and has all that there is. Only the device can tell whether that is too little.
+        """
+        before = len(self.running)
+        self._replan([], resume=False)
+        if len(self.running) < before or self._close_idle_prompts():
+            return True
+        if self.paused or len(self.running) > 1:
+            self.preempt(next(reversed(self.paused or self.running)))
+            return True
+        if self._borrow():
+            return True
+        roster = self.rosters[next(iter(self.running)).request]
+        self.offer(roster, roster.running, np.zeros(1, np.int64))
+        return False
+
+    def preempt(self, job: Job) -> None:
+        """The youngest job that holds blocks gives them up. None of its steps may be in flight."""
+        self._stop(job)
+        if not job.request.holders:
+            job.request.close_prompts()
+        job.preempted = True
+        job.request.stats.preemptions += 1
+        self.waiting[job] = None
+        self.waiting.move_to_end(job, last=False)
 
     def retire(self, job: Job) -> None:
         """A step in flight may still write to its rows and blocks, but does so before their next owner starts."""
-        if job in self.running:
-            del self.running[job]
-        else:
-            self.waiting.remove(job)
-        _close(job)
+        request, roster = job.request, self.rosters[job.request]
+        self._stop(job)
+        self.waiting.pop(job, None)
+        if job.line:
+            if not request.error:
+                self._forecast.note_end(roster["counts"].item(job.line, LONGEST))
+            roster.leave(job)
         self._free_rows.extend(job.rows)
+        self._replan_in -= 8 * _REPLAN_STEPS / (len(self.running) + 1)  # or when an eighth of them have ended
+        del request.jobs[job]
+        if not request.jobs:
+            request.close_prompts()
+            self._prefixes.pop(request, None)
+            del self.rosters[request]
 
-    def _open(self, job: Job, growth: Mapping[Pool, int]) -> bool:
-        if not job.sequences:
-            keyed = self._reuse or job.options.keep_cache
-            for runner in job.runners:
+    def preempt_evicted(self) -> None:
+        """No step may be in flight."""
+        evicted, self.evicted = self.evicted, []
+        for job in evicted:
+            if job.tails:
+                self.preempt(job)
+
+    def start_over(self) -> None:
+        """After an exception in the middle of a pass: all jobs wait, and will be computed again."""
+        self.forget_blocks(list(self.rosters))
+        jobs = [job for request in self.rosters for job in request.jobs]
+        for job in jobs:
+            self.rosters[job.request].set_running(job, False)
+            job.preempted = True
+        self.running, self.paused, self.waiting = {}, OrderedDict(), OrderedDict.fromkeys(jobs)
+
+    @staticmethod
+    def forget_blocks(requests: Sequence[OpenRequest]) -> None:
+        """Take their blocks, whatever state an exception has left them in."""
+        jobs = [job for request in requests for job in request.jobs]
+        lost: list[SequenceBlocks | TailBlocks] = [prompt for request in requests for prompt in request.prompts]
+        lost += [tail for job in jobs for tail in job.tails]
+        for cache in {runner.cache for request in requests for runner in request.runners}:
+            cache.repair(lost)
+        for job in jobs:
+            job.tails, job.request.prompts, job.request.holders = [], [], 0
+
+    def lend(self) -> bool:
+        """Free the main model's blocks of the youngest request that has any, perhaps in the middle of a step.
+
+        That step has made its forward pass, and needs no keys any more but a companion's.
+        """
+        if self._close_idle_prompts():
+            return True
+        holders = [job for job in (*self.running, *self.paused) if job.tails[0].is_open]
+        for job in reversed(holders):
+            if job.request is holders[-1].request:
+                job.tails[0].close()
+                job.request.prompts[0].close()
+                self.evicted.append(job)
+        return bool(holders)
+
+    def _borrow(self) -> bool:
+        return any(lender.lend() for lender in self.lenders)
+
+    def _stop(self, job: Job) -> None:
+        """It runs no more, and holds no tail blocks."""
+        self.running.pop(job, None)
+        self.paused.pop(job, None)
+        self.rosters[job.request].set_running(job, False)
+        job.request.holders -= bool(job.tails)
+        for tail in job.tails:
+            tail.close()
+        job.tails = []
+
+    def _close_idle_prompts(self) -> bool:
+        """A request keeps its prompts for its next samples, which are then the first to wait."""
+        request = next(iter(self.waiting)).request if self.waiting else None
+        if idle := bool(request and request.prompts and not request.holders):
+            request.close_prompts()  # type: ignore[union-attr]
+        return idle
+
+    def _next_in_line(self) -> list[Job]:
+        """The waiting jobs for which the row table has room."""
+        wave, rows = [], self.rows - len(self._free_rows)
+        for job in self.waiting:
+            if not job.rows:
+                width = self.rosters[job.request].width
+                if rows and rows + width > self._most_rows:
+                    break
+                rows += width
+            wave.append(job)
+        return wave
+
+    def _prefixes_of(self, request: OpenRequest) -> list[Prefix]:
+        """One for each of its runners. A prompt's last token is not here: it starts the tail."""
+        if request not in self._prefixes:
+            prefixes = []
+            for runner in request.runners:
                 # A companion may lack the padding.
-                source, prompt = (np.minimum(ids, runner.model.input_vocab - 1) for ids in job.input_of(runner))
-                prefix = runner.prefix(source, prompt[:-1], keyed)
-                job.sequences.append(SequenceBlocks(runner.cache, prefix, self._reuse))
-            job.tails = [table for sequence in job.sequences for table in sequence.tails]
-            job.tail_slots = job.tail_slots or [1] * len(job.tails)
-        # Filling a sliding pool again takes more room than it had.
-        tails = {one: job.tail_blocks(one.pool) if job.steps and one.pool.window else n for one, n in _next_tails(job)}
-        matches = [sequence.match() for sequence in job.sequences]
-        for sequence, spans in zip(job.sequences, matches, strict=True):
-            room = []
-            for table in sequence.block_tables:
-                pool, tail = table.pool, tails.get(table, 0)
-                headroom = int(_HEADROOM * (growth[pool] + job.tail_blocks(pool) - tail)) if self.running else 0
-                room.append(pool.blocks.available - tail - headroom)
-            # Counting the blocks that others hold already is slow, so first try without.
-            if all(any(map(operator.gt, sequence.wanted(found), room)) for found in ([(0, 0)] * len(spans), spans)):
-                return False
+                source, prompt = (np.minimum(ids, runner.model.input_vocab - 1) for ids in request.input_of(runner))
+                generated = request.options.max_new_tokens if runner is request.runner else 0
+                fills_a_block = len(source) > 0 or len(prompt) + generated > runner.cache.block_size
+                keyed = fills_a_block and (self._reuse or request.options.keep_cache)
+                prefixes.append(runner.prefix(source, prompt[:-1], keyed))
+            self._prefixes[request] = prefixes
+        return self._prefixes[request]
 
-        found, *_ = [sequence.open(spans) for sequence, spans in zip(job.sequences, matches, strict=True)]
-        for table, count in tails.items():
-            table.supply(count)
-        for runner, sequence in zip(job.runners, job.sequences, strict=True):
-            self._prefills[runner].add(sequence)
-        job.cached_tokens = job.cached_tokens if job.steps else found
-        self.prefill_tokens += len(job.source) + len(job.prompt) - 1 - found
-        return True
+    def _prompt_blocks(self, request: OpenRequest, counted: set[object]) -> Counter[Pool]:
+        """What its prompts would take of each pool. Blocks that are held, or among those `counted`, cost nothing."""
+        wanted = Counter[Pool]()
+        for runner, prefix in zip(request.runners, self._prefixes_of(request), strict=True):
+            for pool in runner.cache.pools:
+                tokens, hashes = (
+                    (prefix.source, prefix.source_hashes) if pool.is_source else (prefix.tokens, prefix.hashes)
+                )
+                wanted[pool] = pool.prompt_blocks(len(tokens))
+                if self._reuse and not pool.window:
+                    new = set(zip(itertools.repeat(pool), hashes)) - counted
+                    cached = filter(None, (pool.blocks.by_hash.get(key) for _, key in new))
+                    wanted[pool] -= len(hashes) - len(new) + pool.blocks.count_held(cached)
+                    counted |= new
+        return wanted
 
-    def _flush(self) -> bool:
-        flushed = [prefill.flush() for prefill in self._prefills.values()]
-        return any(flushed)
+    def _wanted_by(self, wave: Sequence[Job]) -> Counter[Pool]:
+        wanted, counted = Counter[Pool](), set[object]()
+        for request, jobs in itertools.groupby(wave, operator.attrgetter("request")):
+            if not request.prompts:
+                wanted.update(self._prompt_blocks(request, counted))
+            roster = self.rosters[request]
+            first_step = blocks_for(1 + roster.bounds.rows, roster.block_size)
+            tails = [self._tail_blocks(job) if job.line else [first_step] * len(roster.pools) for job in jobs]
+            wanted.update(dict(zip(roster.pools, map(sum, zip(*tails, strict=True)), strict=True)))
+        return wanted
+
+    def _tail_blocks(self, job: Job, least: bool = False) -> list[int]:
+        """What it needs in each pool to start, or to be computed again. A sliding pool is quicker with more."""
+        roster = self.rosters[job.request]
+        if not roster.has_stepped(job):
+            return [1] * len(roster.pools)
+        counts, wanted = roster["counts"][job.line], []
+        for slots, window in zip(counts[IN_USE].tolist(), roster.windows, strict=True):
+            if window and not least:
+                slots = max(slots, roster.width * min(counts.item(LONGEST) + 1, window + _REFILL_DEPTH))
+            wanted.append(blocks_for(max(1, slots), roster.block_size))
+        return wanted
+
+    def _replan(self, wave: Sequence[Job], resume: bool = True) -> list[Job]:
+        """Let as many of the oldest jobs run as the forecast allows. Returns those of `wave` that are among them."""
+        self._replan_in = _REPLAN_STEPS
+        jobs = [*self.running, *self.paused, *wave]
+        demands, places = defaultdict(list), defaultdict(list)
+        counted = set[object]()
+        for place, job in enumerate(jobs):
+            first = not job.request.prompts and not (place and jobs[place - 1].request is job.request)
+            prompts = self._prompt_blocks(job.request, counted) if first else Counter[Pool]()
+            for pool in self._short.intersection([*prompts, *self.rosters[job.request].pools]):
+                demands[pool].append(self._demand(job, pool, prompts[pool]))
+                places[pool].append(place)
+        count = len(jobs) if resume else len(self.running)
+        for pool, own in demands.items():
+            count = min(count, [*places[pool], len(jobs)][self._forecast.count_that_fit(pool, own)])
+        count, holders = max(1, count), jobs[: len(jobs) - len(wave)]
+        self.running, self.paused = dict.fromkeys(holders[:count]), OrderedDict.fromkeys(holders[count:])
+        for job in holders:
+            self.rosters[job.request].set_running(job, job in self.running)
+        return jobs[len(holders) : count]
+
+    def _demand(self, job: Job, pool: Pool, prompt_blocks: int) -> Demand:
+        roster, limit, size = self.rosters[job.request], job.request.options.max_new_tokens, pool.block_size
+        if pool.is_source:
+            return Demand(0, limit, 0, 0, 0, prompt_blocks * size)
+        index, age, in_use = roster.pools.index(pool), 0, max(1, roster.bounds.rows // roster.bounds.chain)
+        if roster.has_stepped(job):
+            age, in_use = roster["counts"].item(job.line, LONGEST), roster["counts"][job.line, IN_USE].item(index)
+        owned = roster["owned"].item(job.line, index) if job.tails else 0
+        ceiling = roster.width * (roster.windows[index] or math.inf)
+        return Demand(age, limit, in_use, ceiling, owned * size, prompt_blocks * size)
+
+    def _open(self, job: Job, prefills: dict[Runner, Prefill], alone: bool) -> Pool | None:
+        """Give it rows and blocks, and plan its prompts' passes. Returns a pool instead if that has too little room."""
+        request, roster = job.request, self.rosters[job.request]
+        tails = dict(zip(roster.pools, self._tail_blocks(job, least=alone), strict=True))
+        needed, new = Counter(tails), []
+        if not request.prompts or (any(roster.windows) and any(prompt.has_slid for prompt in request.prompts)):
+            if not request.holders:
+                request.close_prompts()
+            for runner, prefix in zip(request.runners, self._prefixes_of(request), strict=True):
+                prompt = SequenceBlocks(runner.cache, prefix, self._reuse)
+                new.append((runner, prompt, spans := prompt.match()))
+                needed.update(dict(zip(runner.cache.pools, prompt.wanted(spans), strict=True)))
+        if short := self._sizing.provide(needed):
+            return short[0]
+        if alone:
+            for pool, wish in zip(roster.pools, self._tail_blocks(job), strict=True):
+                tails[pool] = min(wish, tails[pool] + pool.blocks.available - needed[pool])
+
+        if new:
+            request.close_prompts()  # its running samples go on with the new ones
+            request.prompts = [prompt for _, prompt, _ in new]
+        found = [prompt.open(spans) for _, prompt, spans in new]
+        job.tails = [TailBlocks(runner.cache) for runner in request.runners]
+        request.holders += 1
+        for blocks, (pool, count) in zip(job.blocks(), tails.items(), strict=True):
+            blocks.extend(pool.blocks.take() for _ in range(count))
+        for place, (runner, prompt, _) in enumerate(new):
+            found[place] += prefills.setdefault(runner, self._prefill(runner)).add(prompt)
+        if new:
+            computed = len(request.source) + len(request.prompt) - 1 - found[0]
+            request.stats.prefill_tokens += computed
+            if request.cached_tokens is None:
+                request.cached_tokens = found[0]
+            else:
+                request.stats.recomputed_tokens += computed
+        job.rows = job.rows or [self._take_row() for _ in range(roster.width)]
+        del self.waiting[job]
+        self.running[job] = None
+        return None
+
+    def _take_row(self) -> int:
+        if self._free_rows:
+            return self._free_rows.pop()
+        self.rows += 1
+        return self.rows
+
+    def _refuse(self, request: OpenRequest, pool: Pool) -> None:
+        job = next(iter(request.jobs))
+        request.close_prompts()
+        tails = dict(zip(self.rosters[request].pools, self._tail_blocks(job, least=True), strict=True))
+        tokens = (self._prompt_blocks(request, set())[pool] + tails.get(pool, 0)) * pool.block_size
+        request.fail(self._sizing.shortage(f"the request needs {tokens} tokens of cache", pool, 0))
 
 
-def _next_tails(job: Job) -> Iterator[tuple[BlockTable, int]]:
-    """The tail blocks for the steps in flight and the next one, whichever rows they fork."""
-    own, each = len(job.runner.cache.tails), (job.in_flight + 1) * job.most_live
-    for index, (table, used) in enumerate(zip(job.tails, job.tail_slots, strict=True)):
-        # A companion catches up on the present rows as well.
-        count = blocks_for(
-            used + (each if index < own else 2 * (job.in_flight + 1) * job.bounds.rows), table.pool.block_size
-        )
-        yield table, count if count <= len(table.tail) else min(count, job.tail_blocks(table.pool))
+def _hand_out(roster: Roster, lines: np.ndarray, missing: np.ndarray) -> None:
+    for pool, counts in enumerate(missing.T):
+        if counts.any():
+            roster.add_blocks(lines[counts > 0], pool, counts[counts > 0])
 
 
-def _growth(job: Job) -> dict[Pool, int]:
-    return {table.pool: max(0, job.tail_blocks(table.pool) - len(table.tail)) for table in job.tails}
-
-
-def _close(job: Job) -> None:
-    for sequence in job.sequences:
-        sequence.close()
-    job.sequences, job.tails = [], []
+def _flush(prefills: dict[Runner, Prefill]) -> bool:
+    flushed = [prefill.flush() for prefill in prefills.values()]
+    return any(flushed)

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from decodelab.engine.base.staging import Tensors
+from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.runner.runner import Batch, Runner, tiles_for
 from decodelab.engine.state.logits import Logits
-from decodelab.engine.state.row_table import RowTable, Status, take
 from decodelab.kernels.layout import SCRATCH
+from decodelab.kernels.row_table import RowTable, Status, take
 from decodelab.kernels.slots import Space
 
 
@@ -46,9 +47,13 @@ class CompanionStep:
 
 
 class Lookahead:
-    def __init__(self, table: RowTable, companions: Mapping[str, CompanionStep], most: int, limit: Tensor, vocab: int):
-        """`table` has the step's rows; a companion scores `most` nodes; `limit` [requests] is max_new_tokens."""
-        self.companions, self._table, self._most, self._limit, self._vocab = companions, table, most, limit, vocab
+    def __init__(
+        self, table: RowTable, companions: Mapping[str, CompanionStep], bounds: Bounds, limit: Tensor, vocab: int
+    ) -> None:
+        """`table` has the step's rows, and `limit` [requests] is max_new_tokens."""
+        self.companions, self._table, self._limit, self._vocab = companions, table, limit, vocab
+        self._most = bounds.rows  # nodes that a companion scores
+        self._room = bounds.chain  # the table has room for so many more tokens on each path
         # Each [requests]: whether a companion was asked about a path that it lacks.
         self.missed_tokens: list[Tensor] = []
         self.overflow: list[Tensor] = []
@@ -67,6 +72,9 @@ class Lookahead:
         """
         parent = parent.clamp(0, origin.status.shape[1] - 1)
         before = RowTable(*(take(column, parent) for column in origin))
+        self._room -= 1
+        if self._room < 0 and origin is not self._table:
+            before = before._replace(tokens=pad(before.tokens, (0, 1)), slots=pad(before.slots, (0, 1)))
         live = wanted & (before.status == Status.LIVE) & (token < self._vocab)
         live &= (token < 0) | (before.length < self._limit[:, None])
         grows = live & (token >= 0)

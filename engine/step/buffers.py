@@ -1,66 +1,68 @@
-"""The tables on the device that outlive a call, and how large a call needs them."""
-
-from collections.abc import Hashable, Sequence
-from functools import cached_property
-from typing import NamedTuple
+"""The tables on the device that a loop's graphs read and write."""
 
 import torch
+from torch import Tensor
 
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import padded_size, power_of_two
 from decodelab.engine.models.model import Model
-from decodelab.engine.scheduling.job import Job
-from decodelab.engine.state.row_table import RowTable
+from decodelab.engine.processors.params import ProcessorParams
+from decodelab.kernels.row_table import RowTable
 
-_ROWS = {"cuda": 1024, "cpu": 256}  # in a step, unless one request is wider; more would not use the device better
-_STRATEGIES = 16  # whose state and graphs are kept
-
-
-class BufferSize(NamedTuple):
-    rows: int
-    pools: int
-    span: int
-    token_buffer: int
-
-
-def span_for(jobs: Sequence[Job]) -> int:
-    """The length of the jobs' paths in the row table, rounded up so that calls share their graphs."""
-    return power_of_two(max(16, *(job.options.max_new_tokens for job in jobs))) + 1
-
-
-def blocks_width(jobs: Sequence[Job]) -> int:
-    """The width of a table of the jobs' prompt blocks, rounded up likewise."""
-    longest = max(len(ids) for job in jobs for ids in (job.source, job.prompt, *job.companion_ids.values()))
-    return power_of_two(max(64, -(-longest // jobs[0].runner.cache.block_size)))
-
-
-def size_for(jobs: Sequence[Job], token_buffer: int) -> BufferSize:
-    """Room for as many of `jobs` as can run at once."""
-    widths = [job.width for job in jobs]
-    rows = max(*widths, min(power_of_two(sum(widths)), _ROWS[jobs[0].runner.model.device.type]))
-    pools = max(sum(len(runner.cache.tails) for runner in job.runners) for job in jobs)
-    return BufferSize(rows, pools, span_for(jobs), power_of_two(max(2**16, token_buffer)))
+LEAST_TOKEN_BUFFER = 2**16
 
 
 class GraphBuffers:
-    """Graphs hold the addresses of these tensors, so they never grow: larger ones replace them."""
+    """Each grows with its use, and keeps what it holds. Graphs have their addresses, so growing drops the graphs."""
 
-    def __init__(self, model: Model, size: BufferSize) -> None:
-        self.model, self.size = model, size
-        self.table = RowTable.empty(size.rows + 1, size.pools, size.span, model.device)
-        self.finished = torch.zeros_like(self.table.length)  # of each request, at its first row
-        self.token_buffer = torch.zeros(size.token_buffer, dtype=torch.int32, device=model.device)
-        self.graphs = Graphs(model.device)
-        self.strategy_state: dict[Hashable, tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]] = {}
-        # Forward graphs leave their logits here for the step graphs.
-        rows = padded_size(size.rows) if model.backend.static else 0
-        self.logits = torch.empty((rows, model.vocab), dtype=model.dtype, device=model.device)
+    def __init__(self, model: Model) -> None:
+        self.model, self.graphs = model, Graphs(model.device)
+        self.table = RowTable.empty(1, 0, 1, model.device)
+        self.finished = torch.zeros_like(self.table.length)  # of each job, at its first row
+        self.token_buffer = torch.zeros(LEAST_TOKEN_BUFFER, dtype=torch.int32, device=model.device)
+        self._logits = torch.empty((0, model.vocab), dtype=model.dtype, device=model.device)
+        self._hidden: Tensor | None = None
 
-    @cached_property
-    def hidden(self) -> torch.Tensor:
+    def fit_table(self, rows: int = 0, pools: int = 0, span: int = 0) -> None:
+        """`rows` does not count row 0."""
+        old, (capacity, old_pools, old_span) = self.table, self.table.slots.shape
+        if rows < capacity and pools <= old_pools and span <= old_span:
+            return
+        self.graphs.clear()
+        grown = max(capacity, power_of_two(rows) + 1)
+        table = RowTable.empty(grown, max(pools, old_pools), max(span, old_span), self.model.device)
+        for column, values in zip(table.narrow(old_pools, old_span), old, strict=True):
+            column[:capacity] = values
+        self.table, self.finished = table, lengthened(self.finished, grown)
+
+    def send(self, params: ProcessorParams) -> None:
+        """Bring the token buffer up to date."""
+        if not len(new := params.take_new()):
+            return
+        if params.size > len(self.token_buffer):
+            self.graphs.clear()
+            self.token_buffer = lengthened(self.token_buffer, power_of_two(params.size))
+        self.token_buffer[params.size - len(new) : params.size].copy_(torch.from_numpy(new), non_blocking=True)
+
+    def logits(self, rows: int) -> Tensor:
+        """Where a forward graph leaves the logits of so many `rows` for the step graphs."""
+        if rows > len(self._logits):
+            self.graphs.clear()
+            self._logits = self._logits.new_empty((_roomy(rows), self.model.vocab))
+        return self._logits
+
+    def hidden(self, rows: int) -> Tensor:
         """Like `logits`, for the strategies that read hidden states."""
-        return self.model.empty_hidden(padded_size(self.size.rows))
+        if self._hidden is None or rows > len(self._hidden):
+            self.graphs.clear()
+            self._hidden = self.model.empty_hidden(_roomy(rows))
+        return self._hidden
 
-    def serves(self, size: BufferSize) -> bool:
-        roomy = all(have >= need for have, need in zip(self.size, size, strict=True))
-        return roomy and len(self.strategy_state) <= _STRATEGIES
+
+def lengthened(table: Tensor, lines: int) -> Tensor:
+    """`table` with zeros added, up to so many `lines`."""
+    return torch.cat([table, table.new_zeros((lines - len(table), *table.shape[1:]))])
+
+
+def _roomy(rows: int) -> int:
+    return power_of_two(rows) if rows <= 1024 else padded_size(rows + rows // 8)

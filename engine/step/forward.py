@@ -7,10 +7,41 @@ import numpy as np
 from torch import Tensor
 
 from decodelab.engine.base.staging import Tensors, pad_lines, padded_size, power_of_two
-from decodelab.engine.runner.runner import Batch, tiles_for
-from decodelab.engine.scheduling.job import Job
-from decodelab.engine.state.row_table import Status
-from decodelab.engine.step.buffers import GraphBuffers, blocks_width, span_for
+from decodelab.engine.runner.runner import Batch, Runner, tiles_for
+from decodelab.engine.scheduling.job import OpenRequest
+from decodelab.engine.scheduling.roster import LIVE, LONGEST, Roster
+from decodelab.engine.step.buffers import GraphBuffers
+from decodelab.kernels.row_table import Status
+
+# Samples share a tile in order to read their prompt once, but then also score each other's own tokens, only to mask
+# them. A tile takes as many samples as keep that waste within so many times the prompt; a GPU has work to spare.
+_WASTE = {"cuda": 4, "cpu": 1}
+_EXPECTED_ROWS = 1024  # at most, before they exist
+
+
+class Part:
+    """Some running jobs of one roster, as they stand before a step."""
+
+    def __init__(self, roster: Roster, lines: np.ndarray) -> None:
+        self.roster, self.lines, self.span = roster, lines, roster.span(lines)
+        # The rows to score for each. With a step in flight, only the device knows how many are live.
+        self.counts = np.where(roster["in_flight"][lines], roster.most_live(lines), roster["counts"][lines, LIVE])
+        owners = roster["request"][lines]
+        self.begins = np.append(True, owners[1:] != owners[:-1])  # whether a job is the first of its request here
+        self.requests: list[OpenRequest] = [roster.jobs[line].request for line in lines[self.begins].tolist()]
+        self.request_counts = np.add.reduceat(self.counts, self.begins.nonzero()[0])
+
+    def rows(self) -> np.ndarray:
+        rows = self.roster["rows"][self.lines]
+        return rows[np.arange(rows.shape[1]) < self.counts[:, None]]
+
+    def rows_in_a_tile(self, device_type: str) -> int:
+        most = int(self.request_counts.max())
+        if self.requests[0].samples == 1:
+            return most
+        prompt = power_of_two(max(len(request.ids) for request in self.requests))
+        own = self.span - 1 if device_type == "cuda" else int(self.roster["counts"][self.lines, LONGEST].max())
+        return min(most, self.roster.bounds.rows * max(1, _WASTE[device_type] * prompt // power_of_two(own)))
 
 
 class Scored(NamedTuple):
@@ -18,38 +49,38 @@ class Scored(NamedTuple):
     hidden: Tensor | None  # [rows, layers + 1, hidden]
 
 
-class Forward:
-    def __init__(self, buffers: GraphBuffers, jobs: Sequence[Job]) -> None:
-        self._buffers, self._runner = buffers, jobs[0].runner
-        self._span, self._width = span_for(jobs), blocks_width(jobs)  # fixed for the call, as graphs need
-        self._guesses = any(job.bounds._guesses for job in jobs)
+def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Scored:
+    """Score the rows of `parts`, in order, and perhaps some padding."""
+    model, static = runner.model, runner.model.backend.static
+    requests = [request for part in parts for request in part.requests]
+    counts, rows = np.concatenate([part.request_counts for part in parts]), np.concatenate([p.rows() for p in parts])
+    sizes = [runner.tile_size(part.rows_in_a_tile(model.device.type)) for part in parts]
+    tile_size, span = max(sizes), max(part.span for part in parts)
+    each = tile_size if len(parts) == 1 else np.repeat(sizes, [len(part.requests) for part in parts])
+    by_row = {"rows": rows, "request": np.repeat(np.arange(len(requests)), counts)}
+    by_tile = {
+        "tiles": tiles_for(counts, each),
+        **runner.plan([request.prompts[0] for request in requests], max(one.prompt_width for one in requests)),
+    }
+    if static:
+        by_row = {name: pad_lines(array, padded_size(len(rows))) for name, array in by_row.items()}
+        by_tile = {name: pad_lines(array, power_of_two(len(by_tile["tiles"]))) for name, array in by_tile.items()}
 
-    def __call__(self, jobs: Sequence[Job], counts: np.ndarray) -> Scored:
-        """Of each job's first `counts` rows, in order, and perhaps of some padding."""
-        buffers, runner, model = self._buffers, self._runner, self._runner.model
-        static, tile_size = model.backend.static, runner.tile_size(int(counts.max()))
-        rows = np.array([row for job, count in zip(jobs, counts.tolist(), strict=True) for row in job.rows[:count]])
-        by_row = {"rows": rows, "request": np.repeat(np.arange(len(jobs)), counts)}
-        by_tile = {
-            "tiles": tiles_for(counts, tile_size),
-            **runner.plan([job.sequences[0] for job in jobs], self._width),
-        }
-        if static:
-            by_row = {name: pad_lines(array, padded_size(len(rows))) for name, array in by_row.items()}
-            by_tile = {name: pad_lines(array, power_of_two(len(by_tile["tiles"]))) for name, array in by_tile.items()}
+    count, bounds = len(by_row["rows"]), [part.roster.bounds for part in parts]
+    buffers.fit_table(span=span)
+    # A search starts with one row and forks at once. With room for that, its first graphs need not be dropped.
+    room = max(count, min(_EXPECTED_ROWS, sum(len(part.lines) * part.roster.bounds.rows for part in parts)))
+    kept = buffers.logits(room) if static else None
+    hidden = buffers.hidden(room) if any(one.reads_hidden for one in bounds) else None
+    guesses = any(one._guesses for one in bounds)
 
-        hidden = buffers.hidden if any(job.bounds.reads_hidden for job in jobs) else None
-        guesses = self._guesses and any(job.bounds._guesses for job in jobs)
+    def score(plan: Tensors) -> Tensor:
+        table, rows = buffers.table.narrow(len(runner.cache.tails), span), plan["rows"]
+        paths = table.tokens[rows], table.slots[rows], table.length[rows], table.status[rows] == Status.LIVE
+        states, out = (None if buffer is None else buffer[:count] for buffer in (hidden, kept))
+        logits = runner.score(plan, Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses))
+        return logits if out is None or out.data_ptr() == logits.data_ptr() else out.copy_(logits)
 
-        def forward(plan: Tensors) -> Tensor:
-            # Only the device knows which of these rows are still live.
-            table, rows = buffers.table.narrow(len(runner.cache.tails), self._span), plan["rows"]
-            paths = table.tokens[rows], table.slots[rows], table.length[rows], table.status[rows] == Status.LIVE
-            states = None if hidden is None else hidden[: len(rows)]
-            out = buffers.logits[: len(rows)] if static else None
-            logits = runner.score(plan, Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses))
-            return logits if out is None or out.data_ptr() == logits.data_ptr() else out.copy_(logits)
-
-        key = (tile_size, self._span, hidden is None, guesses) if static and model.stock else None
-        logits = buffers.graphs.run(model.name, key, forward, by_row | by_tile)
-        return Scored(buffers.logits if static else logits, hidden)
+    key = (tile_size, span, hidden is None, guesses) if static and model.stock else None
+    logits = buffers.graphs.run(model.name, key, score, by_row | by_tile)
+    return Scored(logits if kept is None else kept, hidden)

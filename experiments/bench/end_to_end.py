@@ -109,7 +109,7 @@ def on_empty_cache(engine: Engine, work: Callable[[], list[Result]]) -> Callable
     """`work` as a call that finds no earlier call's tokens in the cache."""
 
     def call() -> Generated:
-        engine.clear_cache()
+        engine.clear_cache(keep_memory=True)
         return Generated(work(), engine.stats)
 
     return call

@@ -50,7 +50,9 @@ def measure_reuse(label: str, model: Any, count: int, length: int) -> ReuseRow:
     rng, engine = random.Random(0), Engine(model)
     prompts = [rng.choices(range(model.config.vocab_size), k=length) for _ in range(count)]
     call = partial(engine.generate, prompts, Greedy(), max_new_tokens=_NEW)
-    first, second = time_calls(model.device, [call, call], _REPEATS, before_round=engine.clear_cache)
+    first, second = time_calls(
+        model.device, [call, call], _REPEATS, before_round=lambda: engine.clear_cache(keep_memory=True)
+    )
     rescore = Rescorer(model)
 
     def is_right(result: Result) -> bool:

@@ -104,7 +104,7 @@ def _decode_rest(run: DecodeRun, progress: Progress) -> _Decoded:
 def _decode(run: DecodeRun, left: Sequence[Example], progress: Progress) -> _Decoded:
     if run.plan.scorer.timed:  # no job pays for the process's first call, and none gains from another's prompts
         run.generate([run.request(example) for example in left[:_WARM_UP] if not run.error_of(example)])
-        run.engine.clear_cache()
+        run.engine.clear_cache(keep_memory=True)
     total, traced = len(run.plan.examples), dict[str, Result]()
     with tqdm(total=total, initial=total - len(left), desc="decoding", unit="prompt") as bar:
         for start in range(0, len(left), PROMPTS_IN_A_CALL):

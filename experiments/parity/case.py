@@ -65,7 +65,7 @@ class Case:
         except (TypeError, ValueError) as error:  # this model cannot take the strategy or the setting
             return dataclasses.replace(case, reason=str(error))
 
-        engine.clear_cache()  # so that the case alone, as its command runs it, gives the same
+        engine.clear_cache(keep_memory=True)  # so that the case alone, as its command runs it, gives the same
         first = self._round(parity, given, 0)
         case = dataclasses.replace(
             case, reference=repr(parity.reference), beyond_hf=parity.lacking, skipped=first.skipped
@@ -193,7 +193,7 @@ class Case:
         with Engine(model, self._engine.tokenizer, **dataclasses.asdict(self._plan.engine)) as engine:
 
             def generate() -> None:
-                engine.clear_cache()
+                engine.clear_cache(keep_memory=True)
                 requests = [Request(prompt, **self._fresh_callbacks(given)) for prompt in prompts]
                 engine.generate(requests, self._strategy, seed=self._plan.seed, **given)
 

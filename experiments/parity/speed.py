@@ -39,7 +39,7 @@ def time_in_turns(engine: Engine, ours: Callable[[], object], theirs: Callable[[
         [ours, theirs],
         repeats=1,
         warm_up=device.type == "cuda",
-        before_round=engine.clear_cache,  # it holds these very prompts
+        before_round=lambda: engine.clear_cache(keep_memory=True),  # it holds these very prompts
         progress="timing against batched HF",
     )
 

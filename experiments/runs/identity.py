@@ -14,6 +14,7 @@ _LATER_KEYS: dict[str, dict[str, tuple[object, ...]]] = {
         "truncate_prompt": (None,),
     },
     "model": {"trust_remote_code": (False,)},
+    "benchmark": {"shorten": (1,)},
 }
 
 # Format 2 hashed the file behind every `_target_`. For decodelab's names and transformers' modules, the hashes of that

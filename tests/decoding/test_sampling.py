@@ -73,7 +73,7 @@ def test_children_share_their_prompt_and_each_equals_a_lone_request(pace):
     lengths = list(map(len, samples(result)))
     assert [(output.id, output.index) for output in result.outputs] == [(f"{i}_a", i) for i in range(6)]
     assert engine.stats.prefill_tokens == 3
-    assert engine.stats.rows <= sum(lengths) + 1 < 6 * max(lengths)
+    assert engine.stats.rows <= sum(lengths) + 6 * (pace == "ahead") < 6 * max(lengths)
     assert (result.stats.n, result.stats.longest, result.stats.prompt_tokens) == (6, max(lengths), 4)
     assert result.stats.time_to_first_token > 0
     for output in result.outputs:

@@ -104,7 +104,7 @@ def test_rejected_slots_are_used_again_in_both_caches():
     engine = Engine(shared(), block_size=1)
     (result,) = engine.generate([[1]], Speculative(shared(seed=5), 4, branching=[3]), max_new_tokens=60)
     assert result.outputs[0].extras["proposed"] > 400
-    (draft,) = engine._companions.runners
+    (draft,) = engine._core.companions.runners
     assert max(engine.stats.peak_cache_tokens, draft.cache.pools[0].blocks.peak) <= 60 + 2 * 13 + 1
 
 
@@ -401,9 +401,9 @@ def test_a_draft_with_another_tokenizer_is_refused(tmp_path):
         engine.generate(["Hi"], Speculative(shared()))
 
 
-def test_a_request_beyond_the_drafts_context_is_refused():
+def test_an_output_that_reaches_the_drafts_context_fails_rather_than_differ_from_the_bases():
     long, short = Engine(shared()).generate([[1] * 20, [1]], Speculative(tiny(max_position_embeddings=30)))
-    assert "exceed the draft model's context of 30" in long.error
+    assert "has reached the draft model's context of 30" in long.error
     assert short.error is None
 
 

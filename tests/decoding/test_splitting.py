@@ -120,7 +120,11 @@ def test_a_subclass_that_changes_a_step_stays_whole(strategy):
     assert strategy.split_settings() == (strategy, {})
 
 
-@pytest.mark.parametrize("strategy", [BestOfN(base=BeamHF()), Guidance(base=Greedy()), Speculative()], ids=str)
+@pytest.mark.parametrize(
+    "strategy",
+    [BestOfN(base=BeamHF()), Guidance(base=Greedy()), Speculative()],
+    ids=lambda strategy: type(strategy).__name__,
+)
 def test_a_wrapper_is_no_more_independent_than_its_base(strategy):
     assert not strategy.bounds(8).independent
     assert strategy.one_sample() is None

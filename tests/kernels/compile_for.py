@@ -23,7 +23,6 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 from decodelab import BeamHF, Engine, Sampling, Speculative
-from decodelab.engine.step import fork
 from decodelab.kernels import backend, card_triton
 from tests.models import tiny
 
@@ -71,8 +70,6 @@ def use_both(everything):
     kernels["tile_size"] = ours.tile_size
     kernels["Attention"] = lambda layout: both(ours.Attention(layout), theirs.Attention(layout))
     backend.choose = lambda device: dataclasses.replace(theirs, static=True, **kernels)
-    if everything:
-        fork._in_torch = both(lambda *given: fork._fused(ours.forks, *given), fork._in_torch)
 
 
 def main(capability, shared_bytes, shape, *families):

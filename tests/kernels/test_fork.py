@@ -8,10 +8,8 @@ import pytest
 import torch
 
 from decodelab import KEEP, Bounds, Branches, Engine, Greedy, Speculative, Strategy
-from decodelab.engine.protocol.rows import context_of
-from decodelab.engine.state.row_table import RowTable, Status
-from decodelab.engine.step import fork
-from decodelab.kernels import backend
+from decodelab.kernels import backend, fork
+from decodelab.kernels.row_table import RowTable, Status
 from decodelab.kernels.slots import Space
 from tests.models import DEVICE, VOCAB, shared
 from tests.references import assert_same
@@ -91,30 +89,28 @@ class Tangled(Strategy):
 @pytest.fixture
 def faults(triton, monkeypatch):
     """Every fork is made both ways, and compared. This gets each request's faults at each step."""
-    fused, found = fork._fused, []
+    found = []
 
-    def both(kernels, rows, branches, spaces, offers, table_index):
-        shallow_copy = table_index._replace(
-            table=RowTable(*map(torch.clone, table_index.table)), finished=table_index.finished.clone()
-        )
-        wanted = fork._in_torch(rows, branches, spaces, offers, shallow_copy)
-        order, record = fused(kernels, rows, branches, spaces, offers, table_index)
-        assert torch.equal(record.faults, wanted[1].faults)
-        sound = ~record.faults.any(1) & (table_index.rows[:, 0] > 0)
-        for ours, theirs in zip(outcome(order, record, table_index), outcome(*wanted, shallow_copy), strict=True):
+    def both(choices, old, scores, target, pools, rules):
+        copied = target._replace(table=RowTable(*map(torch.clone, target.table)), finished=target.finished.clone())
+        wanted = fork.fork(choices, old, scores, copied, pools, rules)
+        forked = triton.fork(choices, old, scores, target, pools, rules)
+        assert torch.equal(forked.faults, wanted.faults)
+        sound = ~forked.faults.any(1) & (target.rows[:, 0] > 0)
+        for ours, theirs in zip(outcome(forked, target), outcome(wanted, copied), strict=True):
             assert torch.equal(ours[sound], theirs[sound])
-        given = *context_of(rows).table[:3:2], rows.stop_token_ids, rows.max_new_tokens, branches.parent, branches.token
+        stops = torch.full_like(rules.limit, 3)[:, None]
+        given = old.tokens, old.length, stops, rules.limit, choices.parent, choices.token
         assert torch.equal(triton.ends(*given), backend.TORCH.ends(*given))
-        found.extend({fault for fault, has in zip(fork.Fault, one, strict=True) if has} for one in record.faults)
-        return order, record
+        found.extend({fault for fault, has in zip(fork.Fault, one, strict=True) if has} for one in forked.faults)
+        return forked
 
-    def outcome(order, record, table_index):
-        table = table_index.table.read(table_index.rows)
+    def outcome(forked, target):
+        table = target.table.read(target.rows)
         table.tokens[table.status == Status.DROPPED] = 0
-        return order, *record[:4], *table, table_index.finished[table_index.rows[:, 0]]
+        return *forked, *table, target.finished[target.rows[:, 0]]
 
-    mixed = dataclasses.replace(backend.TORCH, forks=triton.forks, allocate=triton.allocate)
-    monkeypatch.setattr(fork, "_fused", both)
+    mixed = dataclasses.replace(backend.TORCH, fork=both, allocate=triton.allocate)
     monkeypatch.setattr(backend, "choose", lambda device: mixed)
     return found
 

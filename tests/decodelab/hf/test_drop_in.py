@@ -211,7 +211,7 @@ def test_a_second_call_finds_the_first_ones_prompt():
     model, ids = tiny(), IDS.new_ones(1, 40)
     for _ in range(2):
         decodelab.generate(model, ids, max_new_tokens=1)
-    assert decodelab.hf.drop_in._engine_for(model).stats.prefill_tokens == 39 - 32
+    assert decodelab.hf.drop_in.engine_of(model).stats.prefill_tokens == 39 - 32
 
 
 @pytest.mark.parametrize(
@@ -260,11 +260,11 @@ def test_a_patch_to_how_hf_prepares_each_step_is_refused_by_name():
 def test_one_engine_serves_a_model_and_goes_with_it():
     model = tiny()
     decodelab.generate(model, IDS)
-    engine = weakref.ref(drop_in._engine_for(model))
+    engine = weakref.ref(drop_in.engine_of(model))
     random_state = torch.get_rng_state()
     assert not decodelab.generate(model, IDS, num_beams=2).is_inference()
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert drop_in._engine_for(model) is engine()
+    assert drop_in.engine_of(model) is engine()
     del model
     gc.collect()
     assert engine() is None
@@ -286,7 +286,7 @@ def test_a_draft_gives_hfs_greedy_tokens_at_any_batch_size(way):
     expected = model.generate(IDS, **settings)
     for run in (partial(decodelab.generate, model), partial(model.generate, custom_generate=decodelab.generate)):
         torch.testing.assert_close(run(IDS, **settings, **draft), expected)
-        assert drop_in._engine_for(model).stats.rows > 2 * drop_in._engine_for(model).stats.steps
+        assert drop_in.engine_of(model).stats.rows > 2 * drop_in.engine_of(model).stats.steps
     assert_same(model, IDS[1:2], max_new_tokens=12, **draft)
     assert decodelab.generate(model, IDS, do_sample=True, num_return_sequences=2, max_new_tokens=3, **draft).shape == (
         6,
@@ -300,7 +300,7 @@ def test_the_assistants_own_settings_give_the_drafts_length():
     heuristic = {"num_assistant_tokens_schedule": "heuristic"}  # depths of 2, 4, 8 and 9
     for given, steps in ({}, 3), ({"num_assistant_tokens": 1}, 11), (heuristic, 5):
         decodelab.generate(model, IDS[1:2], assistant_model=assistant, max_new_tokens=21, **given)
-        assert drop_in._engine_for(model).stats.steps - (DEVICE.type == "cuda") == steps
+        assert drop_in.engine_of(model).stats.steps - (DEVICE.type == "cuda") == steps
 
 
 def test_the_longest_match_is_the_callers():
@@ -309,7 +309,7 @@ def test_the_longest_match_is_the_callers():
     model = scripted_model([0] * 9 + [2, 3, 4, 5])
     for longest, steps in (2, 2), (1, 3):
         decodelab.generate(model, ids, prompt_lookup_num_tokens=3, max_matching_ngram_size=longest, max_new_tokens=4)
-        assert drop_in._engine_for(model).stats.steps - (DEVICE.type == "cuda") == steps
+        assert drop_in.engine_of(model).stats.steps - (DEVICE.type == "cuda") == steps
 
 
 @pytest.mark.parametrize(

@@ -475,11 +475,11 @@ def test_a_seq2seq_trainer_gets_hfs_predictions(family, way, own_accelerate_stat
         model.generate = partial(decodelab.generate, model)
     ours = predict() if way == "in its place" else predict(custom_generate=decodelab.generate)
     assert ours.predictions.tolist() == expected.tolist()
-    assert decodelab.hf.drop_in._engine_for(model).stats.steps
+    assert decodelab.hf.drop_in.engine_of(model).stats.steps
 
 
 def test_a_compiled_model_shares_the_engine_of_the_model_inside():
     model, settings = tiny(), {"guidance_scale": 2.0, "max_new_tokens": 5}
     compiled = torch.compile(model, backend="eager")
     assert torch.equal(decodelab.generate(compiled, IDS, **settings), model.generate(IDS, **settings))
-    assert decodelab.hf.drop_in._engine_for(model).stats.steps
+    assert decodelab.hf.drop_in.engine_of(model).stats.steps

@@ -238,15 +238,15 @@ def test_a_wrong_cache_a_wrong_replay_and_a_lost_block_are_seen(monkeypatch):
     monkeypatch.setattr(runner.ReferenceRunner, "score", lambda *given, **more: 1.1 * score(*given, **more))
     recompute = loop.recompute
 
-    def forgetful(job, *given):
-        recompute(job, *given)
-        job.runner.cache.pools[0].entries.zero_()
+    def forgetful(roster, *given):
+        recompute(roster, *given)
+        roster.pools[0].entries.zero_()
 
     monkeypatch.setattr(loop, "recompute", forgetful)
     assert list(check_strategy(Greedy(), **SHORT).failures) == ["cache", "preemption"]
 
     monkeypatch.undo()  # with the test suite's own watch on the pools
-    monkeypatch.setattr(scheduler, "_close", lambda job: (job.sequences.clear(), job.tails.clear()))
+    monkeypatch.setattr(scheduler.TailBlocks, "close", lambda tail: None)
     assert "blocks of the cache held" in check_strategy(Greedy(), **SHORT).failures["memory"]
 
 

@@ -122,16 +122,15 @@ def test_a_pruned_sample_gets_a_last_event():
     assert sorted(event.index for event in events if event.error) == sorted(set(range(16)) - kept) != []
 
 
-def test_a_stream_left_open_by_another_thread_is_no_deadlock_and_a_finished_one_frees_the_engine():
-    engine = Engine(shared())
+def test_a_stream_left_open_by_another_thread_holds_up_nobody_and_loses_nothing():
+    engine, events = Engine(shared()), []
     stream = engine.stream([[1]], Greedy())
-    thread = threading.Thread(target=next, args=[stream])
+    thread = threading.Thread(target=lambda: events.append(next(stream)))
     thread.start()
     thread.join()
-    with pytest.raises(RuntimeError, match="close the stream"):
-        engine.generate([[1]], Greedy())
-    next(event for event in stream if event.finished)
-    assert engine.generate([[1]], Greedy())[0].error is None
+    (result,) = engine.generate([[1]], Greedy())
+    events += stream
+    assert [token for event in events for token in event.token_ids] == result.outputs[0].token_ids
 
 
 def test_joined_events_equal_the_results_and_only_a_requests_last_is_finished(pace):
@@ -193,15 +192,13 @@ def test_another_thread_can_abort():
     assert [result.error for result in results] == [None, "the request was aborted"]
 
 
-def test_a_dropped_stream_frees_its_blocks_and_an_open_one_keeps_the_engine(pace):
+def test_a_dropped_stream_frees_its_blocks_and_closing_the_engine_ends_an_open_one(pace):
     engine = Engine(shared())
     stream = engine.stream([[1, 2]] * 3, Sampling(2))
     next(stream)
-    assert engine._runner.cache.pools[0].blocks.held > 0
-    with pytest.raises(RuntimeError, match="close the stream"):
-        engine.generate([[1]], Greedy())
+    assert engine._core.runner.cache.pools[0].blocks.held > 0
     del stream
-    assert engine._runner.cache.pools[0].blocks.held == 0
+    assert engine._core.runner.cache.pools[0].blocks.held == 0
     assert_matches(engine.generate([[1]], Greedy())[0], hf_outputs(shared(), [1], Greedy(), max_new_tokens=20))
 
     stream = engine.stream([[1]], Greedy())

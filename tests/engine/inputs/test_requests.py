@@ -96,8 +96,9 @@ def test_text_ids_and_chat_messages_are_prompts(tmp_path):
         ([1, VOCAB], {}, f"token id {VOCAB}, outside the vocabulary (0 to {VOCAB - 1})"),
         ([-1], {}, "token id -1, outside the vocabulary"),
         ([2**70], {}, "outside the vocabulary"),
-        ([1] * 250, {"max_new_tokens": 7}, "250 tokens and max_new_tokens=7 exceed the model's context of 256"),
-        ([1], {"max_new_tokens": 100}, "may need 208 tokens of cache, and the whole pool holds 128"),
+        ([1] * 257, {}, "the prompt's 257 tokens exceed the model's context of 256"),
+        ([1] * 256, {}, "256 tokens leave no room for a new one in the model's context of 256"),
+        ([1] * 200, {}, "needs 224 tokens of cache, and the whole pool holds 128"),
     ],
 )
 def test_a_fault_in_one_prompt_fails_that_request_alone(prompt, options, message):
@@ -115,9 +116,10 @@ def test_a_request_may_fill_the_context(pace):
     assert_right(model, request, Engine(model).generate([request])[0])
 
 
-def test_a_width_beyond_any_memory_is_refused():
-    (result,) = Engine(shared()).generate([[1]], BeamLegacy(10**10))
-    assert "the whole pool holds" in result.error
+@pytest.mark.parametrize("strategy", [BeamLegacy(10**10), Sampling(10**10)], ids=["rows", "samples"])
+def test_a_width_beyond_any_memory_is_refused(strategy):
+    (result,) = Engine(shared()).generate([[1]], strategy)
+    assert "the free memory cannot hold" in result.error
 
 
 @every_strategy

@@ -1,4 +1,4 @@
-"""The cache under any order of admitting, forking, cutting, evicting, preempting, aborting and importing."""
+"""The cache under any order of what calls can do to it, with several streams open at once."""
 
 import contextlib
 import functools
@@ -9,23 +9,26 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from decodelab import BeamHF, CacheError, Engine, Greedy, Request, Sampling, Speculative
 from decodelab.engine.kv.allocator import BlockAllocator
-from decodelab.engine.state.row_table import Status
+from decodelab.kernels.row_table import Status
 from tests.models import shared
 from tests.references import assert_same
+from tests.strategies import Interjecting
 
 STEM = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7]
 # Beams and samples fork; beams and rejected drafts are cut.
-KINDS = [Greedy(), BeamHF(3), Sampling(n=2, seed=0), Speculative("ngram", 2)]
-cases = st.tuples(st.sampled_from([3, 9, 14]), st.sampled_from([0, 1, 2]), st.sampled_from(KINDS))
+KINDS = [Greedy(), BeamHF(3), Sampling(n=5, seed=0), Speculative("ngram", 2), Interjecting()]
+# A case's prompt may go on from what the same case without the last entry has generated.
+cases = st.tuples(st.sampled_from([3, 9, 14]), st.sampled_from([0, 1]), st.sampled_from(KINDS), st.booleans())
 
 
-def request_for(case, **more):
-    length, last, kind = case
-    return Request([*STEM[:length], last, last], kind, max_new_tokens=9, **more)
+def request_for(case):
+    length, last, kind, follows = case
+    earlier = alone((length, last, kind, False))[0].outputs[0].token_ids if follows else []
+    return Request([*STEM[:length], last, last, *earlier], kind, max_new_tokens=9)
 
 
 @functools.cache
@@ -43,42 +46,62 @@ def export(length):
 
 
 class CacheMachine(RuleBasedStateMachine):
+    cache_tokens = 64
+
     def __init__(self):
         super().__init__()
-        self.engine = Engine(shared("gemma2"), cache_tokens=64, block_size=2, chunk_size=5)
-        self.cache, self.stream, self.cases, self.pinned = self.engine._runner.cache, None, [], []
+        self.engine = Engine(shared("gemma2"), cache_tokens=self.cache_tokens, block_size=2, chunk_size=5)
+        self.cache, self.streams, self.pinned = self.engine._core.runner.cache, [], []
 
-    @precondition(lambda self: not self.stream)
-    @rule(chosen=st.lists(cases, min_size=2, max_size=5))
+    @property
+    def loop(self):
+        return next((loop for loop in self.engine._core.loops if loop.scheduler.running), None)
+
+    @precondition(lambda self: len(self.streams) < 3)
+    @rule(chosen=st.lists(cases, min_size=1, max_size=4))
     def admit(self, chosen):
-        self.cases, self.stream = chosen, self.engine.stream([request_for(case) for case in chosen])
-        self.advance(1)
+        self.streams.insert(0, (self.engine.stream([request_for(case) for case in chosen]), chosen))
+        self.advance(0, 1)
 
-    @precondition(lambda self: self.stream)
-    @rule(events=st.integers(1, 12))
-    def advance(self, events):
+    @precondition(lambda self: self.streams)
+    @rule(which=st.integers(0, 2), events=st.integers(1, 20))
+    def advance(self, which, events):
+        stream, chosen = entry = self.streams[which % len(self.streams)]
         for _ in range(events):
-            if (event := next(self.stream, None)) is None:
-                self.stream = None
+            if (event := next(stream, None)) is None:
+                self.streams.remove(entry)
                 return
-            if event.finished and not event.error:
-                assert_same([event.result], alone(self.cases[int(event.request_id)]))
-            assert not event.error or "aborted" in event.error or "open ranges" in event.error
+            if event.finished:
+                self.check(event.result, chosen[int(event.request_id)])
 
-    @precondition(lambda self: self.engine._loop and self.engine._loop._scheduler.running)
+    @rule(case=cases)
+    def generate_and_follow_up(self, case):
+        for one in (*case[:3], False), (*case[:3], True):
+            self.check(self.engine.generate(request_for(one))[0], one)
+
+    def check(self, result, case):
+        if result.error:
+            assert "aborted" in result.error or (self.cache_tokens and "open ranges" in result.error)
+        else:
+            assert_same([result], alone(case))
+
+    @precondition(lambda self: self.loop)
     @rule()
     def preempt(self):
-        self.engine._loop._read_back_to(0)
-        if self.engine._loop._scheduler.running:
-            self.engine._loop._scheduler.preempt()
+        (loop := self.loop)._read_back_to(0)
+        if holders := loop.scheduler.paused or loop.scheduler.running:
+            loop.scheduler.preempt(next(reversed(holders)))
 
-    @precondition(lambda self: self.stream)
-    @rule(which=st.integers(0, 5))
+    @precondition(lambda self: self.streams)
+    @rule(which=st.integers(0, 4))
     def abort(self, which):
-        if which == 5:
-            self.stream.close()
-            self.stream = None
+        if which == 4:
+            self.streams.pop()[0].close()
         self.engine.abort(str(which))
+
+    @rule(keep_memory=st.booleans())
+    def clear(self, keep_memory):
+        self.engine.clear_cache(keep_memory=keep_memory)
 
     @rule(pool=st.integers(0, 1), count=st.integers(1, 32))
     def evict(self, pool, count):
@@ -106,27 +129,34 @@ class CacheMachine(RuleBasedStateMachine):
 
     @invariant()
     def rows_stand_on_their_own_blocks(self):
-        for job in self.engine._loop._scheduler.running if self.engine._loop else ():
-            table = self.engine._buffers.table.read(torch.tensor(job.rows))
-            for pool, block_table in enumerate(job.tails):
+        for job in self.loop.scheduler.running if self.loop else ():
+            table = self.loop.buffers.table.read(torch.tensor(job.rows))
+            for pool, blocks in enumerate(job.blocks()):
                 slots = table.slots[table.status == Status.LIVE][:, pool]
-                assert set((slots[slots > 0] // 2).tolist()) <= set(block_table.tail.tolist())
+                assert set((slots[slots > 0] // 2).tolist()) <= set(blocks)
 
     def teardown(self):
-        while self.stream:
-            self.advance(100)
+        while self.streams:
+            self.advance(0, 100)
         self.pinned = []
         self.engine.clear_cache()
-        assert [pool.blocks.available for pool in self.cache.pools] == [pool.blocks.size for pool in self.cache.pools]
+        assert [pool.entries.numel() for pool in self.cache.pools] == [0, 0]
+        assert not self.cache.holders
+        assert not self.cache.generated
 
 
-TestCacheMachine = CacheMachine.TestCase
-TestCacheMachine.settings = settings(max_examples=15, stateful_step_count=25)
+class GrowingCacheMachine(CacheMachine):
+    cache_tokens = None
+
+
+@pytest.mark.parametrize("machine", [CacheMachine, GrowingCacheMachine])
+def test_the_cache_stays_sound(machine, small_steps):
+    run_state_machine_as_test(machine, settings=settings(max_examples=10, stateful_step_count=20))
 
 
 def test_the_check_finds_a_lost_block_and_a_reference_too_many():
     pool = BlockAllocator()
-    pool.grow(4)
+    pool.resize(4)
     block = pool.take()
     pool.check([block])
     for held in ([], [block, block]):

@@ -57,9 +57,9 @@ def assert_holds_hfs_keys(model, blocks):
 
 
 def held(engine):
-    engine._runner.cache.release_dropped()
-    engine._runner.cache.check()
-    return [pool.blocks.held for pool in engine._runner.cache.pools]
+    engine._core.runner.cache.release_dropped()
+    engine._core.runner.cache.check()
+    return [pool.blocks.held for pool in engine._core.runner.cache.pools]
 
 
 @pytest.mark.parametrize("reuse", [True, False])
@@ -97,7 +97,7 @@ def test_blocks_are_views_of_the_pool():
     first, second = (next(iter(engine.block_range("0")[None])) for _ in range(2))
     assert first.shape == (2, 2, 4, 2, 8)
     assert first.data_ptr() == second.data_ptr()
-    assert first.untyped_storage().data_ptr() == engine._runner.cache.pools[0].entries.data_ptr()
+    assert first.untyped_storage().data_ptr() == engine._core.runner.cache.pools[0].entries.data_ptr()
 
 
 def test_the_tree_gives_the_last_blocks_oldest_first():
@@ -168,7 +168,7 @@ def test_kept_requests_that_fill_a_fixed_pool_fail_the_rest_with_the_cause():
     engine = Engine(shared(), cache_tokens=48, block_size=4)
     results = engine.generate([[i] * 18 for i in range(3)], Greedy(), max_new_tokens=2, keep_cache=True)
     assert [result.error for result in results[:2]] == [None, None]
-    assert "kept requests leave too little" in results[2].error
+    assert "beside the open ranges and kept requests; raise cache_tokens" in results[2].error
 
 
 def test_the_hashes_follow_the_weights_and_stale_blocks_are_gone():
@@ -251,7 +251,7 @@ def test_a_bad_file_is_refused_and_the_pool_is_untouched(cause, tmp_path):
     DAMAGE.get(cause, lambda path: None)(path)
     engine = Engine(shared(), block_size=4, cache_tokens=24 if cause in DAMAGE else 12)
     engine.generate([[5] * 9], Greedy(), max_new_tokens=1)
-    pool = engine._runner.cache.pools[0]
+    pool = engine._core.runner.cache.pools[0]
     tree, entries = dict(pool.blocks.by_hash), pool.entries.clone()
     with pytest.raises(BadExport if cause in DAMAGE else CacheError, match=cause):
         engine.import_blocks(path)

@@ -2,14 +2,12 @@
 
 import functools
 import gc
-import itertools
 import random
 
 import pytest
 import torch
 
 from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Sampling, Speculative
-from decodelab.engine.core.loop import Loop
 from tests.models import DEVICE, blurred, shared, tiny
 from tests.references import assert_right, assert_same, random_prompt
 from tests.strategies import BestFirst
@@ -60,28 +58,12 @@ def test_reuse_and_the_sizes_of_blocks_and_chunks_change_no_output(windows, bloc
     ]
 
 
-@pytest.mark.parametrize(("windows", "cache_tokens"), [("full", 92), ("mixed", 92), ("encoder", 64)])
-def test_a_pool_so_small_that_it_preempts_changes_no_output(windows, cache_tokens, pace):
+@pytest.mark.parametrize(("windows", "cache_tokens"), [("full", 84), ("mixed", 84), ("encoder", 64)])
+def test_a_pool_that_holds_little_more_than_one_request_changes_no_output(windows, cache_tokens, pace):
     requests, expected = workload(WINDOWS[windows])
     engine = Engine(shared(WINDOWS[windows]), cache_tokens=cache_tokens, block_size=2, reuse=pace == "ahead")
     assert_same(engine.generate(requests), expected)
-    assert engine.stats.preemptions > 0
-
-
-@pytest.fixture
-def all_are_preempted(monkeypatch):
-    """Before every third step."""
-    turns, advance = itertools.count(), Loop.advance
-
-    def preempting(self):
-        if next(turns) % 3 == 2:
-            self._read_back_to(0)
-            while self._scheduler.running:
-                self._scheduler.preempt()
-                self.stats.preemptions += 1
-        advance(self)
-
-    return lambda: monkeypatch.setattr(Loop, "advance", preempting)
+    assert engine.stats.steps > 3 * 18  # they have had to take turns
 
 
 @pytest.mark.parametrize("windows", WINDOWS)
@@ -157,7 +139,7 @@ def test_reuse_can_be_turned_off_and_cleared():
     assert cached(engine, A) == [0]
 
 
-def test_the_tree_survives_growth_of_the_pool_and_a_closed_stream():
+def test_the_tree_survives_growth_of_the_pool_and_a_closed_stream(small_steps):
     engine = Engine(shared(), block_size=4)
     (first,), small = engine.generate([A], Greedy()), engine.stats.cache_tokens
     stream = engine.stream([B], Sampling(n=20), max_new_tokens=100)
@@ -184,7 +166,7 @@ def test_a_model_with_a_hook_reuses_nothing():
 def test_a_missing_window_is_computed_again_from_the_start():
     engine, prompt = Engine(shared("gemma2"), block_size=2), A * 3
     first = engine.generate([prompt], Greedy())
-    engine._runner.cache.pools[1].blocks.reset_prefix_cache()
+    engine._core.runner.cache.pools[1].blocks.reset_prefix_cache()
     again = engine.generate([prompt], Greedy())
     assert again[0].stats.cached_tokens == 0
     assert_same(again, first)
@@ -225,9 +207,9 @@ def test_after_ten_thousand_requests_with_aborts_no_block_is_lost_and_nothing_gr
         del requests, results
         gc.collect()
         sizes.append((len(gc.get_objects()), torch.cuda.memory_allocated() if DEVICE.type == "cuda" else 0))
-    engine._runner.cache.check()
+    engine._core.runner.cache.check()
     assert aborted > 50  # while they ran
-    assert [pool.blocks.held for pool in engine._runner.cache.pools] == [0, 0]
+    assert [pool.blocks.held for pool in engine._core.runner.cache.pools] == [0, 0]
     # One object for each request would be 5,000. The tree's entries vary, and on a GPU a graph may still be added.
     assert sizes[-1][0] - sizes[4][0] < 1500
     assert sizes[-1][1] - sizes[4][1] < 2**20

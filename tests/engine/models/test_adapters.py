@@ -28,7 +28,7 @@ def test_a_checkpoint_loads_and_every_switch_is_respected(tmp_path):
     engine = Engine.from_pretrained(tmp_path / "base", adapter=tmp_path / "lora", block_size=4)
     (adapted, _), model = run(engine), engine.model
     assert run(engine) == (adapted, 12)
-    fused = {type(module) for module in engine._runner.model._row_model.module.modules()}
+    fused = {type(module) for module in engine._core.runner.model._row_model.module.modules()}
     assert _GatedMLP in fused
     assert _Attention not in fused
 

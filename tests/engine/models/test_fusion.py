@@ -26,7 +26,7 @@ def test_modules_are_replaced_by_what_they_do_and_not_by_their_names(family, cha
     monkeypatch.setattr(support, "check_paged", lambda config: None)  # the last three are not supported families
     model = tiny(family, **changes)
     engine = Engine(model)
-    kinds = {type(module).__name__ for module in engine._runner.model._row_model.module.modules()}
+    kinds = {type(module).__name__ for module in engine._core.runner.model._row_model.module.modules()}
     assert kinds & {"_Layer", "_Attention", "_GatedMLP", "Norm"} == replaced
     (result,) = engine.generate([[3, 1, 4, 1, 5]], Greedy(), max_new_tokens=6)
     assert result.outputs[0].token_ids == hf_outputs(model, [3, 1, 4, 1, 5], Greedy(), max_new_tokens=6)[0][0]
@@ -37,7 +37,7 @@ def test_a_block_of_t5_is_replaced_unless_it_computes_something_else(activation,
     model = tiny("t5", feed_forward_proj=activation)
     model.decoder.block[1].layer[1].EncDecAttention.scaling = scaling
     engine = Engine(model)
-    kinds = [type(block).__name__ for block in engine._runner.model._row_model.module.decoder.block]
+    kinds = [type(block).__name__ for block in engine._core.runner.model._row_model.module.decoder.block]
     assert kinds == ["_Block", "_Block" if scaling == 1 else "T5Block"]
     (result,) = engine.generate([[3, 1, 4, 1, 5]], Greedy(), max_new_tokens=6)
     assert result.outputs[0].token_ids == hf_outputs(model, [3, 1, 4, 1, 5], Greedy(), max_new_tokens=6)[0][0]

@@ -113,10 +113,10 @@ def test_an_encoder_runs_once_and_all_beams_share_its_keys():
 def test_an_encoder_decoders_source_and_output_each_have_the_context():
     engine = Engine(tiny("bart", max_position_embeddings=20))
     requests = [Request([2] * length, max_new_tokens=new) for length, new in [(20, 19), (21, 2), (2, 20)]]
-    fits, source, output = (result.error for result in engine.generate(requests, Greedy()))
-    assert fits is None
-    assert "21 tokens exceed the model's context of 20" in source
-    assert "start token and max_new_tokens=20" in output
+    fits, source, output = engine.generate(requests, Greedy())
+    assert fits.error is None
+    assert "21 tokens exceed the model's context of 20" in source.error
+    assert [(len(one.token_ids), one.finish_reason) for one in output.outputs] == [(19, "length")]
 
 
 @pytest.mark.parametrize("family", SEQ2SEQ)

@@ -133,7 +133,7 @@ def test_a_patch_counts_from_when_it_is_made_until_it_is_undone(name, backend, u
         patched = from_hf(model)
         assert assert_equals_hf(engine, patched) == assert_equals_hf(Engine(model, backend=backend), patched) != before
     assert assert_equals_hf(engine) == before
-    assert engine._runner.model.stock == (backend == "paged")
+    assert engine._core.runner.model.stock == (backend == "paged")
 
 
 @pytest.mark.parametrize("name", ["layer 2 by identity", "mlp", "instance, closure"])
@@ -189,7 +189,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 LlamaMLP.forward = lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)).clamp(max=9)
 import decodelab
 from tests.models import tiny
-print(decodelab.Engine(tiny())._runner.model.stock)
+print(decodelab.Engine(tiny())._core.runner.model.stock)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["False"]
@@ -245,7 +245,7 @@ def test_no_supported_model_passes_for_patched(family, attention):
         pytest.skip("it has only eager attention")
     model.set_attn_implementation(attention)
     model.generate = lambda: None  # no forward pass runs this
-    assert Engine(model)._runner.model.stock
+    assert Engine(model)._core.runner.model.stock
 
 
 @pytest.mark.parametrize(

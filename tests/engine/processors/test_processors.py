@@ -130,7 +130,7 @@ def test_ten_thousand_words_are_one_copy_for_all_requests(pace):
     prompts = [tokens(rng, 6, 9) for _ in range(20)]
     results = engine.generate(prompts, BeamHF(3), bad_words_ids=words, max_new_tokens=8)
     assert_matches(results[-1], hf_outputs(shared(), prompts[-1], BeamHF(3), bad_words_ids=words, max_new_tokens=8))
-    assert engine._buffers.size.token_buffer <= 2**17
+    assert len(engine._core.loops[0].buffers.token_buffer) <= 2**17
 
 
 @pytest.mark.parametrize("strategy", [Greedy(), BeamHF(2), Sampling(3, top_p=0.9)], ids=repr)

@@ -5,7 +5,7 @@ import pytest
 from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request
 from decodelab.engine.kv.allocator import BlockAllocator
 from decodelab.engine.models.model import PagedModel
-from decodelab.engine.step import buffers
+from decodelab.engine.scheduling import scheduler
 from decodelab.engine.step.group import Group
 from tests.models import DEVICE, shared
 from tests.references import assert_matches, assert_right, random_options, random_prompt, right_outputs
@@ -47,7 +47,7 @@ def test_requests_wait_for_a_small_pool(cache_tokens, block_size, pace):
 
 
 def test_requests_wait_for_rows_and_a_finished_one_leaves_at_once(pace, monkeypatch):
-    monkeypatch.setitem(buffers._ROWS, DEVICE.type, 2)
+    monkeypatch.setitem(scheduler.MOST_ROWS, DEVICE.type, 2)
     requests = [Request([1, 2], Greedy(), max_new_tokens=n) for n in (40, 5, 5, 5, 5, 5)]
     engine, order = Engine(shared()), []
     engine.generate(requests, on_result=lambda result: order.append(result.id))
@@ -72,12 +72,13 @@ def test_beams_share_their_prompt_and_reuse_dead_branches_slots(pace):
     assert engine.stats.peak_cache_tokens < 100 + 8 * 100 / 2
 
 
-def test_the_pool_is_sized_to_the_work_and_grows_between_calls(pace):
+def test_a_pool_grows_with_its_use_in_the_middle_of_a_call(pace, small_steps):
     engine = Engine(shared())
     assert_all_right(engine, mixed(2))
     small = engine.stats.cache_tokens
     assert_all_right(engine, [*mixed(12), Request([1], BeamHF(6), max_new_tokens=70)])
-    assert small == 512 < engine.stats.cache_tokens
+    assert small < engine.stats.cache_tokens <= 2 * engine.stats.peak_cache_tokens
+    assert not engine.stats.preemptions
     assert_all_right(engine, mixed(2))
 
 
@@ -106,8 +107,8 @@ def test_after_an_interrupt_every_block_is_back_and_the_engine_works(owner, meth
         patch.setattr(owner, method, interrupted)
         with pytest.raises(error):
             engine.generate(mixed(6))
-    engine._runner.cache.check()
-    assert not engine._runner.cache.sequences
+    engine._core.runner.cache.check()
+    assert not engine._core.runner.cache.holders
     assert_all_right(engine, mixed(3, seed=1))
 
 

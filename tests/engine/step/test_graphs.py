@@ -9,7 +9,7 @@ from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Sampling, Spe
 from decodelab.engine.base.staging import padded_size
 from decodelab.engine.models.model import PagedModel
 from decodelab.engine.step.group import Group
-from tests.models import FAMILIES, blurred, shared, tiny
+from tests.models import DEVICE, FAMILIES, blurred, shared, tiny
 from tests.references import assert_matches, assert_right, assert_same, hf_outputs, random_prompt
 
 
@@ -30,9 +30,9 @@ def ragged():
     ]
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("pace", ["ahead"], indirect=True)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_warm_call_decodes_from_graphs_alone_and_never_stalls(family, monkeypatch):
+def test_a_warm_call_decodes_from_graphs_alone_and_never_stalls(family, pace, monkeypatch):
     model, requests, passes = shared(family), ragged(), []
     engine, forward = Engine(model, reuse=False), PagedModel.__call__
     engine.generate(requests)
@@ -42,17 +42,17 @@ def test_a_warm_call_decodes_from_graphs_alone_and_never_stalls(family, monkeypa
     monkeypatch.setattr(PagedModel, "__call__", lambda *args: passes.append(args) or forward(*args))
     real = Group.step
 
+    set_sync_mode = torch.cuda.set_sync_debug_mode if DEVICE.type == "cuda" else lambda mode: None
+
     def forbidding_syncs(*args):
-        torch.cuda.set_sync_debug_mode(
-            "error"
-        )  # from the first step on; waiting for an earlier step's event is allowed
+        set_sync_mode("error")  # from the first step on; waiting for an earlier step's event is allowed
         return real(*args)
 
     monkeypatch.setattr(Group, "step", forbidding_syncs)
     try:
         results = engine.generate(requests)
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        set_sync_mode("default")
 
     assert not passes
     assert engine.stats.graphs == graphs > 0
@@ -60,10 +60,10 @@ def test_a_warm_call_decodes_from_graphs_alone_and_never_stalls(family, monkeypa
         assert_right(model, request, result)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("pace", ["ahead"], indirect=True)
 @pytest.mark.parametrize("base", [Greedy(), Sampling(n=2, top_p=0.9)], ids=["greedy", "sampling"])
 @pytest.mark.parametrize("draft", ["ngram", "model"])
-def test_a_round_of_speculation_runs_from_graphs_with_its_draft(draft, base, monkeypatch):
+def test_a_round_of_speculation_runs_from_graphs_with_its_draft(draft, base, pace, monkeypatch):
     engine, prompts = Engine(shared("gemma2")), [[1, 2, 3] * 5, [4, 5]]
     strategy = Speculative(draft if draft == "ngram" else blurred(shared("gemma2")), 3, base, branching=[2])
     first = engine.generate(prompts, strategy, seed=0, no_repeat_ngram_size=4)

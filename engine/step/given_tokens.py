@@ -1,0 +1,235 @@
+"""Appending the tokens that a strategy gave in `Branches.then`.
+
+The engine takes steps in the strategy's place, a token at a time. Steps in which no row can end are skipped: their
+tokens are computed as a prompt's are, and the job's tree gets the nodes that those steps would have made.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from decodelab.engine.base.constants import KEEP
+from decodelab.engine.inputs.options import Options
+from decodelab.engine.processors import callbacks
+from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.rows import Rows, context_of
+from decodelab.engine.runner import paths
+from decodelab.engine.runner.paths import Stretch
+from decodelab.engine.runner.runner import PagedRunner
+from decodelab.engine.scheduling.job import Job
+from decodelab.engine.scheduling.recompute import free_slots, slots_in_use
+from decodelab.engine.scheduling.roster import IN_USE, LIVE, LONGEST, Roster
+from decodelab.engine.scheduling.scheduler import Scheduler
+from decodelab.engine.step import details
+from decodelab.engine.step.buffers import GraphBuffers
+from decodelab.kernels.fork import Fault
+from decodelab.kernels.row_table import Status
+
+_LEAST_SKIP = 3  # fewer steps cost less than a pass of their own
+_LEAST_SLIDE = 64  # steps that are skipped at once under a small window, whose slots then come free for the next ones
+_LOGITS = 2**28  # in one pass
+
+
+def append_given(rows: Rows, jobs: Sequence[Job]) -> Branches:
+    """One more token for each row that has any left. The others wait, and all keep their scores and branches."""
+    for name in context_of(rows).ahead.companions:
+        rows.companion(name)  # it may miss no token
+    return Branches.stack([_step(one, job) for one, job in zip(rows.unbind(), jobs, strict=True)], rows)
+
+
+def _step(rows: Rows, job: Job) -> Branches:
+    branch = rows.branch.tolist()
+    parent, token = [0] * (max(branch) + 1), [KEEP] * (max(branch) + 1)
+    then = [job.given.get(place, [])[1:] for place in range(len(token))]
+    for row, place in enumerate(branch):
+        parent[place], token[place] = row, job.given.get(place, [KEEP])[0]
+    parents, tokens = torch.tensor([parent, token], device=rows.score.device)
+    score = torch.full_like(parents, -math.inf, dtype=torch.float32).scatter_(0, rows.branch, rows.score)
+    finished = rows.ends(parents, tokens) & (tokens != KEEP)
+    return Branches(parents, tokens, score, finished, parked=rows.parked[parents], then=then)
+
+
+class Skipped(NamedTuple):
+    job: Job
+    nodes: dict[str, np.ndarray]  # each [steps, branches, ...]: as in `StepOutput`, and each one's "step"
+
+
+class _HostRows(NamedTuple):
+    """A `RowTable` on the host."""
+
+    tokens: np.ndarray
+    slots: np.ndarray
+    length: np.ndarray
+    status: np.ndarray
+    score: np.ndarray
+    node: np.ndarray
+    branch: np.ndarray
+
+
+class _Skip(NamedTuple):
+    job: Job
+    rows: _HostRows  # those that it holds, which are changed in place
+    given: np.ndarray  # [rows, steps]: their tokens, and then KEEP
+    slots: np.ndarray  # [rows, steps, pools]: those that the tokens get in the model's own pools
+    stretches: list[list[Stretch]]  # for each runner
+
+
+def skip_ahead(
+    roster: Roster, jobs: Sequence[Job], scheduler: Scheduler, buffers: GraphBuffers, chunk_size: int
+) -> list[Skipped]:
+    """Skip as many steps of `jobs` as their stop rules and the pools allow. None of their steps is in flight."""
+    wishes = {job: steps for job in jobs if (steps := _most_steps(roster, job)) >= _LEAST_SKIP}
+    if not wishes:
+        return []
+    lines = np.array([job.line for job in wishes])
+    slots = [sum(min(len(tokens), steps) for tokens in job.given.values()) for job, steps in wishes.items()]
+    scheduler.offer(roster, lines, np.array(slots))
+    span = roster.span(lines, more=max(wishes.values()))
+    buffers.fit_table(span=span)
+    table, device = buffers.table.narrow(len(roster.pools), span), buffers.model.device
+    index = torch.from_numpy(roster["rows"][lines]).to(device)
+    host = _HostRows(*(getattr(table, name)[index].cpu().numpy() for name in _HostRows._fields))
+
+    skips = []
+    for place, (job, steps) in enumerate(wishes.items()):
+        held = int((host.status[place] <= Status.PARKED).sum())
+        rows = _HostRows(*(column[place, :held] for column in host))
+        if skip := _planned(roster, job, rows, steps, device):
+            skips.append(skip)
+    if not skips:
+        return []
+    runners, options = skips[0].job.request.runners, skips[0].job.request.options
+    for number, runner in enumerate(runners):
+        assert isinstance(runner, PagedRunner)
+        stretches = [stretch for skip in skips for stretch in skip.stretches[number]]
+        if number:
+            paths.compute(runner, stretches, chunk_size)
+        else:
+            scores = _scores(runner, stretches, options, chunk_size)
+
+    skipped, first = [], 0
+    for skip in skips:
+        own = slice(first, first := first + int((skip.given != KEEP).sum()))
+        skipped.append(_taken(roster, skip, {name: values[own] for name, values in scores.items()}))
+    for name in ("tokens", "slots", "length", "node"):
+        getattr(table, name)[index] = torch.from_numpy(getattr(host, name)).to(device)
+    roster["counts"][lines, IN_USE] = slots_in_use(host.slots)
+    return skipped
+
+
+def _most_steps(roster: Roster, job: Job) -> int:
+    """By what the host knows already. A step of the usual kind appends the last token."""
+    request, options = job.request, job.request.options
+    sees_steps = options.stopping_criteria or options.output_scores or options.output_logits
+    # The first step scores the rows on which others hang, and lets the companions catch up.
+    too_early = not job.appending and (request.bounds.chain > 1 or request.companions)
+    if sees_steps or too_early or not roster.pools:
+        return 0
+    steps = min(options.max_new_tokens, max(map(len, job.given.values()))) - 1
+    return min([steps, *(max(window, _LEAST_SLIDE) for window in roster.windows if window)])
+
+
+def _planned(roster: Roster, job: Job, rows: _HostRows, steps: int, device: torch.device) -> _Skip | None:
+    """Append to `rows` the tokens of as many of `steps` as can be skipped, and give them slots."""
+    request, given = job.request, np.full((len(rows.length), steps), KEEP)
+    ends = list(zip(rows.length.tolist(), rows.branch.tolist(), strict=True))
+    for row, (length, branch) in enumerate(ends):
+        if len(tokens := np.array(job.given.get(branch, [])[:steps])):
+            given[row, : len(tokens)] = tokens
+            calm = min(
+                np.append(np.isin(tokens, request.options.stop_ids), True).argmax(),
+                request.options.max_new_tokens - length - 1,
+                callbacks.first_stop_string(request, rows.tokens[row, 1 : length + 1], tokens, device),
+            )
+            steps = int(calm) if calm < len(tokens) else steps
+
+    pools, free = list[slice](), list[np.ndarray]()
+    for tail in job.tails:
+        pools.append(slice(len(free), len(free) + len(tail.blocks)))
+        free += free_slots(tail, rows.slots[:, pools[-1]])
+    steps = int((given[:, :steps] != KEEP).sum(0).cumsum().searchsorted(min(map(len, free)), "right"))
+    if steps < _LEAST_SKIP:
+        return None
+
+    skip = _Skip(job, rows, given[:, :steps], np.zeros((len(given), steps, len(free)), np.int64), [[] for _ in pools])
+    taken = 0
+    for row, ((start, _), count) in enumerate(zip(ends, (skip.given != KEEP).sum(1).tolist(), strict=True)):
+        new, stop = np.stack([own[taken : taken + count] for own in free]), start + count
+        rows.tokens[row, start + 1 : stop + 1], rows.length[row], taken = given[row, :count], stop, taken + count
+        for number, (runner, own) in enumerate(zip(request.runners, pools, strict=True)):
+            tokens = rows.tokens[row].clip(max=runner.model.vocab - 1)
+            tokens[0] = min(request.input_of(runner)[1][-1], runner.model.vocab - 1)
+            if number:  # a companion has no slot yet for a row's last token
+                rows.slots[row, own, start:stop] = new[own]
+            else:
+                rows.slots[row, own, start + 1 : stop + 1], skip.slots[row, :count, own] = new[own], new[own].T
+            skip.stretches[number].append(Stretch(request.prompts[number], tokens, rows.slots[row, own], start, stop))
+    return skip
+
+
+def _scores(
+    runner: PagedRunner, stretches: Sequence[Stretch], options: Options, chunk_size: int
+) -> dict[str, np.ndarray]:
+    """For each token that follows one of `stretches`: its log-probability, that row's normaliser, and any details."""
+    model, following = runner.model, np.concatenate([one.tokens[one.start + 1 : one.stop + 1] for one in stretches])
+    tokens = torch.from_numpy(following).to(model.device)
+
+    def passes() -> Iterator[dict[str, torch.Tensor]]:
+        start = 0
+        for logits in paths.logits_of(runner, stretches, max(1, min(chunk_size, _LOGITS // model.vocab))):
+            token, line = tokens[start : (start := start + len(logits))], torch.arange(len(logits), device=model.device)
+            normaliser = model.backend.logsumexp(logits, line)
+            found = {"raw_logprob": logits[line, token] - normaliser, "normaliser": normaliser}
+            if options.logprobs is not None:
+                logprobs = model.backend.shifted(logits, line, normaliser)
+                described = details.described(logprobs[None], line[None], token[None], options.logprobs)
+                found |= {name: values[0] for name, values in described.items()}
+            yield found
+
+    each = list(passes())
+    return {name: torch.cat([found[name] for found in each]).cpu().numpy() for name in each[0]}
+
+
+def _taken(roster: Roster, skip: _Skip, scores: dict[str, np.ndarray]) -> Skipped:
+    """Count the steps as taken, and make their nodes. `scores` has the given tokens', row after row."""
+    job, rows, line, grows = skip.job, skip.rows, skip.job.line, skip.given != KEEP
+    steps, branches, step = grows.shape[1], int(rows.branch.max()) + 1, roster["steps"].item(skip.job.line)
+
+    def by_branch(values: np.ndarray, fill: object = 0) -> np.ndarray:
+        """[rows, steps, ...] as [steps, branches, ...]."""
+        placed = np.full((branches, *values.shape[1:]), fill, values.dtype)
+        placed[rows.branch] = values
+        return placed.swapaxes(0, 1)
+
+    def of_tokens(values: np.ndarray) -> np.ndarray:
+        placed = np.zeros((*grows.shape, *values.shape[1:]), values.dtype)
+        placed[grows] = values
+        return placed
+
+    if (unsound := of_tokens(~np.isfinite(scores.pop("normaliser"))).any(0)).any():
+        job.request.fail(f"at step {step + 1 + unsound.argmax()}, {Fault.LOGITS.value}")
+    node = roster["nodes"][line] + rows.branch[:, None] + branches * np.arange(steps)
+    parent, status = np.column_stack([rows.node, node[:, :-1]]), rows.status[:, None].repeat(steps, 1)
+    links = np.dstack([parent, skip.given, status, skip.slots])
+    values = np.dstack([rows.score[:, None].repeat(steps, 1), of_tokens(scores.pop("raw_logprob"))])
+    nodes = {
+        "links": by_branch(links, [-1, KEEP, Status.DROPPED, *[0] * len(roster.pools)]),
+        "values": by_branch(values, -math.inf),
+        "step": (step + np.arange(steps))[:, None].repeat(branches, 1),
+        **{name: by_branch(of_tokens(field)) for name, field in scores.items()},
+    }
+
+    rows.node[:] = node[:, -1]
+    for pool, window in enumerate(roster.windows):
+        if window:
+            rows.slots[:, pool] *= np.arange(rows.slots.shape[2]) > rows.length[:, None] - window
+    roster["steps"][line] += steps
+    roster["nodes"][line] += steps * branches
+    roster["scored"][line] += (scored := steps * roster["counts"].item(line, LIVE))
+    roster["counts"][line, LONGEST] = max(roster["counts"][line, LONGEST], rows.length.max())
+    job.request.stats.rows += scored
+    job.given, job.idle_steps = {place: tokens[steps:] for place, tokens in job.given.items() if tokens[steps:]}, 0
+    return Skipped(job, nodes)
