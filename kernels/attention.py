@@ -139,18 +139,7 @@ def _buckets(layout: Layout, tiles: Tensor, most_keys: int) -> Iterator[_Bucket]
     slots = layout.blocks[request].gather(1, block) * layout.block_size + position % layout.block_size
     visible, distance = position[:, None] < shared[..., None], last[..., None] - position[:, None]
     if layout.tails is not None:
-        back = torch.arange(min(window, int(own.max())), device=device)
-        entry = own[..., None] - 1 - back  # [tiles, size, depth]
-        tails = layout.tails[tokens[..., None], entry.clamp(min=0)] * (entry >= 0)
-        # Siblings share most of their ancestors, and each is read once: in the order met, since that of their slots
-        # would make the rounding depend on what the pool did before.
-        ordered, order = tails.flatten(1).sort()
-        rank = (ordered.diff(prepend=ordered[:, :1]) != 0).cumsum(1)
-        met = torch.full_like(order, order.shape[1]).scatter_reduce_(1, rank, order, "amin")
-        rank = met.argsort(1).argsort(1).gather(1, rank)
-        distinct = ordered.new_zeros(len(tiles), 1 + int(rank.max()) if rank.numel() else 0).scatter_(1, rank, ordered)
-        place = torch.empty_like(rank).scatter_(1, order, rank).view_as(tails)
-        behind = distinct.new_full((*tokens.shape, distinct.shape[1]), window).scatter_(2, place, back.expand_as(tails))
+        distinct, behind = _tail_keys(layout.tails, tokens, own, window)
         slots, distance = torch.cat([slots, distinct], 1), torch.cat([distance, behind], 2)
         visible = torch.cat([visible, (distinct != SCRATCH)[:, None].expand_as(behind)], 2)
     visible &= distance < window
@@ -173,6 +162,26 @@ def _buckets(layout: Layout, tiles: Tensor, most_keys: int) -> Iterator[_Bucket]
         keys = max(1, int(lengths[start]))
         part = slice(start, start := start + max(1, most_keys // keys))
         yield _Bucket(tokens[part], slots[part, :keys].contiguous(), mask[part, ..., :keys].contiguous())
+
+
+def _tail_keys(all_tails: Tensor, tokens: Tensor, own: Tensor, window: int) -> tuple[Tensor, Tensor]:
+    """The slots [tiles, keys] in each tile's tails, and how far each lies behind each token; `window` if not at all."""
+    back = torch.arange(min(window, int(own.max())), device=tokens.device)
+    entry = own[..., None] - 1 - back  # [tiles, size, depth]
+    tails = all_tails.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).gather(2, entry.clamp(min=0))
+    tails *= entry >= 0
+    if tokens.shape[1] == 1:
+        return tails[:, 0], back.expand_as(tails)
+    # Siblings share most of their ancestors, and each is read once: in the order met, since that of their slots
+    # would make the rounding depend on what the pool did before.
+    ordered, order = tails.flatten(1).sort()
+    rank = (ordered.diff(prepend=ordered[:, :1]) != 0).cumsum(1)
+    met = torch.full_like(order, order.shape[1]).scatter_reduce_(1, rank, order, "amin")
+    rank = met.argsort(1).argsort(1).gather(1, rank)
+    distinct = ordered.new_zeros(len(tokens), 1 + int(rank.max()) if rank.numel() else 0).scatter_(1, rank, ordered)
+    place = torch.empty_like(rank).scatter_(1, order, rank).view_as(tails)
+    behind = distinct.new_full((*tokens.shape, distinct.shape[1]), window).scatter_(2, place, back.expand_as(tails))
+    return distinct, behind
 
 
 def _mask(layout: Layout, visible: Tensor, distance: Tensor) -> Tensor:

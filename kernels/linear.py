@@ -12,7 +12,7 @@ _X86_ONEDNN = _X86 and torch.backends.mkldnn.is_available()
 _NARROW_ROWS = 24  # up to here the time goes into reading the weight
 _PACKED_ROWS = 256  # more hide the cost of packing anew
 _CHECKED_ROWS = 256  # of a weight, at a time
-_PACKED_SIZE = 2**16  # a smaller weight stays in the processor's cache
+_PACKED_SIZE = 2**16  # a smaller weight stays in the processor's cache, and oneDNN's set-up costs more than its matmul
 
 Packed = dict[tuple[tuple[int, ...], str], Any]
 """Copies of weights in the libraries' own layouts, in which five rows cost about as much as one.
@@ -59,9 +59,10 @@ def _narrowed(weight: Tensor) -> _Narrow | None:
 def linears(x: Tensor, layers: Sequence[Linear], packed: Packed | None = None) -> Sequence[Tensor]:
     """Each layer's result for `x` [..., inputs]. Packed, they are one matmul."""
     rows, weights = x.numel() // x.shape[-1], [layer.weight for layer in layers]
-    if not (_uses_onednn(x) and rows):
+    size = sum(weight.numel() for weight in weights)
+    if not (_uses_onednn(x) and rows) or size < _PACKED_SIZE:
         return [functional.linear(x, *layer) for layer in layers]
-    if packed is None or rows > _PACKED_ROWS or sum(weight.numel() for weight in weights) < _PACKED_SIZE:
+    if packed is None or rows > _PACKED_ROWS:
         return [(_onednn if layer.weight.is_contiguous() else functional.linear)(x, *layer) for layer in layers]
     results = _packed_product(x, weights, packed, rows).split_with_sizes([len(weight) for weight in weights], -1)
     return [result if bias is None else result.add_(bias) for result, (_, bias) in zip(results, layers, strict=True)]
