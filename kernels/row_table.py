@@ -65,9 +65,12 @@ class RowTable(NamedTuple):
         for column, value in zip(self, values, strict=True):
             column[rows] = value
 
+    def clear(self, rows: Tensor) -> None:
+        self.write(rows, RowTable.empty(1, self.slots.shape[1], self.slots.shape[2], rows.device))
+
     def start(self, rows: Tensor, first: Tensor, token: Tensor, slot: Tensor) -> None:
         """Clear `rows`, then make each of `first` a live row that holds one token, with `slot` [first, pools]."""
-        self.write(rows, RowTable.empty(1, self.slots.shape[1], self.slots.shape[2], rows.device))
+        self.clear(rows)
         self.tokens[first, 0] = token
         self.slots[first, : slot.shape[1], 0] = slot
         self.status.index_fill_(0, first, Status.LIVE)

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 
 import torch
@@ -11,8 +11,9 @@ import torch
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    on_device = torch.cuda.device(device if device.type == "cuda" else -1)
-    with torch.inference_mode(), torch.autocast(device.type, enabled=False), on_device:
+    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    plain = torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+    with torch.inference_mode(), plain, on_device:
         yield
 
 

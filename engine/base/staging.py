@@ -1,6 +1,6 @@
 """Small host arrays on their way to the device: padded to a few sizes, and sent in one copy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -22,11 +22,14 @@ def power_of_two(n: int) -> int:
     return 1 << max(0, n - 1).bit_length()
 
 
-def pad_lines(array: np.ndarray, lines: int) -> np.ndarray:
-    """`array` with zeros added, up to `lines` along its first axis."""
-    padded = np.zeros((lines, *array.shape[1:]), np.int64)
-    padded[: len(array)] = array
-    return padded
+def padded(arrays: Arrays, lines: int) -> dict[str, np.ndarray]:
+    """Each of `arrays` with zeros added, up to `lines` along its first axis."""
+    result = dict(arrays)
+    for name, array in arrays.items():
+        if len(array) < lines:
+            result[name] = np.zeros((lines, *array.shape[1:]), np.int64)
+            result[name][: len(array)] = array
+    return result
 
 
 def stacked(lines: Sequence[np.ndarray], width: int) -> np.ndarray:
@@ -42,21 +45,21 @@ def upload(arrays: Arrays, device: torch.device) -> Tensors:
     return unpack(pack(arrays, device).to(device, non_blocking=True), arrays)
 
 
-def _spans(arrays: Arrays) -> Iterator[tuple[str, np.ndarray, slice]]:
-    start = 0
-    for name, array in arrays.items():
-        yield name, array, slice(start, start + array.size)
-        start += array.size + array.size % 2  # Triton compiles again for a pointer that is not 16-byte aligned
+def _sizes(arrays: Arrays) -> list[int]:
+    """Each is even, since Triton compiles again for a pointer that is not 16-byte aligned."""
+    return [array.size + array.size % 2 for array in arrays.values()]
 
 
 def pack(arrays: Arrays, device: torch.device) -> Tensor:
-    size = sum(array.size + 1 for array in arrays.values())
-    packed = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    sizes, start = _sizes(arrays), 0
+    packed = torch.empty(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
     view = packed.numpy()
-    for _, array, span in _spans(arrays):
-        view[span] = array.ravel()
+    for array, size in zip(arrays.values(), sizes, strict=True):
+        view[start : start + array.size] = array.ravel()
+        start += size
     return packed
 
 
 def unpack(packed: Tensor, arrays: Arrays) -> Tensors:
-    return {name: packed[span].view(array.shape) for name, array, span in _spans(arrays)}
+    parts = zip(arrays.items(), packed.split_with_sizes(_sizes(arrays)), strict=True)
+    return {name: (part[:-1] if array.size % 2 else part).view(array.shape) for (name, array), part in parts}

@@ -139,7 +139,7 @@ class Call:
             prompt_tokens=len(request.prompt_ids),
             cached_tokens=request.cached_tokens or 0,
             steps=max((tree.steps for tree in trees), default=0),
-            rows=outcome.rows,
+            rows=outcome.rows - max(0, len(trees) - 1),  # the samples' first rows are one and the same
             truncated_tokens=request.truncated_tokens,
             time_to_first_token=request.first_token_at and request.first_token_at - self._start,
         )

@@ -1,5 +1,6 @@
 """What an engine keeps between calls, and how the calls of many threads and tasks share it."""
 
+import sys
 import time
 import weakref
 from collections import deque
@@ -92,7 +93,8 @@ class EngineCore:
             yield
         except GeneratorExit:  # the garbage collector may be closing a stream, at any point of any thread
             self._left.append(call)
-            self.lock.if_free(self.settle)
+            if not sys.is_finalizing():
+                self.lock.if_free(self.settle)
             raise
         except BaseException:
             self._leave(call)

@@ -24,7 +24,7 @@ from decodelab.engine.inputs.request import Prompt, Request
 from decodelab.engine.processors import callbacks
 from decodelab.engine.processors.processor import Processor
 from decodelab.engine.protocol.one_sample import one_sample_of
-from decodelab.engine.protocol.strategy import Companion, Strategy, identity, selects
+from decodelab.engine.protocol.strategy import Companion, Strategy, batches, identity, selects
 from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import OpenRequest
@@ -204,7 +204,7 @@ def _fit_limit(spec: OpenRequest) -> None:
 
 def _too_wide(spec: OpenRequest) -> str | None:
     """Its rows and its samples take memory before any token does."""
-    rows, device = spec.bounds.rows + spec.bounds.parked, spec.runner.model.device
+    rows, device = spec.bounds.rows + spec.bounds.parked * batches(spec.stepper), spec.runner.model.device
     if rows > MOST_ROWS[device.type] and rows * _ROW_BYTES > free_bytes(device):
         return f"the free memory cannot hold the {rows:,} rows that {type(spec.strategy).__name__} asks for"
     if spec.samples > MOST_ROWS[device.type] and spec.samples * _ROW_BYTES > free_bytes(torch.device("cpu")):

@@ -65,7 +65,7 @@ class Loop:
                 call.news.append(Outcome(request))
                 continue
             if (group := self._groups.get(key := group_key(request))) is None:
-                group = self._idle_groups.pop(key, None) or Group(self.buffers, request, self._reuse)
+                group = self._idle_groups.pop(key, None) or Group(self.buffers, self.scheduler, request, self._reuse)
                 self._groups[key], self._histories[group.roster] = group, History()
             group.requests[request] = self._params.line(request)
             if call not in self.calls:

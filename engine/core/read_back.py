@@ -34,8 +34,10 @@ class Transfer:
 
     def __init__(self, part: Part, record: StepOutput) -> None:
         def send(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            plain = {name: one.float() if one.is_floating_point() else one for name, one in tensors.items()}
-            return {name: one.to("cpu", non_blocking=True, copy=True) for name, one in plain.items()}
+            return {
+                name: (one.float() if one.is_floating_point() else one).to("cpu", non_blocking=True, copy=True)
+                for name, one in tensors.items()
+            }
 
         self.roster, self._lines, self._requests = part.roster, part.lines, part.requests
         self._serials = part.roster["serial"][part.lines]
@@ -84,10 +86,10 @@ class Transfer:
                 job, fault = roster.jobs[lines.item(index)], list(Fault)[head["faults"][index].argmax()]
                 job.request.fail(f"at step {step[index] + 1}, {_reason(roster, job, fault, shortage)}")
         for index in (step >= roster["limit"][lines]).nonzero()[0].tolist():
-            _watch_for_stall(roster.jobs[lines.item(index)], links[index], roster.width)
-        for line in lines[counts[:, LONGEST] >= roster["limit"][lines]].tolist():
-            if reason := roster.jobs[line].request.error_at_limit:
-                roster.jobs[line].request.fail(reason)
+            _watch_for_stall(roster.jobs[lines.item(index)], links[index], roster.bounds.rows + roster.bounds.parked)
+        if any(request.error_at_limit for request in self._requests):
+            for index in (counts[:, LONGEST] >= roster["limit"][lines]).nonzero()[0].tolist():
+                _watch_for_context(roster.jobs[lines.item(index)], links[index])
         if any(roster.windows):
             _slide(roster, lines, counts[:, SHORTEST])
         ended = [roster.jobs[line] for line in lines[counts[:, LIVE] == 0].tolist()]
@@ -102,6 +104,13 @@ def _reason(roster: Roster, job: Job, fault: Fault, shortage: Callable[[str, Poo
                 tables = [table for prompt in job.request.prompts for table in prompt.tails if table.pool is pool]
                 return shortage("the request needs more tokens of cache", pool, len(blocks + tables[0].blocks()))
     return fault.value.format(strategy=type(job.request.strategy).__name__)
+
+
+def _watch_for_context(job: Job, links: np.ndarray) -> None:
+    """A row has reached its limit. That cuts nothing off if it has ended on a stop id just there."""
+    request, (_, token, status) = job.request, links.T[:3]
+    if request.error_at_limit and not np.isin(token[status == Status.FINISHED], request.options.stop_ids).all():
+        request.fail(request.error_at_limit)
 
 
 def _watch_for_stall(job: Job, links: np.ndarray, width: int) -> None:

@@ -107,5 +107,9 @@ def identity(strategy: Strategy) -> Hashable | None:
     return key
 
 
+def batches(strategy: Strategy) -> bool:
+    return type(strategy).step_batch is not Strategy.step_batch
+
+
 def selects(strategy: Strategy) -> bool:
     return type(strategy).select_outputs is not Strategy.select_outputs

@@ -55,9 +55,9 @@ class RequestStats:
     time_to_first_token: float | None = field(compare=False)
     """Seconds from the start of the call to the end of the request's first step; None if it never ran."""
     steps: int = 0
-    """Passes of the model that it took part in, the prefill aside."""
+    """The steps that its strategy needs, however they were scheduled. Each given token counts as one."""
     rows: int = 0
-    """Its rows in all of those."""
+    """Its distinct rows in all of those."""
     truncated_tokens: int = 0
     """What `truncate_prompt` dropped; `prompt_tokens` counts what was left."""
 

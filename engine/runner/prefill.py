@@ -3,7 +3,7 @@
 import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.base.staging import pad_lines, power_of_two
+from decodelab.engine.base.staging import padded, power_of_two
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.generated import recall
 from decodelab.engine.runner.runner import PagedRunner, Run, Runner, packed_runs
@@ -67,8 +67,8 @@ def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: 
     by_tile = {"tiles": tiles, **runner.plan(sequences, power_of_two(max(128, width)))}
     key, tokens = None, len(by_token["tokens"])
     if graphs is not None and model.backend.static and model.stock and tokens <= _CAPTURED:
-        by_token = {name: pad_lines(array, power_of_two(max(64, tokens))) for name, array in by_token.items()}
-        by_tile = {name: pad_lines(array, power_of_two(max(32, len(tiles)))) for name, array in by_tile.items()}
+        by_token = padded(by_token, power_of_two(max(64, tokens)))
+        by_tile = padded(by_tile, power_of_two(max(32, len(tiles))))
         key = "prefill", id(runner), tile_size
     graphs = Graphs(model.device) if graphs is None else graphs
     graphs.run(model.name, key, lambda plan: runner.prefill(plan, tile_size), by_token | by_tile)

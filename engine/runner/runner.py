@@ -204,6 +204,8 @@ def packed_runs(model: PagedModel, runs: Sequence[Run]) -> tuple[dict[str, np.nd
 
 def tiles_for(counts: np.ndarray, size: int | np.ndarray) -> np.ndarray:
     """`Layout.tiles` for requests that have `counts` consecutive tokens each, with one `size` or one for each."""
+    if (counts <= size).all():
+        return np.array([counts.cumsum() - counts, counts, np.arange(len(counts))]).T
     pieces = -(-counts // size)
     request = np.repeat(np.arange(len(counts)), pieces)
     most = size if isinstance(size, int) else size[request]

@@ -23,7 +23,7 @@ def recompute(roster: Roster, jobs: Sequence[Job], table: RowTable, chunk_size: 
     """Their prompts are in the pools again, and they have tail blocks. Give their rows new slots, and fill them."""
     lines = np.array([job.line for job in jobs])
     table = table.narrow(len(roster.pools), roster.span(lines))
-    index = torch.from_numpy(roster["rows"][lines]).to(table.status.device)
+    index = torch.from_numpy(roster.rows(lines)).to(table.status.device)
     tokens, before, status = (column[index].cpu().numpy() for column in (table.tokens, table.slots, table.status))
     slots, planned = np.zeros_like(before), defaultdict[Runner, list[list[Stretch]]](list)
     for place, job in enumerate(jobs):

@@ -7,6 +7,7 @@ import numpy as np
 from decodelab.engine.base.lines import Lines
 from decodelab.engine.base.staging import power_of_two
 from decodelab.engine.kv.pool import Pool
+from decodelab.engine.protocol.strategy import batches
 from decodelab.engine.scheduling.job import Job, OpenRequest
 
 # The columns of "counts", which are those of `Forked.counts` as of the latest step that was read back. A job's
@@ -14,7 +15,7 @@ from decodelab.engine.scheduling.job import Job, OpenRequest
 LIVE, FINISHED, SHORTEST, LONGEST, IN_USE = 0, 1, 2, 3, slice(4, None)
 
 _LEAST_SPAN = 128  # shorter paths would save no time, and would take more graphs
-_BLOCKS = np.zeros((0, 0), np.int64)
+_NUMBERS = np.zeros((0, 0), np.int64)
 
 
 class Roster:
@@ -27,7 +28,9 @@ class Roster:
 
     def __init__(self, request: OpenRequest, reuse: bool) -> None:
         """`request` is any of the group's."""
-        self.bounds, self.width = request.bounds, request.bounds.rows + request.bounds.parked
+        self.bounds = request.bounds
+        # Each job's rows in the row table. A strategy that never sees that width gets its parked rows as it needs them.
+        self.width = self.bounds.rows + self.bounds.parked * batches(request.stepper)
         self.pools: list[Pool] = [pool for runner in request.runners for pool in runner.cache.tails]
         self.own_pools, self.block_size = len(request.runner.cache.tails), request.runner.cache.block_size
         self._companion = np.arange(len(self.pools)) >= self.own_pools
@@ -58,11 +61,14 @@ class Roster:
         limit = np.array([job.request.options.max_new_tokens for job in jobs])
         nodes = np.array([2**62 if (most := job.request.bounds.nodes) is None else min(most, 2**62) for job in jobs])
         # A companion scores the next nodes while the present ones are still held.
-        slots = 1 + np.minimum(self.width * limit, nodes)[:, None] + self.bounds.rows * self._companion
+        slots = (
+            1
+            + np.minimum((self.bounds.rows + self.bounds.parked) * limit, nodes)[:, None]
+            + self.bounds.rows * self._companion
+        )
         for name, values in {
             "serial": np.array([job.serial for job in jobs]),
             "request": np.array([job.serial - job.sample for job in jobs]),
-            "rows": np.array([job.rows for job in jobs]),
             **dict.fromkeys(("steps", "in_flight", "scored", "nodes"), zeros),
             "counts": zeros[:, None] + [1, 0, 0, 0, *[1] * len(self.pools)],
             "limit": limit,
@@ -70,6 +76,7 @@ class Roster:
             "owned": np.zeros(slots.shape, np.int64),
         }.items():
             self.table.put(name, lines, values)
+        self.note_rows(jobs)
         return lines
 
     def leave(self, job: Job) -> None:
@@ -84,6 +91,14 @@ class Roster:
 
     def has_stepped(self, job: Job) -> bool:
         return bool(job.line and self["steps"][job.line])
+
+    def rows(self, lines: np.ndarray) -> np.ndarray:
+        """[lines, width]: theirs in the row table."""
+        return self["rows"][lines, : self.width]
+
+    def note_rows(self, jobs: Sequence[Job]) -> None:
+        column = self.table.widened("rows", self.width, _NUMBERS)
+        column[[job.line for job in jobs], : self.width] = [job.rows for job in jobs]
 
     def note_blocks(self, jobs: Sequence[Job]) -> None:
         """These jobs have new tails."""
@@ -132,4 +147,4 @@ class Roster:
         return power_of_two(min(max(16, limit), max(_LEAST_SPAN, int(longest.max())))) + 1
 
     def _blocks(self, pool: int, width: int) -> np.ndarray:
-        return self.table.widened(f"blocks {pool}", width, _BLOCKS)
+        return self.table.widened(f"blocks {pool}", width, _NUMBERS)

@@ -108,6 +108,13 @@ class Scheduler:
         available = np.array([pool.blocks.available for pool in roster.pools])
         _hand_out(roster, lines, np.diff(np.minimum(missing.cumsum(0), available), axis=0, prepend=0))
 
+    def widen(self, roster: Roster, width: int) -> None:
+        """Give each job that has started so many rows."""
+        roster.width, jobs = width, list(roster.jobs.values())
+        for job in jobs:
+            self._add_rows(job, width)
+        roster.note_rows(jobs)
+
     def relieve(self) -> bool:
         """After `supply` has failed, with no step in flight. Returns whether to try it again.
 
@@ -347,16 +354,15 @@ class Scheduler:
                 request.cached_tokens = found[0]
             else:
                 request.stats.recomputed_tokens += computed
-        job.rows = job.rows or [self._take_row() for _ in range(roster.width)]
+        self._add_rows(job, roster.width)
         del self.waiting[job]
         self.running[job] = None
         return None
 
-    def _take_row(self) -> int:
-        if self._free_rows:
-            return self._free_rows.pop()
-        self.rows += 1
-        return self.rows
+    def _add_rows(self, job: Job, width: int) -> None:
+        while len(job.rows) < width:
+            self.rows += not self._free_rows
+            job.rows.append(self._free_rows.pop() if self._free_rows else self.rows)
 
     def _refuse(self, request: OpenRequest, pool: Pool) -> None:
         job = next(iter(request.jobs))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from decodelab.engine.base.staging import Tensors, pad_lines, padded_size, power_of_two
+from decodelab.engine.base.staging import Tensors, padded, padded_size, power_of_two
 from decodelab.engine.runner.runner import Batch, Runner, tiles_for
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.scheduling.roster import LIVE, LONGEST, Roster
@@ -32,7 +32,7 @@ class Part:
         self.request_counts = np.add.reduceat(self.counts, self.begins.nonzero()[0])
 
     def rows(self) -> np.ndarray:
-        rows = self.roster["rows"][self.lines]
+        rows = self.roster["rows"][self.lines, : self.roster.bounds.rows]
         return rows[np.arange(rows.shape[1]) < self.counts[:, None]]
 
     def rows_in_a_tile(self, device_type: str) -> int:
@@ -63,8 +63,8 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
         **runner.plan([request.prompts[0] for request in requests], max(one.prompt_width for one in requests)),
     }
     if static:
-        by_row = {name: pad_lines(array, padded_size(len(rows))) for name, array in by_row.items()}
-        by_tile = {name: pad_lines(array, power_of_two(len(by_tile["tiles"]))) for name, array in by_tile.items()}
+        by_row = padded(by_row, padded_size(len(rows)))
+        by_tile = padded(by_tile, power_of_two(len(by_tile["tiles"])))
 
     count, bounds = len(by_row["rows"]), [part.roster.bounds for part in parts]
     buffers.fit_table(span=span)

@@ -90,7 +90,7 @@ def skip_ahead(
     span = roster.span(lines, more=max(wishes.values()))
     buffers.fit_table(span=span)
     table, device = buffers.table.narrow(len(roster.pools), span), buffers.model.device
-    index = torch.from_numpy(roster["rows"][lines]).to(device)
+    index = torch.from_numpy(roster.rows(lines)).to(device)
     host = _HostRows(*(getattr(table, name)[index].cpu().numpy() for name in _HostRows._fields))
 
     skips = []

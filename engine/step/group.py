@@ -2,21 +2,23 @@
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from decodelab.engine.base.staging import Tensors, pad_lines, padded_size, upload
+from decodelab.engine.base.staging import Tensors, padded, padded_size, power_of_two, upload
 from decodelab.engine.processors import params
 from decodelab.engine.processors.pipeline import ProcessorPipeline
-from decodelab.engine.protocol.branches import checked
-from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.branches import Branches, checked
+from decodelab.engine.protocol.rows import Rows, context_of, with_context
 from decodelab.engine.protocol.step_context import StepContext
 from decodelab.engine.protocol.strategy import identity
 from decodelab.engine.scheduling.job import Job, OpenRequest
 from decodelab.engine.scheduling.roster import Roster
+from decodelab.engine.scheduling.scheduler import Scheduler
 from decodelab.engine.state.logits import Logits
 from decodelab.engine.state.lookahead import CompanionStep, Lookahead
 from decodelab.engine.step import details
@@ -25,6 +27,7 @@ from decodelab.engine.step.fork import StepOutput, fork
 from decodelab.engine.step.forward import Part, Scored
 from decodelab.engine.step.given_tokens import append_given
 from decodelab.kernels.fork import Target
+from decodelab.kernels.row_table import RowTable
 from decodelab.kernels.slots import Space
 
 _numbers = itertools.count()
@@ -47,11 +50,12 @@ def group_key(request: OpenRequest) -> Hashable:
 
 
 class Group:
-    def __init__(self, buffers: GraphBuffers, request: OpenRequest, reuse: bool) -> None:
+    def __init__(self, buffers: GraphBuffers, scheduler: Scheduler, request: OpenRequest, reuse: bool) -> None:
         """`request` is its first one."""
         self.roster, self.options, self.capturable = Roster(request, reuse), request.options, request.capturable
         self.runners, self.requests = request.runners, dict[OpenRequest, params.Line]()  # the open ones
         self._buffers, self._strategy, self._bounds = buffers, request.stepper, request.bounds
+        self._scheduler = scheduler
         self._companions, self._own_prompts = request.companions, set(request.companion_ids)
         self._settings, self._number = list(request.settings), next(_numbers)
         self._static = request.capturable and buffers.model.backend.static
@@ -80,7 +84,7 @@ class Group:
             roster.table.put(f"setting {name}", lines, values.view(np.int64))
         self.describe(jobs)
 
-        rows, size = roster["rows"][lines], roster.block_size
+        rows, size = roster.rows(lines), roster.block_size
         arrays = {
             "rows": rows.ravel(),
             "first": rows[:, 0],
@@ -91,14 +95,10 @@ class Group:
         plan = upload(arrays, buffers.model.device)
         buffers.table.start(plan["rows"], plan["first"], plan["token"], plan["slot"])
         buffers.finished.index_fill_(0, plan["first"], 0)
-        sizes, places = (len(buffers.finished), roster.table.capacity), (plan["first"], plan["line"])
-        for tables, initial, size, index in zip(self._state, self._initial, sizes, places, strict=True):
+        self._fit_state()
+        for tables, initial, index in zip(self._state, self._initial, (plan["first"], plan["line"]), strict=True):
             for name, table in tables.items():
-                if len(table) < size:
-                    if self.captured:
-                        buffers.graphs.clear()
-                    tables[name] = lengthened(table, size)
-                tables[name][index] = initial[name]
+                table[index] = initial[name]
 
     def describe(self, jobs: Sequence[Job]) -> None:
         """Write the processors' columns for `jobs`; and for all the others too, if they bring a new one."""
@@ -117,9 +117,9 @@ class Group:
         Either all its jobs have given tokens left, or none.
         """
         roster, lines, counts = self.roster, part.lines, part.counts[:, None]
-        named = ("rows", "nodes", "seed", "sample", *(f"setting {name}" for name in self._settings))
+        named = ("nodes", "seed", "sample", *(f"setting {name}" for name in self._settings))
         arrays = {name: roster[name][lines] for name in (*named, *(f"column {name}" for name in self._columns))}
-        arrays["line"] = lines
+        arrays["line"], arrays["rows"] = lines, roster.rows(lines)
         arrays["logits"] = first_row + counts.cumsum(0) - counts + np.minimum(np.arange(self._bounds.rows), counts - 1)
         for pool in range(len(roster.pools)):
             arrays[f"tail {pool}"] = roster.blocks(lines, pool, part.span)
@@ -131,7 +131,7 @@ class Group:
                 plan = {**plan, "first": first.clip(max=runner.model.vocab - 1)}
             arrays |= {f"{index}: {name}": array[part.begins.cumsum() - 1] for name, array in plan.items()}
         if self._static:
-            arrays = {name: pad_lines(array, padded_size(len(lines))) for name, array in arrays.items()}
+            arrays = padded(arrays, padded_size(len(lines)))
         jobs = None if self.capturable else [roster.jobs[line] for line in lines.tolist()]
         return self._buffers.graphs.run(
             type(self._strategy).__name__,
@@ -142,8 +142,8 @@ class Group:
 
     def _step(self, plan: Tensors, span: int, output: Scored, jobs: Sequence[Job] | None) -> StepOutput:
         buffers, roster, (row_state, request_state) = self._buffers, self.roster, self._state
-        table, index = buffers.table.narrow(len(roster.pools), span), plan["rows"]
-        model, before = buffers.model, table.read(index)
+        model, index = buffers.model, plan["rows"]
+        before = buffers.table.narrow(len(roster.pools), span).read(index)
         spaces = [
             Space(plan[f"tail {place}"], pool.block_size, pool.entries.shape[2], window)
             for place, (pool, window) in enumerate(zip(roster.pools, roster.windows, strict=True))
@@ -180,13 +180,44 @@ class Group:
         branches = checked(self._strategy, chosen, rows)
         for place, job in enumerate(jobs or ()):
             job.given, job.appending = context.given.get(place, {}), appending
-        target = Target(table, buffers.finished, index, plan["nodes"])
+        parked = min(self._bounds.parked, power_of_two(branches.parent.shape[1]))
+        if jobs and self._bounds.rows + parked > rows.width:
+            rows, branches, index = self._widened(rows, branches, jobs, self._bounds.rows + parked)
+        target = Target(buffers.table.narrow(len(roster.pools), span), buffers.finished, index, plan["nodes"])
         new_state, record = fork(rows, branches, spaces, target, self.options)
         for name, values in new_state.items():
             row_state[name][index] = values
         for name, values in branches.request_state.items():
             request_state[name][plan["line"]] = values
         return record
+
+    def _widened(
+        self, rows: Rows, branches: Branches, jobs: Sequence[Job], width: int
+    ) -> tuple[Rows, Branches, Tensor]:
+        """Give the group's jobs more rows, in the middle of a step. Returns its values and its rows at that width."""
+        roster, buffers, old, device = self.roster, self._buffers, context_of(rows).table, rows.score.device
+        self._scheduler.widen(roster, width)
+        buffers.fit_table(self._scheduler.rows)
+        self._fit_state()
+        added = torch.from_numpy(roster.rows(np.array(list(roster.jobs)))[:, rows.width :]).to(device)
+        buffers.table.clear(added.flatten())
+        index = torch.from_numpy(roster.rows(np.array([job.line for job in jobs]))).to(device)
+        empty = buffers.table.narrow(*old.slots.shape[2:]).read(index[:, rows.width :])
+        table = RowTable(*(torch.cat(parts, 1) for parts in zip(old, empty, strict=True)))
+        state = {name: values[index] for name, values in self._state[0].items()}
+        for name, values in rows.row_state.items():  # the strategy may have edited them in place
+            state[name][:, : rows.width] = values
+        parent = branches.parent.where(branches.parent < rows.width, branches.parent + width - rows.width)
+        wide = with_context(replace(rows, row_state=state), replace(context_of(rows), table=table))
+        return wide, replace(branches, parent=parent), index
+
+    def _fit_state(self) -> None:
+        for tables, size in zip(self._state, (len(self._buffers.finished), self.roster.table.capacity), strict=True):
+            for name, table in tables.items():
+                if len(table) < size:
+                    if self.captured:
+                        self._buffers.graphs.clear()
+                    tables[name] = lengthened(table, size)
 
     def _lookahead(self, plan: Tensors, spaces: Sequence[Space]) -> dict[str, CompanionStep]:
         companions, first = {}, self.roster.own_pools

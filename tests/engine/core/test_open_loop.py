@@ -5,10 +5,13 @@ import functools
 import gc
 import random
 import signal
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -250,6 +253,13 @@ def test_two_threads_stream_through_the_drop_in():
         assert torch.equal(call.result(), wanted := model.generate(ids, **options))
         assert "".join(streamer) == tokenizer.decode(wanted[0, 2:])
     assert_idle(decodelab.engine_of(model))
+
+
+@pytest.mark.extended
+def test_a_program_may_end_with_a_stream_open():
+    code = "from tests.models import *; from decodelab import *; s = Engine(tiny()).stream([[1]], Greedy()); next(s)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False)
 
 
 def test_an_engine_that_nobody_holds_is_freed_at_once():

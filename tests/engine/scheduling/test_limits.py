@@ -9,6 +9,7 @@ import decodelab
 from decodelab import (
     BeamHF,
     BeamLegacy,
+    Bounds,
     ContrastiveDecoding,
     ContrastiveSearch,
     DiverseBeam,
@@ -98,6 +99,17 @@ def test_a_limit_that_is_never_reached_changes_no_output_and_no_size(strategy, p
     assert same == cost
 
 
+def test_parked_rows_that_are_declared_and_never_used_cost_nothing(pace):
+    class Loose(Interjecting):
+        def bounds(self, max_new_tokens):
+            return Bounds(rows=2, parked=10**6, outputs=2)
+
+    tight, loose = Engine(shared()), Engine(shared())
+    assert_same(loose.generate(PROMPTS, Loose()), tight.generate(PROMPTS, Interjecting()))
+    assert loose.stats == tight.stats
+    assert len(loose._core.loops[0].buffers.table.length) < 64
+
+
 def test_an_output_that_reaches_the_context_ends_with_length(pace):
     model, options = shared("gpt2", max_position_embeddings=32), {"min_new_tokens": 500, "eos_token_id": 2}
     for strategy in Greedy(), BeamHF(2):
@@ -110,8 +122,10 @@ def test_the_drop_in_raises_only_if_an_output_reaches_the_context():
     model = scripted_model([3, 4, 5])
     ids, options = torch.tensor([[1]], device=model.device), {"max_new_tokens": 10**6, "pad_token_id": 0}
     assert decodelab.generate(model, ids, eos_token_id=5, **options).tolist() == [[1, 3, 4, 5]]
+    model, ids = shared("gpt2", max_position_embeddings=32), ids.repeat(1, 31)
     with pytest.raises(ValueError, match="an output has reached the model's context of 32"):
-        decodelab.generate(shared("gpt2", max_position_embeddings=32), ids, eos_token_id=None, **options)
+        decodelab.generate(model, ids, eos_token_id=None, **options)
+    assert decodelab.generate(model, ids, eos_token_id=list(range(19)), **options).shape == (1, 32)
 
 
 def test_a_request_fails_only_when_the_tokens_that_it_has_do_not_fit(pace):

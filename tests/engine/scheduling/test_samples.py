@@ -126,7 +126,7 @@ def test_their_trace_details_and_stream_are_those_of_one_request(pace):
     for name in ("step", "parent", "token", "fate"):
         assert np.array_equal(getattr(split.trace, name), getattr(whole.trace, name))
     assert [path.tolist() for path in split.trace.paths] == [path.tolist() for path in whole.trace.paths]
-    assert split.stats.steps == whole.stats.steps
+    assert split.stats == whole.stats
     for output, same in zip(split.outputs, whole.outputs, strict=True):
         assert [token for event in events if event.index == output.index for token in event.token_ids] == same.token_ids
         assert [one.rank for one in output.details] == [one.rank for one in same.details]
