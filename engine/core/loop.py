@@ -274,7 +274,8 @@ class Loop:
         self.scheduler.retire(job)
         if not request.jobs:
             self._close(request)
-            call.news.append(outcome)
+            if call.error is None:  # a request that the call's exception has ended has no result
+                call.news.append(outcome)
             _wake(call)
 
     def _may_remember(self, job: Job) -> bool:

@@ -150,6 +150,18 @@ def test_a_callbacks_exception_goes_to_its_own_call_whoever_drives(error, pace):
     assert_idle(engine)
 
 
+def test_a_call_that_raises_delivers_only_the_results_that_were_complete():
+    seen = []
+
+    def failing(ids, scores):
+        return scores if ids.shape[1] < 5 else 1 / 0
+
+    requests = [Request([1], max_new_tokens=new) for new in (9, 2)]
+    with pytest.raises(ZeroDivisionError):
+        Engine(shared()).generate(requests, Greedy(), logits_processor=failing, on_result=seen.append)
+    assert [(result.id, result.error) for result in seen] == [("1", None)]
+
+
 @pytest.mark.parametrize("passes_before", [0, 1, 4])
 def test_an_exception_in_a_shared_pass_ends_only_the_call_that_drives(passes_before, monkeypatch):
     engine, run, left = Engine(shared()), PagedModel.__call__, iter(range(passes_before))

@@ -76,8 +76,8 @@ def test_l6_runs_l1_in_a_quarter_of_its_cache(tiny_shapes, monkeypatch):
     monkeypatch.setattr(end_to_end, "Generated", with_known_recomputation)
     l1, l6 = rows_of("L6").values()
     assert (l1.right, l6.right) == (True, True)
-    assert l6.figures.peak_cache_tokens <= l6.figures.cache_tokens <= (16 * 2 + 256 * 32) / 4
-    assert l6.figures.cache_tokens == pytest.approx(l1.figures.peak_cache_tokens / 4, rel=0.1)
+    assert l6.figures.peak_cache_tokens <= l6.figures.cache_tokens == (16 * 2 + 256 * 32) // 4 // 16 * 16
+    assert l6.figures.cache_tokens <= l1.figures.peak_cache_tokens / 4
     assert l6.figures.floor_seconds == l1.figures.floor_seconds
     assert l6.cells()["Time, compared"] == f"{l6.figures.seconds / l1.figures.seconds:.2f}x L1"
     assert l6.cells()["Computed twice"] == "12.5%"  # 1,028 of 8,224

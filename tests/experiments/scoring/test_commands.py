@@ -67,8 +67,9 @@ def test_the_shipped_groups_of_metrics_that_need_no_argument_run_together(comman
     assert {"bleu", "rougeL", "pass_at_k", "self_bleu", "seconds"} < set(scores)
     assert {name for name, score in scores.items() if score["value"] is None} == {"acceptance", "tokens_per_pass"}
     engine = read_run("out").metrics["engine"]
-    assert 12 * scores["rows"]["value"] == pytest.approx(engine["rows"])
-    assert 12 * scores["tokens_forwarded"]["value"] == pytest.approx(engine["rows"] + engine["prefill_tokens"])
+    distinct = engine["rows"] - 12  # the engine scores a prompt's last token for both its samples
+    assert 12 * scores["rows"]["value"] == pytest.approx(distinct)
+    assert 12 * scores["tokens_forwarded"]["value"] == pytest.approx(distinct + engine["prefill_tokens"])
 
 
 def test_a_run_is_scored_again_with_references_that_it_lacked_and_stays_as_it_was(command, offline):
