@@ -321,7 +321,7 @@ def installed(patch):
     refused, pools, static, to = [], weakref.WeakKeyDictionary(), _static_backend(), Tensor.to
 
     @contextmanager
-    def capturing(cache, graph):
+    def capturing(cache, graph, vet):
         graph.pool = pools.setdefault(cache, _Pool())
         capture = _thread.capture = _Capture(graph)
         try:

@@ -32,6 +32,7 @@ class Graphs:
         self._device = device
         self._captured: dict[Hashable, _Captured] = {}
         self._refused: set[str] = set()
+        self.vetted: set[str] = set()  # the names whose functions have been captured, and so never wait for the device
 
     def __len__(self) -> int:
         return len(self._captured)
@@ -58,7 +59,7 @@ class Graphs:
         output = function(unpack(inputs, arrays))
         graph = torch.cuda.CUDAGraph()
         try:
-            with self._capturing(graph):
+            with self._capturing(graph, vet=name not in self.vetted):
                 kept = function(unpack(inputs, arrays))
         except torch.OutOfMemoryError:
             raise
@@ -67,10 +68,11 @@ class Graphs:
             logger.warning("%s runs without CUDA graphs, since it cannot be captured: %s", name, error)
         else:
             self._captured[key] = _Captured(graph, inputs, kept)
+            self.vetted.add(name)
         return output
 
     @contextmanager
-    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    def _capturing(self, graph: torch.cuda.CUDAGraph, vet: bool) -> Iterator[None]:
         """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
         pool = next((captured.graph.pool() for captured in self._captured.values()), None)
         mode = torch.cuda.get_sync_debug_mode()
@@ -78,7 +80,8 @@ class Graphs:
             warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
             try:
                 # A sync must fail in torch: one that reached CUDA would break the capture beyond a clean end.
-                torch.cuda.set_sync_debug_mode("error")
+                # That mode holds for all threads, so it is set only where it is needed.
+                torch.cuda.set_sync_debug_mode("error" if vet else mode)
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 yield
             finally:

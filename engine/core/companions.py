@@ -41,9 +41,6 @@ class Companions:
         self._known = {key: self._known[key] for key in self._current} or self._known
         self._current = {}
 
-    def clear(self) -> None:
-        self._known, self._current = {}, {}
-
     def take_changed(self) -> bool:
         """Whether there has been a new runner since the last time, which older graphs do not know."""
         changed, self._changed = self._changed, False

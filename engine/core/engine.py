@@ -68,8 +68,8 @@ class Engine:
             raise TypeError(f"tokenizer must be a transformers tokenizer or None, not {tokenizer!r}")
         self._tokenizer, self._reuse = tokenizer, checks.boolean("reuse", reuse)
         make_runner: Callable[[Any], Runner] = partial(RUNNERS[backend], block_size=block_size)
-        companions = Companions(tokenizer, make_runner, paged, checks.boolean("trust_remote_code", trust_remote_code))
-        inputs = InputProcessor(tokenizer, companions)
+        trusted = checks.boolean("trust_remote_code", trust_remote_code)
+        companions, inputs = partial(Companions, tokenizer, make_runner, paged, trusted), InputProcessor(tokenizer)
         self._core = EngineCore(model, make_runner, companions, inputs, Sizing(blocks), self._reuse, chunk_size)
         runner = self._core.runner
         assert runner is not None

@@ -3,11 +3,13 @@
 import sys
 import time
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+
+import torch
 
 from decodelab.engine.base.modes import interrupts_deferred, running_on
 from decodelab.engine.core.call import Call, Outcome
@@ -41,20 +43,28 @@ class EngineCore:
         self,
         model: Any,
         make_runner: Callable[[Any], Runner],
-        companions: Companions,
+        make_companions: Callable[[], Companions],
         inputs: InputProcessor,
         sizing: Sizing,
         reuse: bool,
         chunk_size: int | None,
     ) -> None:
-        self.model, self.lock, self.companions = model, FairLock(), companions
+        self.model, self.lock = model, FairLock()
+        # By the depth of the call. A step may still need its companions' keys, so those cannot be lent to its scorer.
+        self._companions: dict[int, Companions] = defaultdict(make_companions)
         self.runner: Runner | None = make_runner(support.unwrapped(model))
         self.loops: list[Loop] = []
+        self._stream: torch.cuda.Stream | None = None  # that was used last
         self._make_runner, self._inputs, self._sizing, self._reuse = make_runner, inputs, sizing, reuse
         self._chunk_size = chunk_size or CHUNK_SIZE[self.runner.model.device.type]
         self._calls = weakref.WeakKeyDictionary[Call, Loop | None]()  # that have yet to end; None before they start
         # Any thread may add to these at any time.
         self._aborted, self._left = deque[OpenRequest](), deque[Call]()
+
+    @property
+    def companions(self) -> Companions:
+        """With the lock: those for a call that is made now."""
+        return self._companions[sum(loop.stepping for loop in self.loops)]
 
     def current_runner(self) -> Runner:
         """With the lock."""
@@ -80,7 +90,8 @@ class EngineCore:
         with self.lock.held():
             self.companions.begin()
             runner = self.current_runner()
-            requests = self._inputs.requests(wrappers.inner(self.model), runner, listed, strategy, seed, options, stats)
+            model = wrappers.inner(self.model)
+            requests = self._inputs.requests(model, runner, self.companions, listed, strategy, seed, options, stats)
             self._calls[call := Call(requests, stats, streams, pauses or streams, start)] = None
         return call
 
@@ -126,7 +137,10 @@ class EngineCore:
             for _ in range(len(self._aborted)):
                 request = self._aborted.popleft()
                 for loop in self.loops:
-                    self._aborted.append(request) if loop.stepping else loop.end(request)
+                    if not loop.stepping:
+                        loop.end(request)
+                if request.jobs:  # its loop is in the middle of a step
+                    self._aborted.append(request)
             for _ in range(len(self._left)):
                 call = self._left.popleft()
                 if (own := self._calls.get(call)) and own.stepping and call in own.calls:
@@ -148,13 +162,14 @@ class EngineCore:
                 # What waits in the prefix cache stays if there is room: it may just have been imported.
                 self._sizing.provide({pool: count + pool.blocks.idle for pool, count in blocks.items()})
 
-            with running_on(runner.model.device):
+            with self._working_on(runner):
                 yield RangeBuilder(runner, make_room, self._chunk_size)
 
     def clear_cache(self, keep_memory: bool) -> None:
         """With the lock."""
         self.settle()
-        runners = {*filter(None, [self.runner]), *self.companions.runners, *(loop.runner for loop in self.loops)}
+        runners = {*filter(None, [self.runner]), *(loop.runner for loop in self.loops)}
+        runners.update(runner for companions in self._companions.values() for runner in companions.runners)
         for runner in runners:
             runner.cache.release_dropped()
             runner.cache.reset_prefix_cache()
@@ -166,7 +181,7 @@ class EngineCore:
         """With the lock. Other threads' calls run to their ends."""
         self.model = self.runner = None
         self.loops = [loop for loop in self.loops if loop.calls]
-        self.companions.clear()
+        self._companions.clear()
 
     def _submit(self, call: Call) -> None:
         self.settle()
@@ -184,7 +199,7 @@ class EngineCore:
         runner = requests[0].runner
         size = runner.cache.block_size
         keyed = any(one.source or len(one.ids) + one.options.max_new_tokens > size for one in requests)
-        with running_on(runner.model.device):
+        with self._working_on(runner):
             for one in {one: None for request in requests for one in request.runners}:
                 one.begin(self._reuse and keyed and one is runner)
             with self._protected(call):
@@ -214,7 +229,7 @@ class EngineCore:
                 raise RuntimeError("a step cannot wait for a stream that the same steps serve")
             others = [other for other in self.loops if other is not loop and other.runner is loop.runner]
             loop.scheduler.lenders = [other.scheduler for other in others]
-            with running_on(loop.runner.model.device), self._protected(call):
+            with self._working_on(loop.runner), self._protected(call):
                 loop.advance(call)
             loop.scheduler.lenders = []
             self.settle()
@@ -227,15 +242,24 @@ class EngineCore:
     def _finish(self, call: Call, loop: Loop | None) -> None:
         if loop is None:
             return
+        loop.turns.forget(call)
         loop.cancel(call)
         for outcome in call.news:
             if isinstance(outcome, Outcome) and outcome.kept:
                 outcome.kept.close()
         if call.runs_users_code:  # which may have changed the weights
-            with running_on(loop.runner.model.device):
+            with self._working_on(loop.runner):
                 for runner in {one for request in call.requests.values() for one in request.runners}:
                     runner.check_again()
         self.loops = [one for one in self.loops if one.calls or one.stepping or one.runner is self.runner]
+
+    def _working_on(self, runner: Runner) -> AbstractContextManager[None]:
+        """Callers may have CUDA streams of their own, and the work of the one before may still be in flight."""
+        if (device := runner.model.device).type == "cuda":
+            last, self._stream = self._stream, torch.cuda.current_stream(device)
+            if last is not None and last != self._stream:
+                self._stream.wait_stream(last)
+        return running_on(device)
 
     def _protected(self, own: Call | None) -> AbstractContextManager[None]:
         """A Ctrl-C must not come in the middle of work that other calls depend on."""

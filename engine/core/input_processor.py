@@ -36,13 +36,14 @@ _ROW_BYTES = 4096  # at least, for a row's place in the tables, or for a sample'
 
 
 class InputProcessor:
-    def __init__(self, tokenizer: Any, companions: Companions) -> None:
-        self._tokenizer, self._companions = tokenizer, companions
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
 
     def requests(
         self,
         model: Any,
         runner: Runner,
+        companions: Companions,
         given: Sequence[Prompt | Request],
         strategy: Strategy | None,
         seed: int | None,
@@ -67,7 +68,7 @@ class InputProcessor:
             chosen, pinned, settings = steppers.checked(strategy if request.strategy is None else request.strategy)
             if own.keep_cache and not runner.cache.pools:
                 raise ValueError('keep_cache has nothing to keep under backend="reference"')
-            others = self._companions.of(chosen, model, runner)
+            others = companions.of(chosen, model, runner)
             spec = OpenRequest(
                 index=index,
                 id=id,

@@ -65,7 +65,7 @@ class Loop:
                 call.news.append(Outcome(request))
                 continue
             if (group := self._groups.get(key := group_key(request))) is None:
-                group = self._idle_groups.pop(key, None) or Group(self.buffers, self.scheduler, request, self._reuse)
+                group = self._idle_groups.pop(key, None) or Group(self.buffers, self.scheduler, request)
                 self._groups[key], self._histories[group.roster] = group, History()
             group.requests[request] = self._params.line(request)
             if call not in self.calls:
@@ -86,6 +86,7 @@ class Loop:
             if request in self._open:
                 request.fail("the call has ended")
                 self.end(request)
+        _wake(call)
 
     def abandon(self, error: BaseException) -> None:
         """After an exception that may have come at any point: fail every call, and trust nothing but the ranges."""
@@ -112,18 +113,20 @@ class Loop:
         self._sizing.drop_graphs()
 
     def advance(self, driver: Call) -> None:
-        """One step, on the thread of the call `driver`. That call gets any exception that is no other call's own."""
+        """One step, on the thread of the call `driver`. An exception goes to the call that caused it."""
         try:
-            self.stepping = True
+            self.stepping, trial = True, self.scheduler.on_trial
+            suspect = trial and self._open[trial][0]
             try:
                 parts = self._schedule()
                 scored = forward(self.runner, self.buffers, parts) if parts else None
             except BaseException as error:
                 if list(self.calls) == [driver]:
                     raise
+                culprit = suspect if isinstance(error, Exception) else driver
                 self._read_back_to(0)
-                self.scheduler.start_over()
-                return self.cancel(driver, error)
+                self.scheduler.start_over(one_by_one=culprit is None)
+                return self.cancel(culprit, error) if culprit else None
             if scored is not None:
                 self._run(parts, scored)
                 self._read_back_to(self._may_run_ahead(parts))

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from decodelab.engine.core.call import Call
 
@@ -14,36 +14,24 @@ class FairLock:
 
     def __init__(self) -> None:
         self._lock, self._turnstile = threading.RLock(), threading.Lock()
-        self._owner: int | None = None
 
     @property
     def is_mine(self) -> bool:
-        return self._owner == threading.get_ident()
+        return self._lock._is_owned()  # type: ignore[attr-defined]
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        if self.is_mine:
-            yield
-            return
-        try:
-            with self._turnstile:
-                self._lock.acquire()
-            self._owner = threading.get_ident()
-            yield
-        finally:
-            if self.is_mine:
-                self._owner = None
-            with suppress(RuntimeError):  # an interrupt came before it was acquired
-                self._lock.release()
+    def held(self) -> AbstractContextManager[object]:
+        """For a `with` statement. That is the lock's own, so no interrupt can come between it and its release."""
+        if not self.is_mine:
+            with self._turnstile, self._lock:
+                pass
+        return self._lock
 
     def if_free(self, function: Callable[[], object]) -> None:
         """For a finaliser, which may run inside any other lock and so must not wait for long."""
         if not self.is_mine and self._lock.acquire(timeout=0.5):
             try:
-                self._owner = threading.get_ident()
                 function()
             finally:
-                self._owner = None
                 self._lock.release()
 
 
@@ -83,6 +71,12 @@ class Turns:
                 else:
                     await woken.wait()
                     woken.clear()
+
+    def forget(self, call: Call) -> None:
+        """An interrupt may have kept it from leaving its queue."""
+        with self._guard:
+            for host in [host for host, queue in self._queues.items() if call in queue]:
+                self._leave(call, host)
 
     def _is_first(self, queue: OrderedDict[Call, None], call: Call) -> bool:
         with self._guard:

@@ -29,9 +29,15 @@ class Pool:
         per_layer = 2 * shape.kv_heads * shape.dim + shape.index_dim
         self.block_bytes = block_size * shape.layers * per_layer * dtype.itemsize
 
-    def kept_window(self, reuse: bool) -> int | None:
-        """How far back a row keeps its keys. A later request goes on from a block's end, and needs whole blocks."""
-        return self.window and self.window + 2 * self.block_size * reuse
+    def kept_window(self, rows: int, most_blocks: float) -> int | None:
+        """How far back a row keeps its keys, so that a later request can go on from the end of its last whole block.
+
+        Just the window, if so many `rows` and their prompt would otherwise need more than `most_blocks`.
+        """
+        if self.window is None:
+            return None
+        kept = self.window + 2 * self.block_size
+        return kept if blocks_for((rows + 1) * (kept + 1), self.block_size) + 2 <= most_blocks else self.window
 
     def first_needed(self, position: int) -> int:
         """The oldest block that the token at `position` sees."""

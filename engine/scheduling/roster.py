@@ -26,15 +26,18 @@ class Roster:
     "limit"; and for each pool the blocks that it has "owned", the "most" that it may own, and their numbers.
     """
 
-    def __init__(self, request: OpenRequest, reuse: bool) -> None:
-        """`request` is any of the group's."""
+    def __init__(self, request: OpenRequest, room_for_reuse: float) -> None:
+        """`request` is any of the group's. It may fill so many blocks of a pool for the sake of later requests."""
         self.bounds = request.bounds
         # Each job's rows in the row table. A strategy that never sees that width gets its parked rows as it needs them.
         self.width = self.bounds.rows + self.bounds.parked * batches(request.stepper)
         self.pools: list[Pool] = [pool for runner in request.runners for pool in runner.cache.tails]
         self.own_pools, self.block_size = len(request.runner.cache.tails), request.runner.cache.block_size
         self._companion = np.arange(len(self.pools)) >= self.own_pools
-        self.windows = [pool.kept_window(reuse and index < self.own_pools) for index, pool in enumerate(self.pools)]
+        self.windows = [
+            pool.kept_window(self.bounds.rows + self.bounds.parked, 0 if companion else room_for_reuse)
+            for pool, companion in zip(self.pools, self._companion, strict=True)
+        ]
         self.table, self.jobs = Lines(), dict[int, Job]()
         self._free: list[int] = []
         self._running: set[int] = set()

@@ -43,7 +43,11 @@ class Scheduler:
         self._serials, self._free_rows = 0, list[int]()
         self._prefixes: dict[OpenRequest, list[Prefix]] = {}  # of the requests that are about to be admitted
         self._short: set[Pool] = set()
+        self._suspects = 0  # the jobs up to this serial run one call at a time
         self._forecast, self._replan_in = Forecast(), 0.0
+
+    def roster_for(self, request: OpenRequest) -> Roster:
+        return Roster(request, (self._sizing.fixed or math.inf) if self._reuse else 0)
 
     def add(self, request: OpenRequest, roster: Roster) -> None:
         if not self.rosters:
@@ -154,6 +158,8 @@ class Scheduler:
             roster.leave(job)
         self._free_rows.extend(job.rows)
         self._replan_in -= 8 * _REPLAN_STEPS / (len(self.running) + 1)  # or when an eighth of them have ended
+        if request.prompts and not (request.holders or request.prompts[0].is_open):  # it has lent them
+            request.close_prompts()
         del request.jobs[job]
         if not request.jobs:
             request.close_prompts()
@@ -167,8 +173,18 @@ class Scheduler:
             if job.tails:
                 self.preempt(job)
 
-    def start_over(self) -> None:
-        """After an exception in the middle of a pass: all jobs wait, and will be computed again."""
+    @property
+    def on_trial(self) -> OpenRequest | None:
+        """The oldest request, if its call is running alone to see whether it caused an exception."""
+        oldest = next(iter(self.rosters), None) if self._suspects else None
+        return oldest if oldest and next(iter(oldest.jobs)).serial <= self._suspects else None
+
+    def start_over(self, one_by_one: bool) -> None:
+        """After an exception in the middle of a pass: all jobs wait, and will be computed again.
+
+        If it is not known which call caused it, they run `one_by_one` until it comes again.
+        """
+        self._suspects = self._serials * one_by_one
         self.forget_blocks(list(self.rosters))
         jobs = [job for request in self.rosters for job in request.jobs]
         for job in jobs:
@@ -225,7 +241,10 @@ class Scheduler:
     def _next_in_line(self) -> list[Job]:
         """The waiting jobs for which the row table has room."""
         wave, rows = [], self.rows - len(self._free_rows)
+        trial = self.on_trial
         for job in self.waiting:
+            if trial and job.request.stats is not trial.stats:
+                break
             if not job.rows:
                 width = self.rosters[job.request].width
                 if rows and rows + width > self._most_rows:

@@ -17,7 +17,6 @@ from decodelab.engine.protocol.rows import Rows, context_of, with_context
 from decodelab.engine.protocol.step_context import StepContext
 from decodelab.engine.protocol.strategy import identity
 from decodelab.engine.scheduling.job import Job, OpenRequest
-from decodelab.engine.scheduling.roster import Roster
 from decodelab.engine.scheduling.scheduler import Scheduler
 from decodelab.engine.state.logits import Logits
 from decodelab.engine.state.lookahead import CompanionStep, Lookahead
@@ -50,9 +49,9 @@ def group_key(request: OpenRequest) -> Hashable:
 
 
 class Group:
-    def __init__(self, buffers: GraphBuffers, scheduler: Scheduler, request: OpenRequest, reuse: bool) -> None:
+    def __init__(self, buffers: GraphBuffers, scheduler: Scheduler, request: OpenRequest) -> None:
         """`request` is its first one."""
-        self.roster, self.options, self.capturable = Roster(request, reuse), request.options, request.capturable
+        self.roster, self.options, self.capturable = scheduler.roster_for(request), request.options, request.capturable
         self.runners, self.requests = request.runners, dict[OpenRequest, params.Line]()  # the open ones
         self._buffers, self._strategy, self._bounds = buffers, request.stepper, request.bounds
         self._scheduler = scheduler
@@ -60,6 +59,7 @@ class Group:
         self._settings, self._number = list(request.settings), next(_numbers)
         self._static = request.capturable and buffers.model.backend.static
         self.captured = self._static and all(r.model.backend.static and r.model.stock for r in self.runners[1:])
+        buffers.graphs.vetted.discard(type(self._strategy).__name__)  # other settings may take other paths
         self._columns: list[str] = []  # of the roster, for the processors
         self._extents: dict[str, int] = {}
 

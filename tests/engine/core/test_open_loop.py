@@ -18,11 +18,12 @@ import torch
 from transformers import TextIteratorStreamer
 
 import decodelab
-from decodelab import BeamHF, Engine, Greedy, Request, Sampling
+from decodelab import BeamHF, Engine, Greedy, Request, Sampling, Speculative
 from decodelab.engine.core.loop import Loop
 from decodelab.engine.models.model import PagedModel
+from decodelab.engine.scheduling import scheduler
 from decodelab.engine.step.group import Group
-from tests.models import byte_tokenizer, shared, tiny
+from tests.models import DEVICE, blurred, byte_tokenizer, shared, tiny
 from tests.references import assert_same
 from tests.strategies import ShrinkingBeam
 from tests.sweeps import sweep
@@ -162,25 +163,31 @@ def test_a_call_that_raises_delivers_only_the_results_that_were_complete():
     assert [(result.id, result.error) for result in seen] == [("1", None)]
 
 
-@pytest.mark.parametrize("passes_before", [0, 1, 4])
-def test_an_exception_in_a_shared_pass_ends_only_the_call_that_drives(passes_before, monkeypatch):
-    engine, run, left = Engine(shared()), PagedModel.__call__, iter(range(passes_before))
-    others = [engine.stream(request_for(number, 30)) for number in (0, 1)]
+@pytest.mark.parametrize("culprit_drives", [False, True])
+@pytest.mark.parametrize("failing_at", [30, 43], ids=["prefill", "step"])
+def test_an_exception_in_a_shared_pass_ends_only_the_call_that_causes_it(failing_at, culprit_drives, monkeypatch):
+    engine, run = Engine(shared()), PagedModel.__call__
+    others = [engine.stream(request_for(number, 20)) for number in (0, 1)]
     for stream in others:
         next(stream)
 
-    def failing(*given):
-        logits = run(*given)
-        if next(left, None) is None:
+    def failing(model, tokens, positions, *more):
+        logits = run(model, tokens, positions, *more)
+        if positions.max() >= failing_at:
             raise torch.OutOfMemoryError
         return logits
 
-    with monkeypatch.context() as patch:
-        patch.setattr(PagedModel, "__call__", failing)
-        with pytest.raises(torch.OutOfMemoryError):
-            engine.generate([[5] * 20], BeamHF(2))
+    async def main():
+        culprit = functools.partial(engine.agenerate, [[5] * 40], BeamHF(2))
+        calls = [culprit(), engine.agenerate(request_for(2))]
+        return await asyncio.gather(*(calls if culprit_drives else calls[::-1]), return_exceptions=True)
+
+    monkeypatch.setattr(PagedModel, "__call__", failing)
+    error, results = asyncio.run(main())[:: 1 if culprit_drives else -1]
+    assert isinstance(error, torch.OutOfMemoryError)
+    assert_same(results, alone(2))
     for number, stream in enumerate(others):
-        assert_same([list(stream)[-1].result], alone(number, 30))
+        assert_same([list(stream)[-1].result], alone(number, 20))
     assert_idle(engine)
 
 
@@ -241,6 +248,31 @@ def test_a_scorers_call_preempts_the_requests_that_wait_for_it(family, pace):
     assert_same(results, Engine(shared(family)).generate(prompts, ShrinkingBeam(2), max_new_tokens=10))
     assert engine.stats.preemptions > 0
     assert_idle(engine)
+
+
+def test_samples_that_end_in_the_step_in_which_they_lend_leave_their_siblings_a_sound_prompt(monkeypatch):
+    monkeypatch.setitem(scheduler.MOST_ROWS, DEVICE.type, 2)
+    engine = Engine(shared(), cache_tokens=32, block_size=4)
+
+    def asking(scores):
+        assert engine.generate([[7] * 28], Greedy(), max_new_tokens=1)[0].error is None
+        return scores
+
+    options = {"seed": 0, "max_new_tokens": 1}
+    results = engine.generate([[1, 2, 3] * 5], Sampling(n=6, truncation=asking), **options)
+    assert_same(results, Engine(shared()).generate([[1, 2, 3] * 5], Sampling(n=6), **options))
+
+
+def test_a_scorer_may_use_the_draft_of_the_requests_that_wait_for_it():
+    engine, draft, errors = Engine(shared(), cache_tokens=48, block_size=4), blurred(shared()), []
+
+    def asking(ids, scores):
+        errors.append(engine.generate([[7] * 30], Speculative(draft, 2), max_new_tokens=2)[0].error)
+        return scores
+
+    results = engine.generate([[1, 2, 3] * 10], Speculative(draft, 2), max_new_tokens=4, logits_processor=asking)
+    assert set(errors) == {None}
+    assert_same(results, Engine(shared()).generate([[1, 2, 3] * 10], Greedy(), max_new_tokens=4))
 
 
 def test_a_hook_that_calls_its_own_engine_is_refused():

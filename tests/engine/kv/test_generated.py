@@ -62,6 +62,11 @@ def test_a_pool_with_no_room_for_a_copy_reuses_them_all_the_same():
     assert follow_up(engine, [PROMPT + first.outputs[0].token_ids]) == [40]
 
 
+def test_a_tight_sliding_pool_keeps_no_keys_for_later():
+    (result,) = Engine(shared("mistral"), cache_tokens=48).generate([PROMPT * 4], Greedy(), max_new_tokens=100)
+    assert result.error is None
+
+
 def test_evicted_and_cleared_tokens_are_not_reused():
     engine = Engine(shared(), cache_tokens=64, block_size=4)
     for forget in engine.clear_cache, lambda: engine.generate([[0] * 40], Greedy(), max_new_tokens=12):
