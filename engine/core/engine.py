@@ -248,7 +248,7 @@ class Engine:
         """Add a file that `BlockRange.export` wrote to the prefix cache. Returns how many of its blocks were new."""
         if not self._reuse:
             raise ValueError("an engine with reuse=False would never use imported blocks")
-        with self._core.range_builder() as builder:
+        with self._core.range_builder(imports=True) as builder:
             return builder.load(path)
 
     def release(self, request_id: str) -> bool:

@@ -31,6 +31,8 @@ from decodelab.engine.scheduling.pool_sizing import Sizing
 
 Prompts = Iterable[Prompt | Request] | str | Request
 
+_IMPORTED_BYTES = 2**32  # of idle blocks, for which a pool grows at most
+
 
 class EngineCore:
     """The runner, its loops and their lock.
@@ -149,7 +151,8 @@ class EngineCore:
                     self._finish(call, self._calls.pop(call))
 
     @contextmanager
-    def range_builder(self) -> Iterator[RangeBuilder]:
+    def range_builder(self, imports: bool = False) -> Iterator[RangeBuilder]:
+        """A pool grows for `imports` rather than evict, since what it would evict may just have been imported."""
         with self.lock.held():
             self.settle()
             # Within a call, the blocks are those of the weights at its start.
@@ -159,8 +162,8 @@ class EngineCore:
             runner.cache.release_dropped() if busy else runner.begin()
 
             def make_room(blocks: Mapping[Pool, int]) -> None:
-                # What waits in the prefix cache stays if there is room: it may just have been imported.
-                self._sizing.provide({pool: count + pool.blocks.idle for pool, count in blocks.items()})
+                idle = {pool: min(pool.blocks.idle, _IMPORTED_BYTES // pool.block_bytes) for pool in blocks}
+                self._sizing.provide({pool: count + idle[pool] * imports for pool, count in blocks.items()})
 
             with self._working_on(runner):
                 yield RangeBuilder(runner, make_room, self._chunk_size)

@@ -104,3 +104,12 @@ def test_a_range_of_a_kept_request_takes_its_tokens_from_the_cache():
         for ours, theirs in zip(list(blocks[None])[:8], fresh.block_range("0")[None], strict=False):
             torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     assert passes == [1]
+
+
+def test_idle_tokens_do_not_make_the_pool_grow_when_ranges_are_taken(small_steps):
+    engine, sizes = Engine(shared(), block_size=4), []
+    for turn in range(12):
+        engine.generate([[turn, *PROMPT]], Greedy(), max_new_tokens=20, keep_cache=True)
+        engine.block_range("0").close()
+        sizes.append(engine.stats.cache_tokens)
+    assert sizes[-1] == sizes[2]
