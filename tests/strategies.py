@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from decodelab import KEEP, Bounds, Branches, Strategy
+from decodelab import KEEP, Bounds, Branches, Greedy, Strategy
 
 
 @dataclass(frozen=True)
@@ -103,3 +103,12 @@ class Interjecting(Strategy):
         if rows.length[0] % 3 == 1:
             then[:2] = [[(3 * i + int(token[0])) % rows.vocab for i in range(self.count)], [4, 5]]
         return Branches(parent, token, total, finished, parked=torch.tensor([False, False, True]), then=then)
+
+
+@dataclass(frozen=True)
+class Peeking(Greedy):
+    """Says that it is capturable, and asks the host all the same."""
+
+    def step_batch(self, rows):
+        rows.score.sum().item()
+        return super().step_batch(rows)

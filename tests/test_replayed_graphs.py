@@ -13,6 +13,7 @@ from tests import replayed_graphs
 from tests.models import shared
 from tests.references import assert_matches, hf_outputs
 from tests.replayed_graphs import StaleAddress
+from tests.strategies import Peeking
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has real graphs")
 
@@ -218,12 +219,6 @@ class TestInAnEngine:
         assert tokens(Engine(shared()), [1, 2], Counting()) == [1, 2, 2, 2, 2]
 
     def test_a_strategy_that_asks_the_host_runs_without_graphs(self, pace, refused_captures, caplog):
-        @dataclass(frozen=True)
-        class Peeking(Greedy):
-            def step_batch(self, rows):
-                rows.score.sum().item()
-                return super().step_batch(rows)
-
         (result,) = Engine(shared()).generate([[1, 2]], Peeking(), max_new_tokens=9)
         assert "makes the host wait" in str(refused_captures.pop())
         assert "Peeking runs without CUDA graphs" in caplog.text

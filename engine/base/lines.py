@@ -12,9 +12,6 @@ class Lines:
         self.capacity = 0
         self.columns: dict[str, np.ndarray] = {}
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self.columns[name]
-
     def fit(self, lines: int) -> None:
         if lines > self.capacity:
             self.capacity = power_of_two(lines)

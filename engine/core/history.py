@@ -7,9 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from decodelab.engine.base.lines import Lines
+from decodelab.engine.base.staging import Arrays
 from decodelab.engine.core.token_tree import Attachments, TokenTree
-
-Arrays = Mapping[str, np.ndarray]
 
 _STAGED_STEPS = 8  # at least, and at least so many entries:
 _STAGED_ENTRIES = 256

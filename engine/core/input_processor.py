@@ -173,8 +173,12 @@ def _fault(spec: OpenRequest) -> str | None:
     for token in (ids.min(), ids.max()):
         if not 0 <= token < vocab:
             return f"the prompt holds the token id {token}, outside the vocabulary (0 to {vocab - 1})"
-    models = [("", spec.runner), *((f"{name} ", runner) for name, runner in spec.companions.items())]
-    return next(filter(None, (_too_long(spec, whose, runner) for whose, runner in models)), None)
+    return next(filter(None, (_too_long(spec, whose, runner) for whose, runner in _models(spec).items())), None)
+
+
+def _models(spec: OpenRequest) -> dict[str, Runner]:
+    """By what stands before "model" in a message."""
+    return {"": spec.runner} | {f"{name} ": runner for name, runner in spec.companions.items()}
 
 
 def _too_long(spec: OpenRequest, whose: str, runner: Runner) -> str | None:
@@ -190,7 +194,7 @@ def _too_long(spec: OpenRequest, whose: str, runner: Runner) -> str | None:
 
 def _fit_limit(spec: OpenRequest) -> None:
     """An output ends at the model's context. That is not the last token that `forced_eos_token_id` means."""
-    options, models = spec.options, {"": spec.runner} | {f"{name} ": one for name, one in spec.companions.items()}
+    options, models = spec.options, _models(spec)
     rooms = {whose: one.model.context.tokens - len(spec.input_of(one)[1]) for whose, one in models.items()}
     whose = min(rooms, key=rooms.__getitem__)
     if (room := rooms[whose]) >= options.max_new_tokens:

@@ -45,7 +45,7 @@ class Loop:
     def _reset(self) -> None:
         prefill = partial(Prefill, chunk_size=self._chunk_size, graphs=self._prefill_graphs)
         self.scheduler = Scheduler(self._sizing, self._reuse, MOST_ROWS[self.runner.model.device.type], prefill)
-        self._open: dict[OpenRequest, tuple[Call, Outcome, Hashable]] = {}  # with the key of its group
+        self._open: dict[OpenRequest, tuple[Call, Outcome, Group]] = {}
         self._groups: dict[Hashable, Group] = {}  # that have open requests
         self._idle_groups: dict[Hashable, Group] = {}
         self._histories: dict[Roster, History] = {}
@@ -65,13 +65,13 @@ class Loop:
                 call.news.append(Outcome(request))
                 continue
             if (group := self._groups.get(key := group_key(request))) is None:
-                group = self._idle_groups.pop(key, None) or Group(self.buffers, self.scheduler, request)
+                group = self._idle_groups.pop(key, None) or Group(key, self.buffers, self.scheduler, request)
                 self._groups[key], self._histories[group.roster] = group, History()
             group.requests[request] = self._params.line(request)
             if call not in self.calls:
                 self._streams += call.streams
                 self._watched.update([call] * call.runs_users_code)
-            self._open[request], self.calls[call] = (call, Outcome(request), key), self.calls.get(call, 0) + 1
+            self._open[request], self.calls[call] = (call, Outcome(request), group), self.calls.get(call, 0) + 1
             self.scheduler.add(request, group.roster)
 
     def end(self, request: OpenRequest) -> None:
@@ -101,9 +101,9 @@ class Loop:
 
     def rows_of(self, request_id: str) -> tuple[OpenRequest, list[list[int]]] | None:
         """The oldest open request with that id, and the generated tokens of each row that it holds."""
-        for request, (_, _, key) in self._open.items():
+        for request, (_, _, group) in self._open.items():
             if request.id == request_id:
-                history = self._histories[self._groups[key].roster]
+                history = self._histories[group.roster]
                 trees = [history.tree(job.line) for job in request.jobs]
                 return request, [row for tree in trees if tree for row in tree.held()] or [[]]
         return None
@@ -166,7 +166,7 @@ class Loop:
             self.buffers.send(self._params)
         by_group: dict[Group, list[Job]] = {}
         for job in admitted:
-            by_group.setdefault(self._groups[self._open[job.request][2]], []).append(job)
+            by_group.setdefault(self._open[job.request][2], []).append(job)
         for group, jobs in by_group.items():
             roster = group.roster
             self.buffers.fit_table(self.scheduler.rows, len(roster.pools))
@@ -261,8 +261,8 @@ class Loop:
 
     def _end(self, job: Job) -> None:
         request = job.request
-        call, outcome, key = self._open[request]
-        roster = self._groups[key].roster
+        call, outcome, group = self._open[request]
+        roster = group.roster
         if job.line and (tree := self._histories[roster].tree(job.line)):
             outcome.trees[job.sample] = tree
             outcome.rows += roster["scored"].item(job.line)
@@ -289,15 +289,14 @@ class Loop:
         return tail.is_open and tail.epoch == prompt.epoch == self.runner.cache.epoch
 
     def _close(self, request: OpenRequest) -> None:
-        call, _, key = self._open.pop(request)
-        group = self._groups[key]
+        call, _, group = self._open.pop(request)
         del group.requests[request]
         if not group.requests:
-            del self._groups[key], self._histories[group.roster]
+            del self._groups[group.key], self._histories[group.roster]
             if group.captured:
                 if len(self._idle_groups) == _IDLE_GROUPS:
                     self.drop_idle_groups()
-                self._idle_groups[key] = group
+                self._idle_groups[group.key] = group
         self.calls[call] -= 1
         if not self.calls[call]:
             del self.calls[call]

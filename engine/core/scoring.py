@@ -81,12 +81,14 @@ def score(
     return [replace(result, error=faults.get(place, result.error)) for place, result in enumerate(results)]
 
 
+def _fits(model: Model, prompt: list[int], continuations: Sequence[list[int]]) -> bool:
+    return (1 if model.has_encoder else len(prompt)) + max(map(len, continuations)) <= model.context.tokens
+
+
 def _check_fit(model: Model, prompt: list[int], continuations: list[list[int]], options: Options) -> None:
     """Generating would stop at the context, and so score only part of a continuation."""
-    (most, note), longest = model.context, max(map(len, continuations))
-    if (1 if model.has_encoder else len(prompt)) + longest > most and (
-        model.has_encoder or not options.truncate_prompt
-    ):
+    if not _fits(model, prompt, continuations) and (model.has_encoder or not options.truncate_prompt):
+        (most, note), longest = model.context, max(map(len, continuations))
         start = "the start token" if model.has_encoder else f"the prompt's {len(prompt)} tokens"
         raise BadPrompt(f"{start} and a continuation of {longest} exceed the model's context of {most}{note}")
 
@@ -132,7 +134,7 @@ def _scored(
     """Equal prompts go as one request. One that does not fit goes alone, or it would fail or cut its equals too."""
     places: dict[tuple[int | None, tuple[int, ...]], list[int]] = defaultdict(list)
     for place, prompt in enumerate(prompts):
-        fits = (1 if model.has_encoder else len(prompt)) + max(map(len, continuations[place])) <= model.context.tokens
+        fits = _fits(model, prompt, continuations[place])
         places[None if fits else place, tuple(prompt)].append(place)
     given: dict[str | None, list[list[int]]] = {}
     strategies: dict[int, _Follow] = {}

@@ -4,6 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import numpy as np
+
 
 class BlockAllocator:
     """Blocks 1 to `size`; block 0 is scratch.
@@ -110,3 +112,7 @@ class BlockAllocator:
 
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
+
+
+def slots_of(blocks: np.ndarray, block_size: int) -> np.ndarray:
+    return (blocks[:, None] * block_size + np.arange(block_size)).ravel()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from decodelab.engine.kv.allocator import blocks_for
+from decodelab.engine.kv.allocator import blocks_for, slots_of
 from decodelab.engine.kv.block_hash import Prefix
 from decodelab.engine.kv.pool import KVCache, Pool
 from decodelab.kernels.layout import SCRATCH
@@ -56,8 +56,7 @@ class BlockTable:
 
     def slots(self) -> np.ndarray:
         """Those of its tokens. Where it holds no block, they lie in the scratch block."""
-        size = self.pool.block_size
-        return (self.prompt[:, None] * size + np.arange(size)).ravel()[: self.length]
+        return slots_of(self.prompt, self.pool.block_size)[: self.length]
 
     def slide(self, position: int) -> None:
         """Let go of the prompt's blocks that no token from `position` on sees."""

@@ -59,6 +59,12 @@ class OpenRequest(RequestSpec):
                 return (ids, prompt) if self.source else (source, ids)
         return source, prompt
 
+    def paths_for(self, runner: Runner, tokens: np.ndarray) -> np.ndarray:
+        """`tokens` [..., span] of the row table as `runner` reads them: from its own prompt, and in its vocabulary."""
+        paths = tokens.copy()
+        paths[..., 0] = self.input_of(runner)[1][-1]
+        return paths.clip(max=runner.model.vocab - 1)
+
     def close_prompts(self) -> None:
         for prompt in self.prompts:
             prompt.close()

@@ -47,8 +47,8 @@ class Sizing:
     def shrink(self, pools: Iterable[Pool]) -> None:
         """Give back all but the blocks that are held. The prefix caches are empty."""
         for pool in pools:
-            if pool.blocks.last_held < pool.blocks.size:
-                self._resize(pool, pool.blocks.last_held)
+            if (last := pool.blocks.last_held) < pool.blocks.size:
+                self._resize(pool, last)
 
     def drop_graphs(self) -> None:
         for graphs in self.graphs:

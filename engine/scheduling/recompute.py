@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from decodelab.engine.kv.allocator import slots_of
 from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
 from decodelab.engine.runner import paths
 from decodelab.engine.runner.paths import Stretch
@@ -34,8 +35,7 @@ def recompute(roster: Roster, jobs: Sequence[Job], table: RowTable, chunk_size: 
                 continue
             # A row's last token may have had no slot: if it is parked, or a companion has not seen it.
             extent = ((before[place, :held, own.start] != 0) * np.arange(1, before.shape[3] + 1)).max(1)
-            known = tokens[place, :held].clip(max=runner.model.vocab - 1)
-            known[:, 0] = min(request.input_of(runner)[1][-1], runner.model.vocab - 1)
+            known = request.paths_for(runner, tokens[place, :held])
             try:
                 rounds = list(_rounds(prompt, tail, roster.windows[own], known, extent, slots[place, :held, own]))
             except _NoRoom:
@@ -62,8 +62,7 @@ def slots_in_use(slots: np.ndarray) -> np.ndarray:
 
 def free_slots(tail: TailBlocks, slots: np.ndarray) -> list[np.ndarray]:
     """In each pool, those of `tail` that are not among `slots` [rows, pools, span]."""
-    size = tail.cache.block_size
-    owned = [(np.array(blocks)[:, None] * size + np.arange(size)).ravel() for blocks in tail.blocks]
+    owned = [slots_of(np.array(blocks), tail.cache.block_size) for blocks in tail.blocks]
     return [own[~np.isin(own, slots[:, pool])] for pool, own in enumerate(owned)]
 
 

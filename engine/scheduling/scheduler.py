@@ -75,7 +75,7 @@ class Scheduler:
         prefills: dict[Runner, Prefill] = {}
         admitted: list[Job] = []
         for job in wave:
-            alone = not (self.running or admitted)
+            alone = not self.running
             # A planned pass holds more of a sliding pool than its prompts keep.
             while (pool := self._open(job, prefills, alone)) and (_flush(prefills) or (alone and self._borrow())):
                 pass

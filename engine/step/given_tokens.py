@@ -160,8 +160,7 @@ def _planned(roster: Roster, job: Job, rows: _HostRows, steps: int, device: torc
         new, stop = np.stack([own[taken : taken + count] for own in free]), start + count
         rows.tokens[row, start + 1 : stop + 1], rows.length[row], taken = given[row, :count], stop, taken + count
         for number, (runner, own) in enumerate(zip(request.runners, pools, strict=True)):
-            tokens = rows.tokens[row].clip(max=runner.model.vocab - 1)
-            tokens[0] = min(request.input_of(runner)[1][-1], runner.model.vocab - 1)
+            tokens = request.paths_for(runner, rows.tokens[row])
             if number:  # a companion has no slot yet for a row's last token
                 rows.slots[row, own, start:stop] = new[own]
             else:

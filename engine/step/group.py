@@ -49,12 +49,12 @@ def group_key(request: OpenRequest) -> Hashable:
 
 
 class Group:
-    def __init__(self, buffers: GraphBuffers, scheduler: Scheduler, request: OpenRequest) -> None:
-        """`request` is its first one."""
+    def __init__(self, key: Hashable, buffers: GraphBuffers, scheduler: Scheduler, request: OpenRequest) -> None:
+        """`request` is its first one, and `key` the `group_key` of all of them."""
         self.roster, self.options, self.capturable = scheduler.roster_for(request), request.options, request.capturable
         self.runners, self.requests = request.runners, dict[OpenRequest, params.Line]()  # the open ones
         self._buffers, self._strategy, self._bounds = buffers, request.stepper, request.bounds
-        self._scheduler = scheduler
+        self.key, self._scheduler = key, scheduler
         self._companions, self._own_prompts = request.companions, set(request.companion_ids)
         self._settings, self._number = list(request.settings), next(_numbers)
         self._static = request.capturable and buffers.model.backend.static

@@ -1,6 +1,5 @@
 import gc
 import random
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from decodelab.engine.models.model import PagedModel
 from decodelab.engine.step.group import Group
 from tests.models import DEVICE, FAMILIES, blurred, shared, tiny
 from tests.references import assert_matches, assert_right, assert_same, hf_outputs, random_prompt
+from tests.strategies import Peeking
 
 
 def test_a_draining_batch_meets_few_sizes_and_little_padding():
@@ -73,12 +73,6 @@ def test_a_round_of_speculation_runs_from_graphs_with_its_draft(draft, base, pac
 
 @pytest.mark.gpu
 def test_a_strategy_that_breaks_its_promise_runs_without_graphs_and_says_so(caplog):
-    @dataclass(frozen=True)
-    class Peeking(Greedy):
-        def step_batch(self, rows):
-            rows.score.sum().item()
-            return super().step_batch(rows)
-
     (result,) = Engine(shared()).generate([[1, 2]], Peeking(), max_new_tokens=9)
     assert "Peeking runs without CUDA graphs" in caplog.text
     assert_matches(result, hf_outputs(shared(), [1, 2], Greedy(), max_new_tokens=9))
