@@ -18,7 +18,7 @@ import functools
 import inspect
 import threading
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -321,7 +321,7 @@ def installed(patch):
     refused, pools, static, to = [], weakref.WeakKeyDictionary(), _static_backend(), Tensor.to
 
     @contextmanager
-    def capturing(cache, graph, vet):
+    def capturing(cache, graph):
         graph.pool = pools.setdefault(cache, _Pool())
         capture = _thread.capture = _Capture(graph)
         try:
@@ -341,6 +341,7 @@ def installed(patch):
     patch.setattr(backend, "choose", lambda device: static)
     patch.setattr(graphs, "_DEVICE_TYPES", {"cpu"})
     patch.setattr(graphs.Graphs, "_capturing", capturing)
+    patch.setattr(graphs, "_noting_waits", lambda: nullcontext([]))  # here the capture finds them
     patch.setattr(torch.cuda, "CUDAGraph", Graph)
     patch.setattr(torch.cuda, "synchronize", lambda device=None: None)
     patch.setattr(Tensor, "to", copying_to)

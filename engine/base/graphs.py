@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ logger = logging.getLogger("decodelab")
 T = TypeVar("T")
 
 _DEVICE_TYPES = {"cuda"}  # that have graphs; the tests add the CPU, with a stand-in for them
+_WAIT = "called a synchronizing CUDA operation"  # torch's warning
+_checking = threading.RLock()  # torch's check and the warning filters belong to the whole process
 
 
 class _Captured(NamedTuple):
@@ -32,7 +35,7 @@ class Graphs:
         self._device = device
         self._captured: dict[Hashable, _Captured] = {}
         self._refused: set[str] = set()
-        self.vetted: set[str] = set()  # the names whose functions have been captured, and so never wait for the device
+        self._waited: set[Hashable] = set()  # the keys whose first run made the host wait
 
     def __len__(self) -> int:
         return len(self._captured)
@@ -56,38 +59,71 @@ class Graphs:
 
         # The first run is a plain one, which also compiles the kernels. The capture after it executes nothing.
         inputs = packed.to(self._device, non_blocking=True)
-        output = function(unpack(inputs, arrays))
+        with _noting_waits() as waits:
+            output = function(unpack(inputs, arrays))
+        # A wait would break a capture beyond a clean end. The first may only have set something up.
+        if waits and key in self._waited:
+            self._refuse(name, f"{waits[0]} makes the host wait for the device")
+        elif waits:
+            self._waited.add(key)
+        else:
+            self._capture(name, key, inputs, lambda: function(unpack(inputs, arrays)))
+        return output
+
+    def _capture(self, name: str, key: Hashable, inputs: Tensor, function: Callable[[], object]) -> None:
         graph = torch.cuda.CUDAGraph()
         try:
-            with self._capturing(graph, vet=name not in self.vetted):
-                kept = function(unpack(inputs, arrays))
+            with self._capturing(graph):
+                output = function()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            self._refused.add(name)
-            logger.warning("%s runs without CUDA graphs, since it cannot be captured: %s", name, error)
+            self._refuse(name, str(error))
         else:
-            self._captured[key] = _Captured(graph, inputs, kept)
-            self.vetted.add(name)
-        return output
+            self._captured[key] = _Captured(graph, inputs, output)
+
+    def _refuse(self, name: str, cause: str) -> None:
+        self._refused.add(name)
+        logger.warning("%s runs without CUDA graphs, since it cannot be captured: %s", name, cause)
 
     @contextmanager
-    def _capturing(self, graph: torch.cuda.CUDAGraph, vet: bool) -> Iterator[None]:
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
         pool = next((captured.graph.pool() for captured in self._captured.values()), None)
-        mode = torch.cuda.get_sync_debug_mode()
         with _capture_stream(self._device).entered(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             try:
-                # A sync must fail in torch: one that reached CUDA would break the capture beyond a clean end.
-                # That mode holds for all threads, so it is set only where it is needed.
-                torch.cuda.set_sync_debug_mode("error" if vet else mode)
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 yield
             finally:
-                torch.cuda.set_sync_debug_mode(mode)
                 if torch.cuda.is_current_stream_capturing():
                     graph.capture_end()
+
+
+@contextmanager
+def _noting_waits() -> Iterator[list[str]]:
+    """Yields the lines at which this thread has waited for the device.
+
+    torch's check holds for all threads, so it is set to warn rather than raise, and the others' warnings are dropped.
+    """
+    waits, thread = list[str](), threading.get_ident()
+    with _checking, warnings.catch_warnings():
+        mode, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
+
+        def note(message: Warning | str, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+            if not str(message).startswith(_WAIT):
+                show(message, category, filename, lineno, *rest)
+            elif threading.get_ident() == thread:
+                waits.append(f"line {lineno} of {filename}")
+
+        warnings.showwarning = note  # type: ignore[assignment]
+        warnings.filterwarnings("always", _WAIT)
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        try:
+            torch.cuda.set_sync_debug_mode(mode or "warn")
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 class _CaptureStream:

@@ -283,7 +283,7 @@ class Loop:
 
     def _may_remember(self, job: Job) -> bool:
         """Whether its keys lie where its tree says, and are those of the weights that the prefix cache stands for."""
-        if not (self._reuse and self.runner.model.stock and job.tails) or job.preempted:
+        if not (self._reuse and self.runner.model.hashable and job.tails) or job.preempted:
             return False
         tail, prompt = job.tails[0], job.request.prompts[0]
         return tail.is_open and tail.epoch == prompt.epoch == self.runner.cache.epoch

@@ -51,9 +51,20 @@ class Model:
         self.backend: Backend = backend.TORCH
         self.shapes: list[KVSpec] = []  # of its pools
         self.stock = False  # whether its structure tells all that its behaviour depends on
+        self.slow_paths: list[str] = []  # what keeps any part of it out of graphs or fused layers
         self._model = model
         self._read_code()
         self._dynamic_rope = support.rope_settings(model.config.get_text_config()).get("rope_type") == "dynamic"
+
+    @property
+    def capturable(self) -> bool:
+        """Whether its passes may run from CUDA graphs."""
+        return self.backend.static and self.stock
+
+    @property
+    def hashable(self) -> bool:
+        """Whether its keys depend only on its tokens and its fingerprint, so that requests may share them."""
+        return self.stock
 
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
         """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`."""
@@ -162,6 +173,7 @@ class PagedModel(Model):
             self.backend = backend.choose(self.device)
         if custom := fingerprint.custom_code(model, self._code):
             _warn_of_custom_code(self.name, custom)
+            self.slow_paths.append(custom)
         self.stock = not custom
         self.packed_weights: Packed | None = {} if self.stock and _worth_packing(model) else None
         fusion = FusionContext(self.backend, self.packed_weights) if self.stock else None

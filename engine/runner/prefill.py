@@ -66,7 +66,7 @@ def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: 
     width = max(len(table.prompt) for sequence in sequences for table in sequence.block_tables)
     by_tile = {"tiles": tiles, **runner.plan(sequences, power_of_two(max(128, width)))}
     key, tokens = None, len(by_token["tokens"])
-    if graphs is not None and model.backend.static and model.stock and tokens <= _CAPTURED:
+    if graphs is not None and model.capturable and tokens <= _CAPTURED:
         by_token = padded(by_token, power_of_two(max(64, tokens)))
         by_tile = padded(by_tile, power_of_two(max(32, len(tiles))))
         key = "prefill", id(runner), tile_size

@@ -81,6 +81,6 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
         logits = runner.score(plan, Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses))
         return logits if out is None or out.data_ptr() == logits.data_ptr() else out.copy_(logits)
 
-    key = (tile_size, span, hidden is None, guesses) if static and model.stock else None
+    key = (tile_size, span, hidden is None, guesses) if model.capturable else None
     logits = buffers.graphs.run(model.name, key, score, by_row | by_tile)
     return Scored(logits if kept is None else kept, hidden)

@@ -58,8 +58,7 @@ class Group:
         self._companions, self._own_prompts = request.companions, set(request.companion_ids)
         self._settings, self._number = list(request.settings), next(_numbers)
         self._static = request.capturable and buffers.model.backend.static
-        self.captured = self._static and all(r.model.backend.static and r.model.stock for r in self.runners[1:])
-        buffers.graphs.vetted.discard(type(self._strategy).__name__)  # other settings may take other paths
+        self.captured = self._static and all(r.model.capturable for r in self.runners[1:])
         self._columns: list[str] = []  # of the roster, for the processors
         self._extents: dict[str, int] = {}
 

@@ -1,10 +1,13 @@
 import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Sampling, Speculative
+from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import padded_size
 from decodelab.engine.models.model import PagedModel
 from decodelab.engine.step.group import Group
@@ -76,6 +79,20 @@ def test_a_strategy_that_breaks_its_promise_runs_without_graphs_and_says_so(capl
     (result,) = Engine(shared()).generate([[1, 2]], Peeking(), max_new_tokens=9)
     assert "Peeking runs without CUDA graphs" in caplog.text
     assert_matches(result, hf_outputs(shared(), [1, 2], Greedy(), max_new_tokens=9))
+
+
+@pytest.mark.gpu
+def test_another_thread_may_wait_for_the_device_during_a_first_run_and_a_capture():
+    graphs, read = Graphs(DEVICE), []
+
+    def function(plan):
+        read.append(other.submit(number.item).result())
+        return plan["x"] + 1
+
+    with ThreadPoolExecutor(1) as other:
+        number = other.submit(lambda: torch.ones((), device=DEVICE)).result()
+        results = [graphs.run("adding", "key", function, {"x": np.array([x])}).item() for x in range(3)]
+    assert (results, read, len(graphs)) == ([1, 2, 3], [1, 1], 1)
 
 
 @pytest.mark.gpu
