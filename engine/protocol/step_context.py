@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,15 @@ from decodelab.engine.state.lookahead import Lookahead
 from decodelab.kernels.row_table import RowTable, Status
 
 
+class RowCounts(NamedTuple):
+    """What the host knows of a batch's requests before their step. Each is [requests], in int64."""
+
+    live: np.ndarray
+    parked: np.ndarray
+    finished: np.ndarray
+    seed: np.ndarray
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StepContext:
     """Of a batch of requests, whose tensors have a leading [requests] axis, or of a single one."""
@@ -26,6 +37,7 @@ class StepContext:
     pipeline: ProcessorPipeline
     bounds: Bounds
     specs: Sequence[RequestSpec] | None  # None under a capturable strategy, whose graph serves any requests
+    counts: RowCounts | None = None  # likewise
     seen: Tensor | None  # [scored, vocab]: the latest processed scores, if a request asks for them
     ahead: Lookahead
     model: Model
