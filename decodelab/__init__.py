@@ -45,7 +45,7 @@ from decodelab.engine.kv.ranges import BlockRange, Blocks
 from decodelab.engine.processors.processor import Processor
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.protocol.strategy import Companion, Strategy
+from decodelab.engine.protocol.strategy import Companion, Strategy, takes_batches
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
 from decodelab.grammar import JsonSchema, Regex
 from decodelab.hf.drop_in import engine_of, generate
@@ -108,5 +108,6 @@ __all__ = [
     "check_strategy",
     "engine_of",
     "generate",
+    "takes_batches",
     "toy_model",
 ]

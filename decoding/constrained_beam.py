@@ -2,18 +2,22 @@
 
 import dataclasses
 import math
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from decodelab.decoding.beam_hf import BeamHF
 from decodelab.decoding.phrases import Phrase, check_field, checked_phrases, phrases_in, spelt
 from decodelab.engine.base import checks
+from decodelab.engine.base.staging import upload
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.rows import Rows
+
+_NOTHING, _OUTSIDE = -1, -2  # in place of a token: past the end of a phrase, and past either end of a row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,62 +47,96 @@ class ConstrainedBeam(BeamHF):
         else:
             check_field(self.field, self.pattern)
 
-    def prepare_request(self, request: Request, tokenizer: Any) -> list[str]:
+    def prepare_request(self, request: Request, tokenizer: Any) -> np.ndarray:
+        """Its phrases [phrases, tokens], padded with `_NOTHING`."""
         phrases = self.constraints if self.field is None else phrases_in(request.record, self.field, self.pattern)
-        return list(dict.fromkeys(_string(spelt(phrase, tokenizer)) for phrase in phrases or ()))
+        distinct = dict.fromkeys(tuple(spelt(phrase, tokenizer)) for phrase in phrases or ())
+        return _stacked([np.array(phrase) for phrase in distinct or [[_NOTHING]]])
 
     def _candidates(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        each = [self._allocated(one) for one in rows.unbind()]
-        total, parent, token = map(torch.stack, zip(*each, strict=True))
-        return total, parent, token
-
-    def _allocated(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        """One request's totals, parents and tokens, in the order in which they get a place."""
-        stops = [token for token in rows.stop_token_ids.tolist() if 0 <= token < rows.vocab]
-        count = (1 + len(rows.stop_token_ids)) * self.num_beams
-        paths = [_string(path) for path in rows.tokens[:, : int(rows.length[0])].tolist()]
+        """Totals, parents and tokens [requests, count], in the order in which they get a place."""
+        count = (1 + rows.stop_token_ids.shape[-1]) * self.num_beams
+        phrases = upload({"phrases": _stacked(rows.memories)}, rows.score.device)["phrases"]
+        progress = _Progress.of(rows, phrases)
         logprobs = rows.process(rows.log_softmax(), inplace=True)
+        _ban_stops(logprobs, rows.stop_token_ids, progress.unmet.any(2))
 
         # The candidates: each row's tokens that advance a phrase, each row's best token, and the best of all.
-        pairs = []
-        for row, path in enumerate(paths):
-            if unmet := _unmet(rows.memory, path):
-                logprobs[row, stops] = -math.inf
-                pairs += [(row, ord(phrase[done])) for phrase, done in unmet.items() if ord(phrase[done]) < rows.vocab]
-        pairs += enumerate(logprobs.argmax(1).tolist())
+        advancing = progress.next_tokens()  # [requests, rows, phrases]
+        row = torch.arange(rows.width, device=phrases.device).expand_as(rows.score)
         _, best_parent, best_token = rows.best(logprobs, count)
-        pairs += map(tuple, torch.stack([best_parent, best_token], 1).tolist())
-        pairs = list(dict.fromkeys(pairs))
-        parent, token = torch.tensor(pairs, device=logprobs.device).T
-        bank = [_lacking(rows.memory, paths[row] + chr(last)) for row, last in pairs]
-        too_soon = rows.ends(parent, token) & (parent.new_tensor(bank) > 0)
-        total = (rows.score[parent] + logprobs[parent, token]).masked_fill(too_soon, -math.inf)
+        parent = torch.cat([row[..., None].expand_as(advancing).flatten(1), row, best_parent], 1)
+        token = torch.cat([advancing.flatten(1), logprobs.argmax(2), best_token], 1)
+        real = rows.live.gather(1, parent) & (token >= 0) & (token < rows.vocab)
+        token = token * real
+        pair = parent * rows.vocab + token
+        real &= _earlier_equals(pair.where(real, -1)) == 0
+
+        bank = progress.lacking_after(parent, token)
+        too_soon = rows.ends(parent, token, ask=real) & (bank > 0)
+        total = (rows.score.gather(1, parent) + logprobs.flatten(1).gather(1, pair)).where(real & ~too_soon, -math.inf)
 
         # Each bank's best, from the most complete bank down; then each one's second best; and so on.
-        ranked = total.argsort(descending=True, stable=True)
-        possible = int((total > -math.inf).sum())
-        served = Counter[int]()
-        turn = {}
-        for index in ranked[:possible].tolist():
-            turn[index] = served[bank[index]], bank[index]
-            served[bank[index]] += 1
-        placed = sorted(turn, key=turn.__getitem__)[:count]
-        order = parent.new_tensor(placed + [-1] * (count - len(placed)))
-        return total[order].where(order >= 0, -math.inf), parent[order], token[order]
+        total, ranked = total.sort(descending=True, stable=True)
+        bank, banks = bank.gather(1, ranked), phrases[0].numel() + 1
+        turn = _earlier_equals(bank).masked_fill(total.isneginf(), total.shape[1])
+        placed = (turn * banks + bank).argsort(stable=True)[:, :count]
+        order = ranked.gather(1, placed)
+        return total.gather(1, placed), parent.gather(1, order), token.gather(1, order)
 
 
-def _unmet(phrases: Sequence[str], path: str) -> dict[str, int]:
-    """For each phrase that is not in `path`, how many of its first tokens end the path."""
-    absent = [phrase for phrase in phrases if phrase not in path]
-    return {phrase: max(n for n in range(len(phrase)) if path.endswith(phrase[:n])) for phrase in absent}
+class _Progress(NamedTuple):
+    """How far each row is with each of its request's `phrases` [requests, phrases, tokens]."""
+
+    phrases: Tensor
+    unmet: Tensor  # [requests, rows, phrases]
+    begun: Tensor  # [requests, rows, phrases, tokens]: at n, whether the phrase's first n tokens end the row
+
+    @classmethod
+    def of(cls, rows: Rows, phrases: Tensor) -> "_Progress":
+        longest, length, wanted = phrases.shape[2], rows.length[..., None], phrases[:, None, :, None]
+        generated = torch.arange(rows.tokens.shape[2], device=phrases.device) < length
+        # Window i has the tokens from i - longest on.
+        windows = pad(rows.tokens.where(generated, _OUTSIDE), (longest, longest), value=_OUTSIDE).unfold(2, longest, 1)
+        met = ((windows[:, :, None] == wanted) | (wanted == _NOTHING)).all(4).any(3)
+
+        n = torch.arange(longest, device=phrases.device)
+        endings = windows.take_along_dim((length + longest - n)[..., None], 2)  # window n starts with the last n tokens
+        begun = ((endings[:, :, None] == wanted) | (n >= n[:, None])).all(4)
+        return cls(phrases, ~met, begun)
+
+    def next_tokens(self) -> Tensor:
+        """[requests, rows, phrases]: the token that advances each unmet phrase; else `_NOTHING`."""
+        done = (self.begun * torch.arange(self.begun.shape[3], device=self.begun.device)).amax(3, keepdim=True)
+        return self.phrases[:, None].take_along_dim(done, 3)[..., 0].where(self.unmet, _NOTHING)
+
+    def lacking_after(self, parent: Tensor, token: Tensor) -> Tensor:
+        """[requests, n]: the tokens of the unmet phrases, less those of the one that is furthest under way."""
+        request = torch.arange(len(parent), device=parent.device)[:, None]
+        goes_on = self.begun[request, parent] & (self.phrases[:, None] == token[..., None, None])
+        done = (goes_on * torch.arange(1, goes_on.shape[3] + 1, device=parent.device)).amax(3)
+        size = (self.phrases != _NOTHING).sum(2)[:, None]
+        unmet = self.unmet[request, parent] & (done < size)
+        return (size * unmet).sum(2) - (done * unmet).amax(2)
 
 
-def _lacking(phrases: Sequence[str], path: str) -> int:
-    """The tokens of the unmet phrases, less those of the one that is furthest under way."""
-    unmet = _unmet(phrases, path)
-    return sum(map(len, unmet)) - max(unmet.values(), default=0)
+def _ban_stops(logprobs: Tensor, stops: Tensor, where: Tensor) -> None:
+    """In place on `logprobs` [requests, rows, vocab]: ban `stops` [requests, ids] in the rows `where`."""
+    ids = stops.clamp(0, logprobs.shape[2] - 1)
+    ceiling = torch.where(where[..., None] & (ids == stops)[:, None], -math.inf, math.inf).to(logprobs.dtype)
+    logprobs.scatter_reduce_(2, ids[:, None].expand_as(ceiling), ceiling, "amin")
 
 
-def _string(tokens: Sequence[int]) -> str:
-    """A character for each token, so that Python's string search finds phrases."""
-    return "".join(map(chr, tokens))
+def _earlier_equals(keys: Tensor) -> Tensor:
+    """[requests, n]: how many of a request's `keys` before each one equal it."""
+    ordered, order = keys.sort(stable=True)
+    counts = torch.arange(keys.shape[1], device=keys.device) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(order).scatter_(1, order, counts)
+
+
+def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Padded with `_NOTHING` along every axis."""
+    stacked = np.full((len(arrays), *map(max, zip(*(array.shape for array in arrays), strict=True))), _NOTHING)
+    for place, array in zip(stacked, arrays, strict=True):
+        place[tuple(map(slice, array.shape))] = array
+    return stacked

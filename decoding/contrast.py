@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from decodelab.decoding.bases import check_base
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.protocol.branches import Branches
-from decodelab.engine.protocol.rows import Rows, Warp
+from decodelab.engine.protocol.rows import Rows
 
 _IMPOSSIBLE = -1e30  # stands for log 0 below a ratio, where infinity would make NaN
+_HONOURED = "follow", "choose", "warped", "bounds", "row_state", "request_state", "prepare_request"  # of the base
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,7 @@ class Contrast(Wrapper):
     splittable = True
 
     def __post_init__(self) -> None:
-        if type(self.base) not in (Greedy, Sampling):
-            raise TypeError(f"base must be Greedy() or a Sampling(...), not {self.base!r}")
+        check_base(self.base, _HONOURED)
 
     def step_batch(self, rows: Rows) -> Branches:
         return self.base.follow(rows, self.scores(rows))
@@ -47,4 +48,4 @@ def plausible_contrast(rows: Rows, strong: Tensor, weak: Tensor, alpha: float) -
     scores = rows.process(log_ratio(strong, weak), inplace=True)
     best = strong.masked_fill(scores.isneginf(), -math.inf).amax(-1, keepdim=True)
     scores.masked_fill_((strong - best).exp() < alpha, -math.inf)
-    return rows.warp(scores, Warp())  # changes nothing, but shows the cut to `logprobs`
+    return rows.show(scores)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from decodelab.decoding.contexts import Context, Contexts
 from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.protocol.strategy import Strategy, takes_batches
 
 
 @dataclass(frozen=True)
@@ -40,28 +41,43 @@ class ContrastiveSearch(Strategy):
     def row_state(self) -> Mapping[str, Tensor]:
         return {"probability": torch.tensor(1.0)}
 
-    def prepare_request(self, request: Request, tokenizer: Any) -> list[Tensor]:
-        """The context's hidden states, of length 1, in pieces [tokens, hidden]."""
-        return []
+    def prepare_request(self, request: Request, tokenizer: Any) -> Context:
+        return Context()
 
+    @takes_batches
     def step(self, rows: Rows) -> Branches:
-        hidden, context = normalize(rows.hidden(-1), dim=-1), rows.memory
-        if context:
-            penalty = (hidden @ torch.cat(context).T).amax(1)
-            value = (1 - self.penalty_alpha) * rows.row_state["probability"] - self.penalty_alpha * penalty
-            chosen = value.argmax()[None]
-        else:  # the one row is the prompt's last token
-            context.append(normalize(rows.prompt_hidden(-1), dim=-1))
-            chosen = torch.zeros_like(rows.length)
-        context.append(hidden[chosen])
+        chosen = self._choose(rows)  # [..., 1]
+        ends = rows.ends(chosen, torch.full_like(chosen, KEEP))
 
-        keep = torch.full_like(chosen, KEEP)
-        if ends := rows.ends(chosen, keep):
-            return Branches(chosen, keep, rows.score[chosen], finished=ends)
+        scores = rows.process(rows.logits, inplace=True)
+        best, token = (_of_row(values, chosen) for values in rows.top(scores, min(self.top_k, rows.vocab)))
+        probability = _of_row(scores, chosen).softmax(-1).gather(-1, token)
+        parent, total = chosen.expand_as(token), rows.score.gather(-1, chosen)
+        score = (total + rows.logprob(parent, token)).masked_fill(best.isneginf(), -math.inf)
 
-        scores = rows.process(rows.logits, inplace=True)[chosen][0]
-        best, token = scores.topk(min(self.top_k, rows.vocab))
-        parent = chosen.expand_as(token)
-        score = (rows.score[parent] + rows.logprob(parent, token)).masked_fill(best.isneginf(), -math.inf)
-        probability = (best - scores.logsumexp(0)).exp()
+        # A chosen row that ends is the output, and its only branch.
+        first = torch.arange(token.shape[-1], device=token.device) == 0
+        score = torch.where(ends, total.where(first, -math.inf), score)
+        token = token.masked_fill(ends, KEEP)
         return Branches(parent, token, score, ends.expand_as(token), row_state={"probability": probability})
+
+    def _choose(self, rows: Rows) -> Tensor:
+        """The best row, whose state joins the context. At the start, the one row is the prompt's last token."""
+        if any(context.states is None for context in rows.memories):
+            for one in rows.unbind():
+                if one.memory.states is None:
+                    one.memory.states = normalize(one.prompt_hidden(-1), dim=-1)
+                    one.memory.size = len(one.memory.states)
+        contexts = Contexts.of(rows.memories)
+        hidden = normalize(rows.hidden(-1), dim=-1)
+
+        penalty = contexts.largest_cosine(hidden.view(-1, *hidden.shape[-2:])).view_as(rows.score)
+        value = (1 - self.penalty_alpha) * rows.row_state["probability"] - self.penalty_alpha * penalty
+        chosen = value.where(rows.live, -math.inf).argmax(-1, keepdim=True)
+        contexts.append(_of_row(hidden, chosen).view(-1, hidden.shape[-1]))
+        return chosen
+
+
+def _of_row(values: Tensor, row: Tensor) -> Tensor:
+    """`values` [..., rows, n] at `row` [..., 1], as [..., n]."""
+    return values.gather(-2, row[..., None].expand(*row.shape, values.shape[-1]))[..., 0, :]

@@ -49,8 +49,8 @@ class DiverseBeam(Strategy):
         size = self.num_beams // self.num_beam_groups
         # A group's choices and the tokens penalised before it are at most num_beams, so a row's best so many will do.
         each = min(self.num_beams, rows.vocab)
-        logprob, token = rows.process(rows.log_softmax(), inplace=True).topk(each)  # [requests, beams, each]
-        total = (rows.score[..., None] + logprob).where(rows.live[..., None], -math.inf).flatten(1)
+        logprob, token = rows.top(None, each)  # [requests, beams, each]
+        total = (rows.score[..., None] + logprob).flatten(1)
         token = token.flatten(1)
         owner = rows.row_state["group"].repeat_interleave(each, 1)
         place = torch.arange(self.num_beams, device=total.device)

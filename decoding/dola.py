@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
-from torch.special import entr
 
 from decodelab.decoding.contrast import Contrast, plausible_contrast
 from decodelab.engine.base import checks
@@ -40,12 +39,13 @@ class DoLa(Contrast):
 
     def scores(self, rows: Rows) -> Tensor:
         mature = rows.log_softmax()
-        exits = (rows.head(rows.hidden(layer)).log_softmax(-1) for layer in self._candidates(rows.layers))
-        premature = next(exits)
-        farthest = _jensen_shannon(mature, premature)
-        for early in exits:  # one at a time, since each is as large as the logits
-            divergence = _jensen_shannon(mature, early)
-            premature, farthest = early.where(divergence > farthest, premature), divergence.maximum(farthest)
+        hidden, *others = map(rows.hidden, self._candidates(rows.layers))  # each [requests, scored, hidden]
+        if others:
+            farthest = rows.divergence(mature, rows.head(hidden))[..., None]
+            for early in others:  # one at a time, since each one's logits are as large as the model's
+                divergence = rows.divergence(mature, rows.head(early))[..., None]
+                hidden, farthest = early.where(divergence > farthest, hidden), divergence.maximum(farthest)
+        premature = rows.head(hidden).log_softmax(-1)
         return plausible_contrast(rows, mature, premature, self.alpha)
 
     def _candidates(self, count: int) -> Sequence[int]:
@@ -54,9 +54,3 @@ class DoLa(Contrast):
         if max(self.layers) >= count:
             raise ValueError(f"layers must be below {count}, the model's last, not {list(self.layers)}")
         return self.layers
-
-
-def _jensen_shannon(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """[..., 1], of two distributions [..., vocab]."""
-    p, q = log_p.exp(), log_q.exp()
-    return (entr((p + q) / 2) - (entr(p) + entr(q)) / 2).sum(-1, keepdim=True)

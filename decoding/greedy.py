@@ -26,7 +26,12 @@ class Greedy(Strategy):
 
     def follow(self, rows: Rows, scores: Tensor | None = None) -> Branches:
         """A step by `scores` [requests, 1, vocab], which stand for the processed logits."""
-        token, found = rows.argmax(scores)  # [requests, 1]
-        parent = torch.zeros_like(token)
+        parent = torch.zeros_like(rows.length)  # [requests, 1]
+        token, found = self.choose(rows, parent, rows.seed[:, None], scores)
         score = (rows.score + rows.logprob(parent, token)).where(found, -math.inf)
         return Branches(parent, token, score, finished=rows.ends(parent, token))
+
+    def choose(self, rows: Rows, parent: Tensor, seed: Tensor, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """A token after each `parent`, and whether there was any. The `seed` is there as in `Sampling.choose`."""
+        token, found = rows.argmax(scores)
+        return token.gather(-1, parent), found.gather(-1, parent)

@@ -1,5 +1,6 @@
 """Ancestral sampling, with HF's warpers."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, Warp
 
 _SETTINGS = "temperature", "top_k", "top_p", "min_p"
+_TRUNCATION = 4  # the purpose of its random numbers
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Sampling(Splittable):
 
     With a `seed`, sample i is drawn from seed + i, and so equals a lone sample with that seed. The rules act in the
     order of the fields. `truncation` takes min-p's place: it gets the scores [rows, vocab] after the temperature,
-    top-k and top-p, and returns them with -inf for what it cuts.
+    top-k and top-p, and returns them with -inf for what it cuts. If it has a parameter `uniform`, that gets a seeded
+    random number [rows] between 0 and 1 for each row.
     """
 
     n: int = 1
@@ -33,7 +36,7 @@ class Sampling(Splittable):
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
-    truncation: Callable[[Tensor], Tensor] | None = field(default=None, kw_only=True)
+    truncation: Callable[..., Tensor] | None = field(default=None, kw_only=True)
     typical_p: float = field(default=1.0, kw_only=True)
     epsilon_cutoff: float = field(default=0.0, kw_only=True)
     eta_cutoff: float = field(default=0.0, kw_only=True)
@@ -100,19 +103,40 @@ class Sampling(Splittable):
         if self.capturable:
             return rows.draw(parent, scores, warp=self._warp_of(rows), seed=seed)
         scores = rows.process(rows.logits, inplace=True) if scores is None else scores
-        return rows.draw(parent, self.warped(rows, scores), seed=seed)
+        if not self._draws_to_truncate:
+            return rows.draw(parent, self.warped(rows, scores), seed=seed)
 
-    def warped(self, rows: Rows, scores: Tensor, keep: int = 1) -> Tensor:
-        """`scores` [..., scored, vocab] after all the rules, of which HF's leave at least `keep` tokens."""
+        # Samples that still share a row cut it differently, each by its own seed.
+        warped = rows.warp(scores, self._warp_of(rows))
+        own = warped.take_along_dim(parent[..., None], -2)
+        uniform = rows.uniform(parent, seed=seed, purpose=_TRUNCATION)
+        own = self._truncated(own, rows.live.gather(-1, parent), uniform)
+        if parent.shape[-1]:
+            rows.show(own.take_along_dim(_own_draw(rows, parent, warped.shape[-2])[..., None], -2))
+        return rows.draw(parent, own, seed=seed, by_parent=True)
+
+    def warped(self, rows: Rows, scores: Tensor, keep: int = 1, *, seed: Tensor | None = None) -> Tensor:
+        """`scores` [..., scored, vocab] after all the rules, of which HF's leave at least `keep` tokens.
+
+        A truncation's random numbers come from each row's `seed`; by default, from the request's and the row's place.
+        """
         if self.neutral:
             return scores
         scores = rows.warp(scores, self._warp_of(rows, keep))
         if self.capturable:
             return scores
-        sound = rows.live[..., : scores.shape[-2]] & scores.amax(-1).isfinite()
+        live, uniform = rows.live[..., : scores.shape[-2]], None
+        if self._draws_to_truncate:
+            row = torch.arange(live.shape[-1], device=live.device).expand_as(live)
+            uniform = rows.uniform(row, seed=seed, lane=row if seed is None else 0, purpose=_TRUNCATION)
+        return rows.show(self._truncated(scores, live, uniform, keep))
+
+    def _truncated(self, scores: Tensor, live: Tensor, uniform: Tensor | None, keep: int = 1) -> Tensor:
+        """The rules that are not in the kernels, in place on `scores` [..., n, vocab]. The others are [..., n]."""
+        sound = live & scores.amax(-1).isfinite()
         values = scores[sound]
         if self.truncation is not None and len(values):
-            cut = self.truncation(values)
+            cut = self.truncation(values) if uniform is None else self.truncation(values, uniform=uniform[sound])
             if not isinstance(cut, Tensor) or cut.shape != values.shape or not cut.is_floating_point():
                 raise ValueError("truncation must return scores of the shape that it gets, with -inf for what it cuts")
             values = cut.to(values.dtype)
@@ -123,7 +147,15 @@ class Sampling(Splittable):
         ):
             if value != off and (some := values.amax(-1).isfinite()).any():
                 values[some] = rule(value, min_tokens_to_keep=keep)(None, values[some])
-        return rows.warp(scores.index_put_((sound,), values), Warp())
+        return scores.index_put_((sound,), values)
+
+    @property
+    def _draws_to_truncate(self) -> bool:
+        function = self.truncation.forward if isinstance(self.truncation, torch.nn.Module) else self.truncation
+        try:
+            return function is not None and "uniform" in inspect.signature(function).parameters
+        except ValueError:  # a built-in function may have no signature
+            return False
 
     def _warp_of(self, rows: Rows, keep: int = 1) -> Warp:
         """With each request's own numbers, if `split_settings` took them out."""
@@ -137,3 +169,10 @@ class Sampling(Splittable):
         if self.temperature == 0:
             return Warp(top_p=0.0, keep=keep)
         return Warp(float(self.temperature), int(self.top_k or 0), float(self.top_p), float(self.min_p), keep)
+
+
+def _own_draw(rows: Rows, parent: Tensor, scored: int) -> Tensor:
+    """[..., scored]: which of `parent` [..., n] names each row. Among several, it is the one in the row's own lane."""
+    row, place = (torch.arange(size, device=parent.device) for size in (scored, parent.shape[-1]))
+    names = parent[..., None, :] == row[:, None]
+    return (names * (1 + (rows.branch[..., :scored, None] == place))).argmax(-1)

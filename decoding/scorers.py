@@ -4,22 +4,25 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from decodelab.engine.base import checks
-from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.request import Prompt
 from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.results.deferred import deferrable, deferred
 
 
+@deferrable("text")
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
     """An output, or the beginning of one."""
 
     text: str
+    """It is decoded when it is first read."""
     token_ids: list[int]
     logprob: float
     """The model's own."""
@@ -56,18 +59,22 @@ def check_tokenizer(strategy: object, tokenizer: Any) -> None:
 
 def candidates(rows: Rows, parent: Tensor, token: Tensor, logprob: Tensor, finished: Tensor) -> list[Candidate]:
     """Of one request's branches. Each tensor is [n]."""
-    paths, lengths, request = rows.tokens.tolist(), rows.length.tolist(), rows.request
     return [
-        Candidate(
-            text=rows.text(row, last, finished=ends),
-            token_ids=paths[row][: lengths[row]] + ([] if last == KEEP else [last]),
-            logprob=total,
-            finished=ends,
-            prompt=request.prompt,
-            record=request.record,
-        )
-        for row, last, total, ends in zip(*(x.tolist() for x in (parent, token, logprob, finished)), strict=True)
+        candidate(rows, *one) for one in zip(*(x.tolist() for x in (parent, token, logprob, finished)), strict=True)
     ]
+
+
+def candidate(rows: Rows, parent: int, token: int, logprob: float, finished: bool) -> Candidate:
+    """Of one branch of a single request's `rows`."""
+    ids, request = rows.path(parent, token), rows.request
+    return Candidate(
+        text=deferred(partial(rows.text_of, ids, finished)),
+        token_ids=ids.copy(),
+        logprob=logprob,
+        finished=finished,
+        prompt=request.prompt,
+        record=request.record,
+    )
 
 
 def score_together(name: str, scorer: Scorer, groups: Sequence[list[Candidate]]) -> Sequence[Tensor]:

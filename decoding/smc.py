@@ -61,13 +61,8 @@ class SMC(Strategy):
         grows = (token != KEEP) & (log_weight > -math.inf)
         ended = ~grows | rows.ends(parent, token)
         logprob = rows.row_state["logprob"].gather(1, parent) + rows.logprob(parent, token).where(grows, 0.0)
-        asked = []
-        for index, request_rows in enumerate(rows.unbind()):
-            growing = (values[index, grows[index]] for values in (parent, token, logprob, ended))
-            asked.append(scorers.candidates(request_rows, *growing))
         before = rows.row_state["potential"].gather(1, parent)
-        found = torch.cat(list(scorers.score_together("potential", self.potential, asked)))
-        potential = before.masked_scatter(grows, found.to(before.device))
+        potential = before.masked_scatter(grows, self._potentials(rows, grows, parent, token, logprob, ended))
         log_weight = log_weight + (potential - before).where(grows, 0.0)
 
         log_z = log_weight.logsumexp(1, keepdim=True)
@@ -91,13 +86,28 @@ class SMC(Strategy):
             extras={"log_z": log_z.expand_as(log_weight)},
         )
 
+    def _potentials(self, rows: Rows, asked: Tensor, *branches: Tensor) -> Tensor:
+        """Of the `branches` that are `asked`. They come as parents, tokens, log-probabilities and whether they end."""
+        each = rows.unbind()  # while the device is still at work
+        requests = torch.stack([values.double() for values in (asked, *branches)], 2).tolist()
+        candidates = [
+            scorers.candidate(one, int(parent), int(token), logprob, bool(ended))
+            for one, particles in zip(each, requests, strict=True)
+            for wanted, parent, token, logprob, ended in particles
+            if wanted
+        ]
+        (found,) = scorers.score_together("potential", self.potential, [candidates])
+        return found.to(asked.device)
+
     def _propose(self, rows: Rows, parent: Tensor, lane: Tensor) -> tuple[Tensor, Tensor]:
         """Each particle's token, or KEEP if it has ended, and the logarithm of the mass that it was drawn from."""
         live = rows.live.gather(1, parent)
         logprobs = rows.log_softmax()
         scores = rows.process(logprobs)
-        log_mass = scores.logsumexp(-1) - logprobs.logsumexp(-1)  # exactly 0 without processors, so ties stay ties
         token, _ = rows.draw(parent, scores, lane=lane)
+        if scores is logprobs:  # there is no processor
+            return token.where(live, KEEP), torch.zeros_like(live, dtype=scores.dtype)
+        log_mass = scores.logsumexp(-1) - logprobs.logsumexp(-1)  # exactly 0 if nothing changed, so ties stay ties
         return token.where(live, KEEP), log_mass.gather(1, parent).where(live, 0.0)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from decodelab.decoding import rejection
+from decodelab.decoding.bases import check_base
 from decodelab.decoding.drafters import NO_TOKEN, Drafter, ModelDrafter, NgramDrafter
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
@@ -83,8 +84,7 @@ class Speculative(Splittable):
         if not isinstance(self.draft, str | os.PathLike | torch.nn.Module | Drafter):
             raise TypeError(f'draft must be a model, a model\'s name, "ngram" or a Drafter, not {self.draft!r}')
         depth = checks.integer("num_draft_tokens", self.num_draft_tokens, 1, MOST_DEPTH)
-        if type(self.base) not in (Greedy, Sampling):
-            raise TypeError(f"base must be Greedy() or a Sampling(...), not {self.base!r}")
+        check_base(self.base, honoured=() if self._draws else ("choose",))
         if not isinstance(self.branching, list | tuple) or len(self.branching) > depth:
             raise ValueError(f"branching must be a list of at most num_draft_tokens numbers, not {self.branching!r}")
         object.__setattr__(self, "branching", tuple(checks.integer("each of branching", n, 1) for n in self.branching))
@@ -187,9 +187,12 @@ class Speculative(Splittable):
         children = rows.request_state["children"]
         verification = None
         if isinstance(self.base, Sampling) and self._draws:
-            scores = self.base.warped(rows, rows.process(rows.logits, inplace=True))
-            if self.base.truncation is not None:
-                rows.argmax(scores)  # fails a request for the truncation's NaN, as the base's own draw would
+            seed = (
+                None if self.base.capturable else keys.seed.gather(1, rows.branch.clamp(0, row.shape[1] - 1))
+            )  # each row's
+            scores = self.base.warped(rows, rows.process(rows.logits, inplace=True), seed=seed)
+            if self.base.truncation is not None:  # as the base's own draw would
+                rows.refuse_nan(scores)
             p = scores.softmax(2)
             verification = rejection.Verification(
                 rows=rows,
@@ -202,10 +205,8 @@ class Speculative(Splittable):
             )
             choice = verification.kept(branching=self._firsts[len(self.branching)])
             found = p[..., 0].gather(1, row) >= 0  # false where p is NaN
-        elif isinstance(self.base, Sampling):
-            choice, found = self.base.choose(rows, row, keys.seed)
         else:
-            choice, found = (values.gather(1, row) for values in rows.argmax())
+            choice, found = self.base.choose(rows, row, keys.seed)
         choice = choice.where(found, NO_TOKEN)
 
         matches = (children == choice[..., None]) & (choice != NO_TOKEN)[..., None]
@@ -262,8 +263,9 @@ class Speculative(Splittable):
         nodes = rows.extend(tips.row, tips.token, running, companion)
         for depth, count in enumerate(self._children):
             if isinstance(self.base, Sampling) and draft.scores is not None:
-                scores = self.base.warped(nodes, _checked(drafter, "scores", drafter.scores(nodes), nodes, rows.vocab))
                 level = slice(self._firsts[depth], self._firsts[depth + 1])
+                scores = _checked(drafter, "scores", drafter.scores(nodes), nodes, rows.vocab)
+                scores = self.base.warped(nodes, scores, seed=keys.seed[:, level])
                 draft.scores[:, level] = scores
                 token = rejection.propose(nodes, scores, count, seed=keys.seed[:, level], lane=keys.lane[:, level])
             elif _known_none(nodes.live):

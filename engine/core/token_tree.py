@@ -14,6 +14,7 @@ from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.generated import Path
 from decodelab.engine.results import trace_tokens
+from decodelab.engine.results.deferred import deferred
 from decodelab.engine.results.output_text import finished, output_text_of
 from decodelab.engine.results.result import Output
 from decodelab.engine.results.trace import Trace
@@ -75,7 +76,7 @@ class TokenTree:
             ids, logprobs = self._token[path].tolist(), self._logprob[path].tolist()
             text, reason = finished(spec, ids)
             extras = self._attached.extras.get(self._step.item(end), {})
-            fields = {name: values[path].tolist() for name, values in self._details.items()}
+            fields = {name: values[path] for name, values in self._details.items()}
             return Output(
                 id=f"{index}_{spec.id}",
                 index=index,
@@ -86,7 +87,7 @@ class TokenTree:
                 token_logprobs=logprobs,
                 finish_reason=reason,
                 extras={name: values[branch].tolist() for name, values in extras.items()},
-                details=details.assemble(fields) if fields else None,
+                details=deferred(partial(details.assemble, fields)) if fields else None,
             )
 
         return [output(*found) for found in self._ends]
@@ -140,7 +141,9 @@ def trace_of(spec: RequestSpec, trees: Sequence[TokenTree]) -> Trace:
     }
     pairs = list(zip(traces, places, strict=True))
     parent = np.concatenate([np.append(place, -1)[trace.parent] for trace, place in pairs])[order]
-    reader = output_text_of(spec)
+    texts = None
+    if reader := output_text_of(spec):
+        texts = deferred(partial(trace_tokens.texts, reader.start, parent.tolist(), columns["token"].tolist()))
     return replace(
         traces[0],
         **columns,
@@ -150,7 +153,7 @@ def trace_of(spec: RequestSpec, trees: Sequence[TokenTree]) -> Trace:
             for name, dtype in named.items()
         },
         paths=[place[path] for trace, place in pairs for path in trace.paths],
-        text=trace_tokens.texts(reader.start, parent.tolist(), columns["token"].tolist()) if reader else None,
+        text=texts,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from decodelab.engine.inputs.bounds import Bounds
@@ -50,7 +51,8 @@ class OneLane(Strategy):
         context = context_of(rows)
         lane = context.sample[:, None]
         table = context.table._replace(branch=context.table.branch.where(context.table.branch < 0, lane))
-        shown = replace(context, table=table, lanes=self.count, first_lane=lane)
+        counts = context.counts and context.counts._replace(seed=np.array([one.seed for one in context.specs or ()]))
+        shown = replace(context, table=table, counts=counts, lanes=self.count, first_lane=lane)
         whole = replace(with_context(rows, shown), seed=rows.seed - context.sample)
         branches = checked(self.whole, self.whole.step_batch(whole), whole)
         if (count := branches.parent.shape[1]) != self.count:
@@ -58,8 +60,9 @@ class OneLane(Strategy):
                 f"{type(self.whole).__name__} has {self.count} independent samples, so each of its steps must return "
                 f"{self.count} branches, not {count}; rows.lanes() gives their parents"
             )
+        lanes = context.sample.tolist() if context.given else []
         for place, tokens in context.given.items():
-            own = tokens.get(int(lane[place]))
+            own = tokens.get(lanes[place])
             context.given[place] = {0: own} if own else {}
 
         def picked(named: Mapping[str, Tensor]) -> dict[str, Tensor]:

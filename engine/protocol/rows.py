@@ -1,8 +1,8 @@
 """What a strategy sees of a step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.step_context import StepContext
+from decodelab.engine.results.output_text import OutputText
 from decodelab.engine.state.hf_order import hf_order
-from decodelab.engine.state.logits import Logits
+from decodelab.engine.state.logits import Logits, unbound
 from decodelab.engine.text.spelling import continuation
 from decodelab.kernels.gumbel_sample import RandomKey, gumbel
 from decodelab.kernels.row_table import Status
@@ -108,23 +109,33 @@ class Rows:
         """What the strategy's `prepare_request` returned for the request. Only in `step`."""
         return self._context.spec.prepared
 
-    def text(self, row: int, token: int = -1, *, finished: bool = False) -> str:
-        """What a row adds to the prompt's text; with one more `token` unless that is KEEP. Only in `step`.
+    @property
+    def memories(self) -> list[Any]:
+        """Each request's `memory`, without the cost of `unbind`."""
+        if self._context.counts is None or self._context.specs is None:
+            raise RuntimeError("a capturable strategy has no memories, since its graph serves any requests")
+        return [spec.prepared for spec in self._context.specs]
+
+    def path(self, row: int, token: int = KEEP) -> list[int]:
+        """A row's generated tokens; with one more `token` unless that is KEEP. Only in `step`."""
+        return self._context.paths[row] + [int(token)] * (int(token) >= 0)
+
+    def text(self, row: int, token: int = KEEP, *, finished: bool = False) -> str:
+        """What `path(row, token)` adds to the prompt's text. Only in `step`.
 
         With `finished` it is the text of an output that ends here, which is cut before a stop string.
         """
-        ids = self._context.paths[row] + [int(token)] * (int(token) >= 0)
-        return (
-            self._context.output_text.final(ids)[0]
-            if finished and self._context.output_text.stops
-            else self._context.output_text.growing(ids)
-        )
+        return self.text_of(self.path(row, token), finished)
+
+    @cached_property
+    def text_of(self) -> Callable[[list[int], bool], str]:
+        """Gives the `text` of a path, finished or not. Unlike the rows, it may outlive the step. Only in `step`."""
+        return partial(_text_of, self._context.output_text)
 
     def spell(self, row: int, text: str) -> list[int]:
         """The tokens that add just `text` to a row, as for `Branches.then`. Only in `step`."""
-        return continuation(
-            self._context.output_text.start.detokenizer, self._context.spec.prompt + self._context.paths[row], text
-        )
+        detokenizer = self._context.output_text.start.detokenizer
+        return continuation(detokenizer, self._context.spec.prompt + self.path(row), text)
 
     @property
     def layers(self) -> int:
@@ -136,12 +147,7 @@ class Rows:
 
     def prompt_hidden(self, layer: int) -> Tensor:
         """[tokens, hidden]: the same for the prompt up to its last token, which is the first row. Only in `step`."""
-        spec, key = self._context.spec, ("hidden", self._layer(layer))
-        if key not in spec.memory:
-            source, prompt = (torch.tensor(ids, device=self.score.device).long() for ids in (spec.source, spec.prompt))
-            self._context.model.alone(source, prompt, states := self._context.model.empty_hidden(len(prompt)))
-            spec.memory[key] = states[:-1, layer].to(torch.float32, copy=True)
-        return spec.memory[key]
+        return self._context.prompt_hidden(self._layer(layer))
 
     def head(self, hidden: Tensor) -> Tensor:
         """[..., vocab], in float32: the model's output embeddings alone, applied to `hidden` [..., hidden]."""
@@ -150,15 +156,18 @@ class Rows:
     @cached_property
     def logits(self) -> Tensor:
         """[scored, vocab]: the model's own, in float32, less any frequency and presence penalties."""
-        return self._context.penalised()
+        return self._dense(StepContext.penalised)
 
     def log_softmax(self) -> Tensor:
         """[scored, vocab]: `logits.log_softmax(-1)` as a new tensor, in fewer passes."""
-        return (
-            self._context.penalised().log_softmax(-1)
-            if self._context.pipeline.counts
-            else self._context.logits.log_softmax()
-        )
+        return self._dense(StepContext.log_softmax)
+
+    def divergence(self, first: Tensor, second: Tensor) -> Tensor:
+        """[...]: the Jensen-Shannon divergence between the softmaxes of two scores [..., vocab], in nats."""
+        if first.shape != second.shape:
+            raise ValueError(f"rows.divergence needs equal shapes, not {list(first.shape)} and {list(second.shape)}")
+        flat = (scores.reshape(-1, first.shape[-1]) for scores in (first, second))
+        return self._context.pipeline.backend.jensen_shannon(*flat).view(first.shape[:-1])
 
     def logprob(self, parent: Tensor, token: Tensor) -> Tensor:
         """[n]: the model's log-probability of each `token` [n] after the live row `parent` [n]."""
@@ -166,8 +175,7 @@ class Rows:
 
     def process(self, scores: Tensor, *, inplace: bool = False) -> Tensor:
         """`scores` [scored, vocab] after the request's logit processors. With `inplace`, it may be overwritten."""
-        if scores.shape != (*self._context.shape, self.vocab):
-            raise ValueError(f"rows.process needs scores of the shape of rows.logits, not {list(scores.shape)}")
+        self._check_shape("process", scores)
         if not self._context.pipeline.idle:
             scores = scores.contiguous() if inplace else scores.clone(memory_format=torch.contiguous_format)
             self._context.pipeline.process(scores.view(-1, *scores.shape[-2:]))
@@ -183,20 +191,46 @@ class Rows:
             warped.masked_fill_(~cut.keeps(flat).view(scores.shape), -torch.inf)
         return self._context.noted(warped)
 
+    def show(self, scores: Tensor) -> Tensor:
+        """Returns `scores` [scored, vocab], which now count as the processed ones for `logprobs` and `output_scores`.
+
+        `process` and `warp` show their own results.
+        """
+        self._check_shape("show", scores)
+        return self._context.noted(scores)
+
+    def refuse_nan(self, scores: Tensor) -> None:
+        """Fail each request that has NaN in the `scores` [scored, vocab] of a row, as `argmax` and `draw` do."""
+        self._check_shape("refuse_nan", scores)
+        self._note_nan(scores.amax(-1))
+
     def argmax(self, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The token [scored] with the best of `scores` [scored, vocab] in each row, and whether there was any.
 
         Without `scores`, of the logits after the request's processors, which saves passes.
         """
-        if (
-            scores is None and self._context.untouched and "logits" not in vars(self)
-        ):  # once read, they may have been edited
-            best, token = self._context.logits.max()
+        if scores is not None:
+            best, token = scores.max(-1)
+            self._note_nan(best)
+        elif self._context.untouched and "logits" not in vars(self):  # once read, they may have been edited
+            token, found = self._shared("argmax", lambda rows: _chosen(*rows._context.logits.max()))
+            return token, found
         else:
-            best, token = (self.process(self.logits, inplace=True) if scores is None else scores).max(-1)
-        if scores is not None and not self._context.pipeline.guesses:
-            self._context.note_nan(best, self._context.settled[..., : best.shape[-1]])
-        return token, best > -torch.inf
+            best, token = self.process(self.logits, inplace=True).max(-1)
+        return _chosen(best, token)
+
+    def top(self, scores: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+        """The k largest `scores` [scored, k] of each row, best first, and their tokens. It is faster than `topk`.
+
+        None stands for the log-probabilities after the request's processors, and saves passes. A row that is not live
+        has only -inf, and so have the places past a row's last token.
+        """
+        if scores is None and self._context.untouched:
+            values, tokens = self._shared(("top", int(k)), lambda rows: rows._top(None, int(k)))
+            return values, tokens
+        scores = self.process(self.log_softmax(), inplace=True) if scores is None else scores
+        self._check_shape("top", scores)
+        return self._top(scores, int(k))
 
     def draw(
         self,
@@ -207,47 +241,52 @@ class Rows:
         seed: Tensor | None = None,
         lane: Tensor | int = 0,
         purpose: int = 0,
+        by_parent: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """A token for each `parent` [n], from the softmax of its `scores` [scored, vocab] after `warp`.
 
-        Without `scores`, from the logits after the request's processors, which saves passes. Draws are independent
-        if they differ in `seed` [n] (by default the request's), `lane` [n], `purpose` or the parent's length.
-        Returns the tokens, and whether there was any to draw.
+        Without `scores`, from the logits after the request's processors, which saves passes. With `by_parent`, they
+        are [n, vocab], so that siblings may differ. Draws are independent if they differ in `seed` [n] (by default
+        the request's), `lane` [n], `purpose` or the parent's length. Returns the tokens, and whether there was any.
         """
-        backend, warp = self._context.pipeline.backend, warp or Warp()
+        context, backend, warp = self._context, self._context.pipeline.backend, warp or Warp()
         warp.check(self.score.shape[:-1], self.score.device)
-        parent, peak = parent.clamp(0, self._context.shape[-1] - 1), None
-        if scores is not None and not self._context.pipeline.guesses:
-            peak = scores.reshape(*self._context.shape, -1).amax(-1).gather(-1, parent)
-            self._context.note_nan(peak, self._context.settled.gather(-1, parent))
-        if scores is None and self._context.untouched:
-            flat, index = self._context.logits.packed, self._context.logits.index
+        parent = parent.clamp(0, context.shape[-1] - 1)
+        if by_parent and (scores is None or scores.shape != (*parent.shape, self.vocab)):
+            raise ValueError(f"rows.draw(by_parent=True) needs scores of the shape {[*parent.shape, self.vocab]}")
+        if scores is None and context.untouched:
+            source = context.logits
+        elif scores is None:
+            processed = self.process(self._dense(StepContext.penalised), inplace=True)
+            source = Logits.of_scores(backend, processed)
         else:
-            scores = self.process(self._context.penalised(), inplace=True) if scores is None else scores
-            if self._context.seen is not None:
-                self.warp(scores, warp)
-            flat = scores.reshape(self._context.shape.numel(), self.vocab)
-            index = torch.arange(len(flat), device=flat.device).view(self._context.shape)
-        lines, random_key = index.gather(-1, parent).flatten(), self._random_key(parent, seed, lane, purpose)
-        cut = backend.find_cut(flat, lines, warp)
-        token = backend.draw(flat, lines, cut, warp.temperature, random_key).view(parent.shape)
+            source = Logits.of_scores(backend, scores if by_parent else scores.reshape(*context.shape, self.vocab))
+        lines = source.index if by_parent else source.index.gather(-1, parent)
+
+        peak = None
+        if scores is not None and not context.pipeline.guesses:
+            peak = source.packed.amax(-1)[lines]
+            context.note_nan(peak, context.settled.gather(-1, parent))
+        if context.seen is not None and not by_parent:
+            self.warp(source.packed.view(*context.shape, self.vocab), warp)
+        lines, random_key = lines.flatten(), self._random_key(parent, seed, lane, purpose)
+        cut = backend.find_cut(source.packed, lines, warp)
+        token = backend.draw(source.packed, lines, cut, warp.temperature, random_key).view(parent.shape)
         return token.clamp(min=0), token >= 0 if peak is None else (token >= 0) & ~peak.isnan()
 
     def gumbel(self, *, purpose: int = 0) -> Tensor:
         """[scored, vocab]: standard Gumbel noise from the request's seed. Each row's lane is its place."""
-        row = torch.arange(self._context.shape[-1], device=self.score.device).expand(self._context.shape)
-        uniform = self._context.pipeline.backend.uniform(
-            self._random_key(row, None, row + self._context.first_lane, purpose), self.vocab
-        )
-        return gumbel(uniform).view(*self._context.shape, self.vocab)
+        context = self._context
+        row = torch.arange(context.shape[-1], device=self.score.device).expand(context.shape)
+        random_key = self._random_key(row, None, row + context.first_lane, purpose)
+        return gumbel(context.pipeline.backend.uniform(random_key, self.vocab)).view(*context.shape, self.vocab)
 
     def uniform(
         self, parent: Tensor, *, seed: Tensor | None = None, lane: Tensor | int = 0, purpose: int = 0
     ) -> Tensor:
         """[n]: a number between 0 and 1 for each `parent` [n], keyed as in `draw`."""
-        return self._context.pipeline.backend.uniform(self._random_key(parent, seed, lane, purpose), 1).view(
-            parent.shape
-        )
+        random_key = self._random_key(parent, seed, lane, purpose)
+        return self._context.pipeline.backend.uniform(random_key, 1).view(parent.shape)
 
     def lanes(self) -> tuple[Tensor, Tensor]:
         """Under `Bounds.lanes`: the row [Bounds.rows] that each branch of the step before made, and whether it is live.
@@ -266,23 +305,12 @@ class Rows:
         Returns totals, parents and tokens, each [k]. Where fewer than k exist, the rest have the total -inf.
         """
         if scores is None and self._context.untouched:
-            flat, index, shift = (
-                self._context.logits.packed,
-                self._context.logits.index,
-                self._context.logits.normaliser,
-            )
-        else:
-            scores = self.process(self.log_softmax(), inplace=True) if scores is None else scores
-            if scores.shape[-1] != self.vocab or scores.shape[:-2] != self._context.shape[:-1] or scores.ndim < 2:
-                raise ValueError(f"rows.best needs scores of the shape of rows.logits, not {list(scores.shape)}")
-            flat, shift = scores.reshape(-1, self.vocab), scores.new_zeros(scores.shape[:-1], dtype=torch.float32)
-            index = torch.arange(len(flat), device=flat.device).view(shift.shape)
-        scored = index.shape[-1]
-        base = self.score.where(self.live, -torch.inf)[..., :scored]
-        lines, shift, base = (part.reshape(-1, scored) for part in (index, shift, base))
-        found = self._context.pipeline.backend.top_candidates(flat, lines, shift, base, int(k))
-        totals, parent, token = (part.view(*index.shape[:-1], k) for part in found)
-        return totals, parent, token
+            total, parent, token = self._shared(("best", int(k)), lambda rows: rows._best(None, int(k)), by_row=False)
+            return total, parent, token
+        scores = self.process(self.log_softmax(), inplace=True) if scores is None else scores
+        if scores.shape[-1] != self.vocab or scores.shape[:-2] != self._context.shape[:-1] or scores.ndim < 2:
+            raise ValueError(f"rows.best needs scores of the shape of rows.logits, not {list(scores.shape)}")
+        return self._best(scores, int(k))
 
     def ends(self, parent: Tensor, token: Tensor, *, ask: Tensor | None = None) -> Tensor:
         """[n]: whether appending each `token` [n] to the row `parent` [n] meets a stop rule.
@@ -290,10 +318,10 @@ class Rows:
         With the token KEEP, whether the row meets one as it is. With `ask` [n], the caller's `stopping_criteria`, which
         may remember what they have seen, get only the candidates that it marks.
         """
-        shape = len(self._context.pipeline.table.status), parent.shape[-1]
+        context, lead, count = self._context, self.finished.shape, parent.shape[-1]
         given = (parent, token) if ask is None else (parent, token, ask)
-        ended = self._context.pipeline.ends(*(part.to(self.score.device).reshape(shape) for part in given))
-        return ended.view(*self.finished.shape, shape[1])
+        ended = context.pipeline.ends(*(context.sent(part).reshape(lead.numel(), count) for part in given))
+        return ended.view(*lead, count)
 
     def extend(self, parent: Tensor, token: Tensor, wanted: Tensor, companion: str | None = None) -> "Rows":
         """In `step_batch`: the rows that appending `token` to `parent` would give, each [requests, n].
@@ -304,65 +332,136 @@ class Rows:
         """
         if self.score.ndim == 1:
             raise RuntimeError("rows.extend works on all requests at once: call it in step_batch")
-        table, first, logits = self._context.ahead.extend(
-            self._context.table, self._context.first, parent, token, wanted, companion
-        )
-        index = torch.arange(parent.numel(), device=parent.device).view(parent.shape)
-        scored = None if logits is None else Logits(self._context.pipeline.backend, logits, index)
-        pipeline = replace(self._context.pipeline, table=table, guesses=True)
-        context = replace(self._context, table=table, scored=scored, pipeline=pipeline, seen=None, first=first)
+        context = self._context
+        table, first, logits = context.ahead.extend(context.table, context.first, parent, token, wanted, companion)
+        backend, shape = context.pipeline.backend, (*parent.shape, self.vocab)
+        scored = None if logits is None else Logits.of_scores(backend, logits.view(shape))
+        pipeline = replace(context.pipeline, table=table, guesses=True)
+        context = replace(context, table=table, scored=scored, pipeline=pipeline, seen=None, first=first)
         return replace(self, row_state={}, _context=context)
 
     def companion(self, name: str) -> "Rows":
         """These rows with a companion's logits, free of penalties. It keeps up only if it is asked at every step."""
-        context, batch = self._context, self._batch or self
+        context, batch = self._context, self._batch
+        if batch is not None and context.place is not None:
+            if name not in batch._companions:
+                batch._companions[name] = batch.companion(name)
+            return replace(batch._companions[name]._singles[context.place])  # with logits of its own
         if context.first:
             raise RuntimeError("the rows that extend gives get a companion's logits from extend itself")
         companion_step = context.ahead.named(name)
         if (scored := companion_step.logits) is None:
             count = context.bounds.rows
-            row = torch.arange(count, device=self.score.device).expand(len(batch.score), count)
-            carried = batch.extend(row, torch.full_like(row, KEEP), batch.live[:, :count], name)
+            row = torch.arange(count, device=self.score.device).expand(len(self.score), count)
+            carried = self.extend(row, torch.full_like(row, KEEP), self.live[:, :count], name)
             scored = companion_step.logits = carried._context.logits
-        if context.place is not None:
-            scored = scored.of_request(context.place, context.shape[-1])
         columns = {label: column for label, column in context.pipeline.columns.items() if label != "counts"}
         pipeline = replace(context.pipeline, columns=columns)
         return replace(self, _context=replace(context, scored=scored, seen=None, pipeline=pipeline))
 
     def unbind(self) -> list["Rows"]:
-        """In `step_batch`: each request's rows as `step` would see them. It waits for the device."""
-        return list(self._singles)
+        """Each request's rows as `step` would see them."""
+        return [self] if self._batch is not None else list(self._singles)
 
     @cached_property
     def _singles(self) -> list["Rows"]:
-        if self._context.specs is None:
-            raise RuntimeError("a capturable strategy cannot take its rows apart, since that waits for the device")
-        if self._context.first:
-            raise RuntimeError("the rows that extend gives cannot be taken apart")
+        contexts, counts = self._context.unbind(), self._context.counts
+        assert counts is not None
         batch = replace(self)  # a copy, since a cycle would keep the logits until the next collection
-        counts = torch.stack([self.live.sum(-1), self.parked.sum(-1), self.finished, self.seed], -1).cpu()
+
+        def each(named: Mapping[str, Tensor], rows: Sequence[int] | None = None) -> list[dict[str, Tensor]]:
+            parts = {name: unbound(values, rows) for name, values in named.items()}
+            return [{name: own[place] for name, own in parts.items()} for place in range(len(contexts))]
+
+        finished, seeds = (torch.from_numpy(numbers.copy()).unbind() for numbers in (counts.finished, counts.seed))
+        row_state, request_state = each(self.row_state, counts.held.tolist()), each(self.request_state)
+        settings = each(self.settings)
         return [
-            Rows(
-                counts[i, 2],
-                counts[i, 3],
-                {name: value[i, : live + parked] for name, value in self.row_state.items()},
-                {name: value[i] for name, value in self.request_state.items()},
-                self.vocab,
-                {name: value[i] for name, value in self.settings.items()},
-                self._context.of_request(i, live, live + parked),
-                batch,
-            )
-            for i, (live, parked, _, _) in enumerate(counts.tolist())
+            Rows(finished[i], seeds[i], row_state[i], request_state[i], self.vocab, settings[i], context, batch)
+            for i, context in enumerate(contexts)
         ]
+
+    @cached_property
+    def _companions(self) -> dict[str, "Rows"]:
+        return {}
+
+    @cached_property
+    def _unclaimed(self) -> dict[Hashable, dict[int, Sequence[Tensor]]]:
+        """What `_shared` has computed for this batch, by the places of the requests that have not taken theirs."""
+        return {}
+
+    def _shared(
+        self, key: Hashable, compute: Callable[["Rows"], Sequence[Tensor]], by_row: bool = True
+    ) -> Sequence[Tensor]:
+        """`compute(self)`, which the first single request to ask computes for its whole batch.
+
+        A request takes its part only once, since it may overwrite it. With `by_row`, the tensors are [scored, ...].
+        """
+        batch, place, counts = self._batch, self._context.place, self._context.counts
+        if batch is None or place is None or counts is None:
+            return compute(self)
+        if key not in batch._unclaimed:
+            parts = [unbound(values, counts.live.tolist() if by_row else None) for values in compute(batch)]
+            batch._unclaimed[key] = dict(enumerate(zip(*parts, strict=True)))
+        return batch._unclaimed[key].pop(place, None) or compute(self)
+
+    def _dense(self, compute: Callable[[StepContext], Tensor]) -> Tensor:
+        """[scored, vocab]. A batch that is mostly padding would take too much memory to be shared."""
+        if self._batch is None or self._batch._is_sparse:
+            return compute(self._context)
+        return self._shared(compute, lambda rows: [compute(rows._context)])[0]
+
+    @cached_property
+    def _is_sparse(self) -> bool:
+        counts = self._context.counts
+        return counts is not None and 2 * int(counts.live.sum()) < self._context.shape.numel()
+
+    def _best(self, scores: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        logits, shift = self._source(scores)
+        scored, lead = shift.shape[-1], shift.shape[:-1]
+        base = self.score.where(self.live, -torch.inf)[..., :scored]
+        by_request = (part.reshape(-1, scored) for part in (logits.index, shift, base))
+        total, parent, token = logits.backend.top_candidates(logits.packed, *by_request, k)
+        return total.view(*lead, k), parent.view(*lead, k), token.view(*lead, k)
+
+    def _top(self, scores: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+        logits, shift = self._source(scores)
+        base = torch.zeros_like(shift).masked_fill_(~self.live[..., : shift.shape[-1]], -torch.inf)
+        by_row = (part.reshape(-1, 1) for part in (logits.index, shift, base))
+        values, _, token = logits.backend.top_candidates(logits.packed, *by_row, k)
+        return values.view(*shift.shape, k), token.view(*shift.shape, k)
+
+    def _source(self, scores: Tensor | None) -> tuple[Logits, Tensor]:
+        """Where `scores` lie, and what to take off each row [scored]. None is the model's log-probabilities."""
+        if scores is None:
+            return self._context.logits, self._context.logits.normaliser
+        nothing = scores.new_zeros(scores.shape[:-1], dtype=torch.float32)
+        return Logits.of_scores(self._context.pipeline.backend, scores), nothing
+
+    def _check_shape(self, method: str, scores: Tensor) -> None:
+        if scores.shape != (*self._context.shape, self.vocab):
+            raise ValueError(f"rows.{method} needs scores of the shape of rows.logits, not {list(scores.shape)}")
+
+    def _note_nan(self, peak: Tensor) -> None:
+        if not self._context.pipeline.guesses:
+            self._context.note_nan(peak, self._context.settled[..., : peak.shape[-1]])
 
     def _layer(self, layer: int) -> int:
         return checks.integer("the layer", layer, -self.layers - 1, self.layers) % (self.layers + 1)
 
     def _random_key(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> RandomKey:
         zeros, position = torch.zeros_like(parent), self.length.gather(-1, parent.clamp(0, self.width - 1))
-        seed = self.seed.to(parent.device)[..., None] if seed is None else seed
+        if seed is None:  # a single request's own is on the host
+            seed = self.seed[:, None] if self._batch is None else self._batch.seed[self._context.place]
         return RandomKey((zeros + seed).flatten(), position.flatten(), (zeros + lane).flatten(), purpose)
+
+
+def _chosen(best: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
+    return token, best > -torch.inf
+
+
+def _text_of(reader: OutputText, ids: list[int], finished: bool) -> str:
+    return reader.final(ids)[0] if finished and reader.stops else reader.growing(ids)
 
 
 def context_of(rows: Rows) -> StepContext:

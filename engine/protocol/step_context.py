@@ -14,9 +14,12 @@ from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.models.model import Model
 from decodelab.engine.processors.pipeline import ProcessorPipeline
 from decodelab.engine.results.output_text import OutputText, output_text_of
-from decodelab.engine.state.logits import Logits
+from decodelab.engine.state.logits import Logits, unbound
 from decodelab.engine.state.lookahead import Lookahead
+from decodelab.engine.state.prompt_states import prompt_states
 from decodelab.kernels.row_table import RowTable, Status
+
+_ONE_REQUEST = "this belongs to one request: read it in step, or from rows.unbind()"
 
 
 class RowCounts(NamedTuple):
@@ -26,6 +29,10 @@ class RowCounts(NamedTuple):
     parked: np.ndarray
     finished: np.ndarray
     seed: np.ndarray
+
+    @property
+    def held(self) -> np.ndarray:
+        return self.live + self.parked
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,30 +53,52 @@ class StepContext:
     first_lane: Tensor | int = 0  # the first row's, in `Rows.gumbel`
     first: int = 0  # as a parent, the first row's number
     place: int | None = None  # of a single request, in its batch
+    batch: "StepContext | None" = None  # that one's
 
     # These two belong to the whole step, and every context made from this one shares them.
     # For each choice among a strategy's own scores: which requests made it, and whether they met NaN.
     unsound: list[tuple[int | slice, Tensor]] = field(default_factory=list)
     given: dict[int, dict[int, list[int]]] = field(default_factory=dict)  # by place, and then by branch
 
-    def of_request(self, place: int, live: int, width: int) -> "StepContext":
-        """With exactly its `width` rows, of which the first are `live`."""
-        return replace(
-            self,
-            table=RowTable(*(column[place, :width] for column in self.table)),
-            scored=self.logits.of_request(place, live),
-            pipeline=self.pipeline.of_request(place, width),
-            specs=self.specs and self.specs[place : place + 1],
-            seen=None if self.seen is None else self.seen[place, :live],
-            sample=self.sample[place],
-            first_lane=self.first_lane if isinstance(self.first_lane, int) else self.first_lane[place],
-            place=place,
-        )
+    def unbind(self) -> list["StepContext"]:
+        """Each request's, with exactly its rows. Every tensor is taken apart by one operation."""
+        if self.counts is None or self.specs is None:
+            raise RuntimeError("a capturable strategy cannot take its rows apart, since its graph serves any requests")
+        if self.first:
+            raise RuntimeError("the rows that extend gives cannot be taken apart")
+        live, held = self.counts.live.tolist(), self.counts.held.tolist()
+        tables = map(RowTable._make, zip(*(unbound(column, held) for column in self.table), strict=True))
+        logits, samples = self.logits.unbind(live), self.sample.unbind()
+        seen = [None] * len(live) if self.seen is None else unbound(self.seen, live)
+        lanes = [self.first_lane] * len(live) if isinstance(self.first_lane, int) else self.first_lane.unbind()
+        return [
+            replace(
+                self,
+                table=table,
+                scored=logits[place],
+                pipeline=self.pipeline.of_request(place, held[place]),
+                specs=self.specs[place : place + 1],
+                seen=seen[place],
+                sample=samples[place],
+                first_lane=lanes[place],
+                place=place,
+                batch=self,
+            )
+            for place, table in enumerate(tables)
+        ]
+
+    def sent(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A strategy's `values` on the device. An upload does not wait, unless a graph would keep its host address."""
+        device = self.table.score.device
+        if values.device == device:
+            return values if dtype in (None, values.dtype) else values.to(dtype)
+        waits = self.counts is None or not values.is_cpu or values.is_pinned()  # its owner may write to it next
+        return values.to(device, dtype, non_blocking=not waits)
 
     @property
     def spec(self) -> RequestSpec:
         if self.specs is None or self.place is None:
-            raise RuntimeError("this belongs to one request: read it in step, or from rows.unbind()")
+            raise RuntimeError(_ONE_REQUEST)
         return self.specs[0]
 
     @property
@@ -81,9 +110,26 @@ class StepContext:
     @cached_property
     def paths(self) -> list[list[int]]:
         """A single request's generated tokens, for each row."""
+        if self.batch is None or self.place is None:
+            raise RuntimeError(_ONE_REQUEST)
+        tokens, lengths = self.batch._tokens_on_host
+        own = zip(tokens[self.place], lengths[self.place][: len(self.table.length)], strict=False)
+        return [path[:length].tolist() for path, length in own]
+
+    @cached_property
+    def _tokens_on_host(self) -> tuple[np.ndarray, list[list[int]]]:
+        """A batch's generated tokens [requests, width, longest], and its rows' lengths."""
         lengths = self.table.length.tolist()
-        tokens = self.table.tokens[:, 1 : 1 + max(lengths)].tolist()
-        return [path[:length] for path, length in zip(tokens, lengths, strict=True)]
+        return self.table.tokens[..., 1 : 1 + max(map(max, lengths))].cpu().numpy(), lengths
+
+    def prompt_hidden(self, layer: int) -> Tensor:
+        """A single request's. Those of the others in its batch are computed with it."""
+        key = "hidden", layer
+        if key not in self.spec.memory:
+            specs = dict.fromkeys((self.batch or self).specs or ())
+            for spec, states in prompt_states(self.model, [one for one in specs if key not in one.memory], layer):
+                spec.memory[key] = states
+        return self.spec.memory[key]
 
     @property
     def logits(self) -> Logits:
@@ -118,6 +164,9 @@ class StepContext:
         logits = self.logits.dense()
         self.pipeline.penalise(logits.view(-1, *logits.shape[-2:]))
         return logits
+
+    def log_softmax(self) -> Tensor:
+        return self.penalised().log_softmax(-1) if self.pipeline.counts else self.logits.log_softmax()
 
     def noted(self, scores: Tensor) -> Tensor:
         if self.seen is not None:

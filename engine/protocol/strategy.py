@@ -1,8 +1,9 @@
 """The protocol between the engine and a decoding strategy. docs/reference/protocol.md is its manual."""
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
@@ -11,6 +12,10 @@ from decodelab.engine.inputs.request import Prompt, Request
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.results.result import Output
+
+Step = TypeVar("Step", bound=Callable[..., Branches])
+
+_BATCH_STEPS = weakref.WeakSet[Callable[..., Branches]]()  # `functools.wraps` would copy an attribute to other steps
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,22 @@ class Strategy:
 
     def step_batch(self, rows: Rows) -> Branches:
         """One step of all the running requests that have this strategy."""
+        if _step_takes_batches(self):
+            return self.step(rows)
         return Branches.stack([self.step(one) for one in rows.unbind()], rows)
+
+
+def takes_batches(step: Step) -> Step:
+    """Marks a `step` that also works with a leading [requests] axis, so that one call serves a whole batch.
+
+    A subclass that overrides that `step` gets single requests again.
+    """
+    _BATCH_STEPS.add(step)
+    return step
+
+
+def _step_takes_batches(strategy: Strategy) -> bool:
+    return getattr(strategy.step, "__func__", None) in _BATCH_STEPS
 
 
 def identity(strategy: Strategy) -> Hashable | None:
@@ -108,7 +128,7 @@ def identity(strategy: Strategy) -> Hashable | None:
 
 
 def batches(strategy: Strategy) -> bool:
-    return type(strategy).step_batch is not Strategy.step_batch
+    return type(strategy).step_batch is not Strategy.step_batch or _step_takes_batches(strategy)
 
 
 def selects(strategy: Strategy) -> bool:

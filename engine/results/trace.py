@@ -8,6 +8,7 @@ import numpy as np
 
 from decodelab.engine.base import checks
 from decodelab.engine.results import trace_svg, trace_tokens
+from decodelab.engine.results.deferred import deferrable
 from decodelab.engine.results.trace_svg import Drawing
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _COLUMNS = ("step", "position", "parent", "token", "text", "score", "logprob", "total", "fate")
 
 
+@deferrable("text")
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trace:
     """Every branch that a strategy did not drop, in the order made. Each array is [nodes]."""
@@ -35,7 +37,7 @@ class Trace:
     logprob: np.ndarray | None = field(default=None, repr=False)
     """The model's own, of each token; 0 for KEEP."""
     text: list[str] | None = field(default=None, repr=False)
-    """What each token adds to its path's text. None if the engine has no tokenizer."""
+    """What each token adds to its path's text, decoded when it is first read. None if the engine has no tokenizer."""
     strategy: str = "Strategy"
     """Its class's name."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from decodelab.engine.inputs.options import Options
 from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.results.result import TokenDetails
 from decodelab.engine.state.hf_order import hf_order
+from decodelab.engine.state.logits import Logits
 from decodelab.kernels.row_table import take
 
 FIELDS = ("logprob", "rank", "entropy", "top_ids", "top_logprobs")
@@ -23,22 +25,30 @@ def of_tokens(options: Options, rows: Rows, parent: Tensor, token: Tensor) -> di
     """The `FIELDS` for `token` after `parent`, each [requests, n, ...], if the options ask for them."""
     if options.logprobs is None:
         return {}
-    seen = context_of(rows).seen if options.logprobs_of == "processed" else None
-    logprobs = context_of(rows).logits.log_softmax() if seen is None else seen.log_softmax(-1)
-    return described(logprobs, parent.clamp(0, logprobs.shape[1] - 1), token.clamp(0, rows.vocab - 1), options.logprobs)
+    context = context_of(rows)
+    seen = context.seen if options.logprobs_of == "processed" else None
+    logits = context.logits if seen is None else Logits.of_scores(context.logits.backend, seen)
+    return described(logits, parent, token, options.logprobs)
 
 
-def described(logprobs: Tensor, parent: Tensor, token: Tensor, alternatives: int) -> dict[str, Tensor]:
-    """The same from `logprobs` [requests, rows, vocab]."""
-    own = take(logprobs, parent)
-    chosen = own.gather(2, token[..., None])
-    top = logprobs.topk(alternatives)
+def described(logits: Logits, parent: Tensor, token: Tensor, alternatives: int) -> dict[str, Tensor]:
+    """The same from the `logits` of [requests, rows], which are read where they lie."""
+    backend, packed = logits.backend, logits.packed
+    parent, token = parent.clamp(0, logits.index.shape[1] - 1), token.clamp(0, packed.shape[1] - 1)
+    line, normaliser = logits.index.gather(1, parent), logits.normaliser.gather(1, parent)
+    rank, entropy = backend.rank_and_entropy(packed, line.flatten(), normaliser.flatten(), token.flatten())
+    if alternatives:
+        shift = logits.normaliser.reshape(-1, 1)
+        top = backend.top_candidates(packed, logits.index.reshape(-1, 1), shift, torch.zeros_like(shift), alternatives)
+        top_logprobs, _, top_ids = (take(part.view(*logits.index.shape, -1), parent) for part in top)
+    else:
+        top_logprobs, top_ids = normaliser.new_empty((*parent.shape, 0)), token.new_empty((*parent.shape, 0))
     return {
-        "logprob": chosen[..., 0],
-        "rank": 1 + (own > chosen).sum(2),
-        "entropy": take(torch.special.entr(logprobs.exp()).sum(2), parent),
-        "top_ids": take(top.indices, parent),
-        "top_logprobs": take(top.values, parent),
+        "logprob": packed[line, token] - normaliser,
+        "rank": rank.view_as(token),
+        "entropy": entropy.view_as(token),
+        "top_ids": top_ids,
+        "top_logprobs": top_logprobs,
     }
 
 
@@ -56,11 +66,13 @@ def of_rows(options: Options, rows: Rows) -> dict[str, Tensor]:
     return {name: take(values, order).masked_fill_(~kept[..., None], 0.0) for name, values in wanted.items()}
 
 
-def assemble(fields: Mapping[str, list]) -> list[TokenDetails]:
+def assemble(fields: Mapping[str, np.ndarray]) -> list[TokenDetails]:
     """From the fields of `of_tokens` along one path."""
+    logprobs, ranks, entropies, top_ids, top_logprobs = (fields[name].tolist() for name in FIELDS)
+    tops = [list(pairs) for pairs in map(zip, top_ids, top_logprobs)]
+    for place in np.flatnonzero(~(fields["top_logprobs"] > -np.inf).all(1)).tolist():
+        tops[place] = [(token, logprob) for token, logprob in tops[place] if logprob > -np.inf]
     return [
-        TokenDetails(
-            logprob=logprob, rank=rank, entropy=entropy, top=[p for p in zip(*top, strict=True) if p[1] > -torch.inf]
-        )
-        for logprob, rank, entropy, *top in zip(*(fields[name] for name in FIELDS), strict=True)
+        TokenDetails(logprob=logprob, rank=rank, entropy=entropy, top=top)
+        for logprob, rank, entropy, top in zip(logprobs, ranks, entropies, tops, strict=True)
     ]
