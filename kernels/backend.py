@@ -33,6 +33,8 @@ class Backend:
     project_gated: Callable[[Tensor, Linear, Linear, Packed | None], Tensor]
     logsumexp: Callable[[Tensor, Tensor], Tensor]
     shifted: Callable[[Tensor, Tensor, Tensor], Tensor]
+    rank_and_entropy: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    jensen_shannon: Callable[[Tensor, Tensor], Tensor]
     top_candidates: Callable[[Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
     ends: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     bias_words: Callable[[Tensor, History, Tensor, int], None]
@@ -52,7 +54,7 @@ _FILES = {
     "store": ("store",),
     "norm": ("rms_norm",),
     "gate": ("silu_gate",),
-    "softmax": ("logsumexp", "shifted"),
+    "softmax": ("logsumexp", "shifted", "rank_and_entropy", "jensen_shannon"),
     "project": ("project", "project_qkv", "project_gated"),
     "candidates": ("top_candidates",),
     "ends": ("ends",),

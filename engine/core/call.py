@@ -154,6 +154,7 @@ class Call:
             logits=trees[0].rows("logits") if trees and options.output_logits else None,
         )
         request.memory.clear()
+        request.prepared = None
         if self.streams:
             self._end_stream(request, result)
         return result

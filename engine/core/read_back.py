@@ -63,6 +63,8 @@ class Transfer:
         counts, before, links = head["counts"], roster["counts"][lines], nodes["links"]
         counts[:, LONGEST] = np.maximum(counts[:, LONGEST], before[:, LONGEST])
         roster["counts"][lines] = counts
+        if roster.bounds.parked:
+            roster["parked"][lines] = (links[..., 2] == Status.PARKED).sum(1)
         roster["scored"][lines] += before[:, LIVE]
         step = roster["steps"][lines] - roster["in_flight"][lines]  # its number, from 0
         roster["in_flight"][lines] -= 1

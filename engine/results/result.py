@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from decodelab.engine.results.deferred import deferrable
 from decodelab.engine.results.trace import Trace
 
 
@@ -21,6 +22,7 @@ class TokenDetails:
     """The likeliest tokens and their log-probabilities, best first, without banned ones."""
 
 
+@deferrable("details")
 @dataclass(frozen=True, kw_only=True)
 class Output:
     id: str

@@ -14,9 +14,10 @@ from decodelab.engine.processors import params
 from decodelab.engine.processors.pipeline import ProcessorPipeline
 from decodelab.engine.protocol.branches import Branches, checked
 from decodelab.engine.protocol.rows import Rows, context_of, with_context
-from decodelab.engine.protocol.step_context import StepContext
+from decodelab.engine.protocol.step_context import RowCounts, StepContext
 from decodelab.engine.protocol.strategy import identity
 from decodelab.engine.scheduling.job import Job, OpenRequest
+from decodelab.engine.scheduling.roster import FINISHED, LIVE
 from decodelab.engine.scheduling.scheduler import Scheduler
 from decodelab.engine.state.logits import Logits
 from decodelab.engine.state.lookahead import CompanionStep, Lookahead
@@ -76,6 +77,7 @@ class Group:
         if not roster.jobs:
             self._columns, self._extents = [], {}
         lines = roster.enter(jobs)
+        roster.table.put("parked", lines, np.zeros(len(jobs), np.int64))
         roster.table.put("sample", lines, np.array([job.sample for job in jobs]))
         roster.table.put("seed", lines, np.array([job.request.seed + job.sample for job in jobs]))
         for name in self._settings:
@@ -157,6 +159,7 @@ class Group:
             pipeline=ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._extents, before, callers),
             bounds=self._bounds,
             specs=specs,
+            counts=None if jobs is None or self._strategy.capturable else self._row_counts(jobs),
             seen=scored.dense() if details.watches(self.options) else None,
             ahead=Lookahead(
                 before, self._lookahead(plan, spaces), self._bounds, columns["max_new_tokens"], model.vocab
@@ -189,6 +192,12 @@ class Group:
         for name, values in branches.request_state.items():
             request_state[name][plan["line"]] = values
         return record
+
+    def _row_counts(self, jobs: Sequence[Job]) -> RowCounts:
+        """None of their steps is in flight."""
+        roster, lines = self.roster, np.array([job.line for job in jobs])
+        counts = roster["counts"][lines]
+        return RowCounts(counts[:, LIVE], roster["parked"][lines], counts[:, FINISHED], roster["seed"][lines])
 
     def _widened(
         self, rows: Rows, branches: Branches, jobs: Sequence[Job], width: int

@@ -359,4 +359,8 @@ def _cut_torn_line(path: Path) -> int:
 
 def _json(line: Mapping[str, Any]) -> str:
     """A user's record may hold dates and the like, which become text."""
-    return json.dumps(line, default=lambda value: vars(value) if dataclasses.is_dataclass(value) else str(value)) + "\n"
+    return json.dumps(line, default=_plain) + "\n"
+
+
+def _plain(value: object) -> object:
+    return {name: getattr(value, name) for name in vars(value)} if dataclasses.is_dataclass(value) else str(value)
