@@ -37,6 +37,9 @@ class Backend:
     jensen_shannon: Callable[[Tensor, Tensor], Tensor]
     top_candidates: Callable[[Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
     ends: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    completes: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    move_rows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    keep_allowed: Callable[[Tensor, Tensor, Tensor], None]
     bias_words: Callable[[Tensor, History, Tensor, int], None]
     ban_ngrams: Callable[[Tensor, History, Tensor], None]
     penalise: Callable[[Tensor, History, Tensor, bool], None]
@@ -57,7 +60,8 @@ _FILES = {
     "softmax": ("logsumexp", "shifted", "rank_and_entropy", "jensen_shannon"),
     "project": ("project", "project_qkv", "project_gated"),
     "candidates": ("top_candidates",),
-    "ends": ("ends",),
+    "ends": ("ends", "completes"),
+    "scores": ("move_rows", "keep_allowed"),
     "words": ("bias_words",),
     "ngrams": ("ban_ngrams",),
     "penalties": ("penalise",),

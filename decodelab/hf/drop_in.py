@@ -18,9 +18,10 @@ from decodelab.decoding.speculative import MOST_DEPTH, Speculative
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.base import checks
 from decodelab.engine.core.engine import Engine
-from decodelab.engine.inputs.batch_row import BatchRow
+from decodelab.engine.inputs.batch_row import Batch, BatchRow
 from decodelab.engine.models import patches, support, wrappers
 from decodelab.engine.models.shallow_copy import at_rest
+from decodelab.engine.processors.processor import Processor
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.protocol.strategy import Strategy
@@ -29,6 +30,7 @@ from decodelab.hf import outputs as hf_outputs
 from decodelab.hf import processors as hf_processors
 from decodelab.hf import settings as hf_settings
 from decodelab.hf import stopping as hf_stopping
+from decodelab.hf.to_the_end import ToTheEnd
 
 
 def generate(
@@ -84,8 +86,28 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: boo
     filler = _filler(settings, beams)
     stopping = hf_stopping.arrange(model, settings, prompt_ids.shape[1])
     processors = hf_processors.arrange(model, settings, batch, stopping)
-    requests = _requests(batch, processors.python, has_encoder)
-    strategy = _speculative(settings, _strategy(settings, beams, processors.sampling))
+    base = _strategy(settings, beams, processors.sampling)
+    strategy = _speculative(settings, base)
+
+    # Python that may tell rows apart must see the whole batch at each step. A draft serves only a single row then.
+    hooked, alone = _is_hooked(engine), len(prompt_ids) * each == 1
+    stateful = [isinstance(one, Processor) for one in processors.options["logits_processor"]]
+    sees_rows = (
+        not all(stateful) or processors.options["prefix_allowed_tokens_fn"] or stopping.options["stopping_criteria"]
+    )
+    lockstep = hooked or bool(sees_rows and (strategy is base or not alone))
+    drops_draft, copies = lockstep and strategy is not base, each if lockstep and beams == 1 else 1
+    if lockstep:
+        strategy = base if beams > 1 else _one_row(model, settings, base, stopping, any(stateful), prompt_ids.shape[1])
+    requests = _requests(
+        batch,
+        has_encoder,
+        copies=copies,
+        filler=filler,
+        tokenizer=settings.get("tokenizer"),
+        lockstep=lockstep,
+        hooked=hooked,
+    )
     if settings.get("remove_invalid_values"):
         strategy = _InvalidLogits(base=strategy)
 
@@ -108,13 +130,19 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: boo
         try:
             events = engine.stream(requests, strategy, seed=seed, **options)
             with contextlib.closing(events):
-                results = hf_outputs.feed(streamer, events, requests=len(requests), each=each, filler=filler)
+                results = hf_outputs.feed(streamer, events, requests=len(requests), each=each // copies, filler=filler)
         finally:
             streamer.end()  # or a reader in another thread would wait for good
-    for row, result in enumerate(results):
-        if result.error or (beams == 1 and len(result.outputs) < each):
-            raise ValueError(f"row {row} of input_ids: {result.error or 'every continuation of a sample was banned'}")
-    return hf_outputs.assemble(prompt_ids, results, settings, each=each, filler=filler, has_encoder=has_encoder)
+    if drops_draft:
+        engine.stats.slow_paths.append(
+            "the draft is not used, since callbacks or hooks see the whole batch at each step"
+        )
+    for request, result in zip(requests, results, strict=True):
+        if result.error or (beams == 1 and len(result.outputs) < each // copies):
+            cause = result.error or "every continuation of a sample was banned"
+            raise ValueError(f"row {request.prompt_number} of input_ids: {cause}")
+    ids = prompt_ids.repeat_interleave(copies, 0)
+    return hf_outputs.assemble(ids, results, settings, each=each // copies, filler=filler, has_encoder=has_encoder)
 
 
 class _Kept:
@@ -138,14 +166,34 @@ def engine_of(model: Any) -> Engine:
         return kept.engine
 
 
-def _requests(batch: hf_inputs.Batch, processors: Sequence[Sequence[Callable]], has_encoder: bool) -> list[BatchRow]:
-    inputs, input_padding, ids, padding = (part.cpu().numpy() for part in (*batch.inputs, *batch.decoder))
-    requests = []
-    for row, own in enumerate(processors):
-        source = inputs[row][~input_padding[row]].tolist() if has_encoder else None
-        options = {"logits_processor": own} if own else {}
-        requests.append(BatchRow(ids[row], padding[row], source, **options))
-    return requests
+def _is_hooked(engine: Engine) -> bool:
+    with engine._core.lock.held():
+        return getattr(engine._core.current_runner().model, "sees_shapes", False)
+
+
+def _requests(given: hf_inputs.Batch, has_encoder: bool, copies: int, **more: Any) -> list[BatchRow]:
+    """Each prompt's `copies` times."""
+    parts = (part.cpu().numpy().repeat(copies, 0) for part in (*given.inputs, *given.decoder))
+    sources, source_padding, ids, padding = parts
+    if not has_encoder:
+        sources = source_padding = None
+    batch = Batch(ids=ids, padding=padding, sources=sources, source_padding=source_padding, copies=copies, **more)
+    return [BatchRow(batch, row) for row in range(len(ids))]
+
+
+def _one_row(
+    model: Any, settings: Mapping[str, Any], base: Strategy, stopping: hf_stopping.Stopping, stateful: bool, length: int
+) -> Strategy:
+    """For each of HF's rows in lockstep, without beams.
+
+    A finished row runs on as in HF, unless the model could not read it, or a `stateful` processor would have to.
+    """
+    sampling = replace(base, n=1) if isinstance(base, Sampling) else None
+    pad = _filler(settings, 1) if stopping.pads else None
+    fits = length + stopping.options["max_new_tokens"] <= support.context(model.config, paged=True).tokens
+    if stateful or not fits or not 0 <= (pad or 0) < support.vocab_size(model.config):
+        return sampling or base
+    return ToTheEnd(sampling, pad)
 
 
 def _filler(settings: Mapping[str, Any], beams: int) -> int:

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 import transformers as hf
 from torch import Tensor
 
@@ -27,8 +28,7 @@ _OPTIONS = (
 
 
 class Processors(NamedTuple):
-    options: dict[str, Any]  # for the whole call
-    python: list[list[Callable]]  # for each row
+    options: dict[str, Any]
     sampling: Sampling | None  # with the rules that are left to it
 
 
@@ -36,7 +36,7 @@ class _Stage(NamedTuple):
     """One of HF's built-in processors, which can run in Python and perhaps as a kernel."""
 
     kind: type  # HF's class
-    make: Callable[[int], Callable]  # the processor for a row of the batch
+    make: Callable[[], Callable]  # the processor, for the whole batch
     options: Mapping[str, Any] | None = None  # the engine's that do the same, if it has any
 
 
@@ -51,23 +51,19 @@ def arrange(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Sto
     for stage in stages[:kernels]:
         options |= stage.options or {}
     last, sampling = _last_stages(model, settings)
+
+    # The user's first processor of a built-in's exact class takes its place, and the others follow.
     own = {type(processor): processor for processor in reversed(given)}
-
-    def of_row(row: int) -> list[Callable]:
-        """The user's first processor of a built-in's exact class takes its place, and the others follow."""
-        chain = [own[stage.kind] if stage.kind in own else stage.make(row) for stage in stages[kernels:]]
-        for processor in given:
-            if processor not in chain:
-                chain.append(processor)
-        return chain + [stage.make(row) for stage in last]
-
-    return Processors(options, [of_row(row) for row in range(len(batch.inputs.ids))], sampling)
+    chain = [own[stage.kind] if stage.kind in own else stage.make() for stage in stages[kernels:]]
+    for processor in given:
+        if processor not in chain:
+            chain.append(processor)
+    chain += [stage.make() for stage in last]
+    return Processors(options | checked_options({"logits_processor": chain}), sampling)
 
 
-def _shared(kind: type, *arguments: Any, **options: Any) -> _Stage:
-    """A processor that treats all rows alike, so that one serves the batch."""
-    make = functools.cache(lambda: kind(*arguments))
-    return _Stage(kind, lambda _: make(), options)
+def _stage(kind: type, *arguments: Any, **options: Any) -> _Stage:
+    return _Stage(kind, functools.partial(kind, *arguments), options)
 
 
 def _stages(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Stopping) -> Iterator[_Stage]:
@@ -77,7 +73,7 @@ def _stages(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Sto
     eos = list(hf_settings.special_ids(settings, "eos_token_id"))
     device = model.device
     length = batch.decoder.ids.shape[1]  # of the padded prompts
-    sources = batch.inputs.ids
+    sources, width = batch.inputs.ids, hf_settings.width(settings)
 
     def unless_eos_is_replaced(**options: Any) -> dict[str, Any]:
         """The kernels know only the ids that end an output."""
@@ -86,49 +82,49 @@ def _stages(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Sto
     if (scale := checks.finite("guidance_scale", settings.get("guidance_scale", 1))) != 1:
         yield _guidance(model, settings, scale, len(sources))
     if biases := own["sequence_bias"]:
-        yield _shared(hf.SequenceBiasLogitsProcessor, dict(biases), sequence_bias=biases)
+        yield _stage(hf.SequenceBiasLogitsProcessor, dict(biases), sequence_bias=biases)
     if (reward := checks.positive("encoder_repetition_penalty", settings.get("encoder_repetition_penalty", 1))) != 1:
-        yield _source_reward(reward, sources.to(device))
+        yield _stage(hf.EncoderRepetitionPenaltyLogitsProcessor, reward, sources.to(device).repeat_interleave(width, 0))
     if (penalty := own["repetition_penalty"]) != 1:
-        kind = hf.RepetitionPenaltyLogitsProcessor
-        skipped = batch.decoder.padding.int().argmin(1).tolist()
-        yield _Stage(kind, lambda row: kind(penalty, skipped[row]), {"repetition_penalty": penalty})
+        make = functools.partial(
+            _repetition_penalty, penalty, batch.decoder.padding.repeat_interleave(width, 0), device
+        )
+        yield _Stage(hf.RepetitionPenaltyLogitsProcessor, make, {"repetition_penalty": penalty})
     if size := own["no_repeat_ngram_size"]:
-        yield _shared(hf.NoRepeatNGramLogitsProcessor, size, no_repeat_ngram_size=size)
+        yield _stage(hf.NoRepeatNGramLogitsProcessor, size, no_repeat_ngram_size=size)
     if size := checks.integer("encoder_no_repeat_ngram_size", settings.get("encoder_no_repeat_ngram_size", 0), 0):
-        yield _source_ngrams(size, sources)
+        yield _stage(hf.EncoderNoRepeatNGramLogitsProcessor, size, sources)
     if words := [list(word) for word in own["bad_words_ids"] if len(word) > 1 or word[0] not in eos]:
-        yield _shared(hf.NoBadWordsLogitsProcessor, words, **unless_eos_is_replaced(bad_words_ids=words))
+        yield _stage(hf.NoBadWordsLogitsProcessor, words, **unless_eos_is_replaced(bad_words_ids=words))
 
     total = checks.integer("min_length", settings.get("min_length", 0), 0)
     if "min_new_tokens" in settings:
         total = length + checks.integer("min_new_tokens", settings["min_new_tokens"], 0)
     least = unless_eos_is_replaced(min_new_tokens=min(max(0, total - length), stopping.options["max_new_tokens"]))
     if eos and total:
-        yield _shared(hf.MinLengthLogitsProcessor, total, eos, device, **least)
+        yield _stage(hf.MinLengthLogitsProcessor, total, eos, device, **least)
     if eos and settings.get("min_new_tokens"):
-        yield _shared(hf.MinNewTokensLengthLogitsProcessor, length, total - length, eos, device, **least)
+        yield _stage(hf.MinNewTokensLengthLogitsProcessor, length, total - length, eos, device, **least)
 
     if allowed := own["prefix_allowed_tokens_fn"]:
-        make = functools.partial(_constrained, allowed)
-        yield _Stage(hf.PrefixConstrainedLogitsProcessor, make, {"prefix_allowed_tokens_fn": allowed})
+        yield _stage(hf.PrefixConstrainedLogitsProcessor, allowed, width, prefix_allowed_tokens_fn=allowed)
     if (first := own["forced_bos_token_id"]) is not None:
         checks.integer("forced_bos_token_id", first, 0, vocab - 1)
-        yield _shared(hf.ForcedBOSTokenLogitsProcessor, first, forced_bos_token_id=first)
+        yield _stage(hf.ForcedBOSTokenLogitsProcessor, first, forced_bos_token_id=first)
     if final := checks.token_ids("forced_eos_token_id", settings.get("forced_eos_token_id")):
         checks.integer("forced_eos_token_id", max(final), 0, vocab - 1)
         at_limit = stopping.max_length == length + stopping.options["max_new_tokens"]
         options = {"forced_eos_token_id": final} if at_limit else {}
-        yield _shared(hf.ForcedEOSTokenLogitsProcessor, stopping.max_length, list(final), device, **options)
+        yield _stage(hf.ForcedEOSTokenLogitsProcessor, stopping.max_length, list(final), device, **options)
     if checks.boolean("remove_invalid_values", settings.get("remove_invalid_values", False)):
-        yield _shared(hf.InfNanRemoveLogitsProcessor)
+        yield _stage(hf.InfNanRemoveLogitsProcessor)
     if (decay := settings.get("exponential_decay_length_penalty")) is not None:
-        yield _shared(hf.ExponentialDecayLengthPenalty, _checked_decay(decay, eos, vocab), eos, length)
+        yield _stage(hf.ExponentialDecayLengthPenalty, _checked_decay(decay, eos, vocab), eos, length)
     if tokens := [token for token in own["suppress_tokens"] if token < vocab]:  # HF passes over the others
-        yield _shared(hf.SuppressTokensLogitsProcessor, tokens, device, suppress_tokens=tokens)
+        yield _stage(hf.SuppressTokensLogitsProcessor, tokens, device, suppress_tokens=tokens)
     if tokens := [token for token in own["begin_suppress_tokens"] if token < vocab]:
         begin = length + 1 if length == 1 and first is not None else length  # after a forced BOS
-        yield _shared(hf.SuppressTokensAtBeginLogitsProcessor, tokens, begin, device, begin_suppress_tokens=tokens)
+        yield _stage(hf.SuppressTokensAtBeginLogitsProcessor, tokens, begin, device, begin_suppress_tokens=tokens)
 
 
 def _last_stages(model: Any, settings: Mapping[str, Any]) -> tuple[list[_Stage], Sampling | None]:
@@ -140,7 +136,7 @@ def _last_stages(model: Any, settings: Mapping[str, Any]) -> tuple[list[_Stage],
     shown = settings.get("return_dict_in_generate") and settings.get("output_scores")
     # A shift of a row's scores matters only if they are added up or returned.
     if checks.boolean("renormalize_logits", settings.get("renormalize_logits", False)) and (beams or shown):
-        stages.append(_shared(hf.LogitNormalization))
+        stages.append(_stage(hf.LogitNormalization))
     if not checks.boolean("do_sample", settings.get("do_sample", False)):
         return stages, None
     count = 1 if beams else hf_settings.width(settings)
@@ -153,9 +149,9 @@ def _last_stages(model: Any, settings: Mapping[str, Any]) -> tuple[list[_Stage],
 
 def _warpers(sampling: Sampling, top_h: float | None, keep: int) -> Iterator[_Stage]:
     if sampling.temperature != 1:
-        yield _shared(hf.TemperatureLogitsWarper, float(sampling.temperature))
+        yield _stage(hf.TemperatureLogitsWarper, float(sampling.temperature))
     if top_h is not None:
-        yield _shared(hf.TopHLogitsWarper, checks.finite("top_h", top_h))
+        yield _stage(hf.TopHLogitsWarper, checks.finite("top_h", top_h))
     for kind, value, off in (
         (hf.TopKLogitsWarper, int(sampling.top_k or 0), 0),
         (hf.TopPLogitsWarper, sampling.top_p, 1),
@@ -165,19 +161,15 @@ def _warpers(sampling: Sampling, top_h: float | None, keep: int) -> Iterator[_St
         (hf.EtaLogitsWarper, sampling.eta_cutoff, 0),
     ):
         if value != off:
-            yield _shared(kind, value, -float("inf"), keep)
+            yield _stage(kind, value, -float("inf"), keep)
 
 
 def _watermark(model: Any, given: Any) -> _Stage:
     config = hf.GenerationConfig(watermarking_config=given).watermarking_config  # reads a dict, and checks it
 
-    def make(_: int) -> Callable:
-        return config.construct_processor(model.config.get_text_config().vocab_size, model.device)
-
-    if isinstance(config, hf.WatermarkingConfig):  # it has no state, and a table of a million numbers
-        shared = make(0)
-        return _Stage(type(shared), lambda _: shared)
-    return _Stage(hf.SynthIDTextWatermarkLogitsProcessor, make)
+    plain = isinstance(config, hf.WatermarkingConfig)
+    kind = hf.WatermarkLogitsProcessor if plain else hf.SynthIDTextWatermarkLogitsProcessor
+    return _Stage(kind, lambda: config.construct_processor(model.config.get_text_config().vocab_size, model.device))
 
 
 def _guidance(model: Any, settings: Mapping[str, Any], scale: float, rows: int) -> _Stage:
@@ -190,7 +182,7 @@ def _guidance(model: Any, settings: Mapping[str, Any], scale: float, rows: int) 
     if "negative_prompt_ids" not in settings:
         if "negative_prompt_attention_mask" in settings:
             raise ValueError("negative_prompt_attention_mask needs negative_prompt_ids")
-        return _Stage(kind, lambda _: kind(scale, model))
+        return _stage(kind, scale, model)
     vocab = support.vocab_size(model.config)
     ids = hf_inputs.checked_ids("negative_prompt_ids", settings["negative_prompt_ids"], vocab)
     if len(ids) not in (1, rows, rows * width):
@@ -198,37 +190,20 @@ def _guidance(model: Any, settings: Mapping[str, Any], scale: float, rows: int) 
     given_mask = settings.get("negative_prompt_attention_mask")
     padding = hf_inputs.padding_of("negative_prompt_attention_mask", given_mask, ids)
 
-    def by_row(values: Tensor) -> Tensor:
-        """[rows, width, length]"""
-        copies = rows * width // len(values)
-        return values.to(model.device).repeat_interleave(copies, 0).unflatten(0, (rows, width))
-
-    ids = by_row(ids)
-    mask = by_row((~padding).long())
-    return _Stage(kind, lambda row: kind(scale, model, ids[row], mask[row]))
+    copies = rows * width // len(ids)
+    return _stage(
+        kind, scale, model, *(part.to(model.device).long().repeat_interleave(copies, 0) for part in (ids, ~padding))
+    )
 
 
-# With only its own source, each of these two is a pure function of each row. A draft needs that, and the engine
-# would not expect it of their classes.
-def _source_reward(reward: float, sources: Tensor) -> _Stage:
-    kind = hf.EncoderRepetitionPenaltyLogitsProcessor
+def _repetition_penalty(penalty: float, padding: Tensor, device: torch.device) -> Callable:
+    """It skips each row's left padding. The last token stands in for that, since a token is penalised only once."""
+    penalised, skipped = hf.RepetitionPenaltyLogitsProcessor(penalty), padding.int().argmin(1, keepdim=True).to(device)
 
-    def make(row: int) -> Callable:
-        return lambda ids, scores: kind(reward, sources[row].expand(len(ids), -1))(ids, scores)
+    def repetition_penalty(ids: Tensor, scores: Tensor) -> Tensor:
+        return penalised(ids.where(torch.arange(ids.shape[1], device=device) >= skipped, ids[:, -1:]), scores)
 
-    return _Stage(kind, make)
-
-
-def _source_ngrams(size: int, sources: Tensor) -> _Stage:
-    kind = hf.EncoderNoRepeatNGramLogitsProcessor
-    return _Stage(kind, lambda row: kind(size, sources[row]).__call__)
-
-
-def _constrained(allowed: Callable, row: int) -> Callable:
-    def prefix_allowed_tokens_fn(ids: Tensor, scores: Tensor) -> Tensor:
-        return hf.PrefixConstrainedLogitsProcessor(lambda _, path: allowed(row, path), len(ids))(ids, scores)
-
-    return prefix_allowed_tokens_fn
+    return repetition_penalty
 
 
 def _checked_decay(decay: Any, eos: list[int], vocab: int) -> tuple[float, float]:

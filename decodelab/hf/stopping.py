@@ -1,15 +1,13 @@
 """HF's limits and stopping criteria for a call, as the engine's options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
 
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.options import checked_options
 from decodelab.engine.models import support
-from decodelab.engine.processors.callbacks import stop_criterion
 from decodelab.hf import settings as hf_settings
 
 _DEFAULT_NEW_TOKENS = 20
@@ -19,19 +17,7 @@ class Stopping(NamedTuple):
     options: dict[str, Any]
     max_length: int  # by the settings; an EOS is forced there, whatever a criterion says
     replaces_eos: bool  # whether the EOS ids, which processors still read, have ceased to end outputs
-
-
-class _Deadline:
-    """The engine asks for each prompt in turn, and HF once a step. So all rows reach the length that any has."""
-
-    def __init__(self, timer: Callable) -> None:
-        self._timer, self._passed = timer, 0
-
-    def __call__(self, ids: Tensor, scores: None) -> bool:
-        if ids.shape[1] > self._passed and self._timer(ids, scores).all():
-            return True
-        self._passed = max(self._passed, ids.shape[1])
-        return False
+    pads: bool  # whether HF would give a finished row the pad id from then on
 
 
 def listed(given: Any) -> list[Any]:
@@ -59,17 +45,21 @@ def arrange(model: Any, settings: Mapping[str, Any], length: int) -> Stopping:
 
     if "max_time" in settings and MaxTimeCriteria not in own:
         criteria.append(MaxTimeCriteria(checks.within("max_time", settings["max_time"], 0, 1e30)))
-    criteria = [_Deadline(one) if type(one) is MaxTimeCriteria else one for one in criteria]
 
     strings = checked_options({"stop_strings": settings.get("stop_strings")})["stop_strings"]
-    if strings and StopStringCriteria not in own:
-        if "tokenizer" not in settings:
-            raise ValueError("stop_strings needs the argument tokenizer=")
-        criteria.append(stop_criterion(settings["tokenizer"], strings, len(settings["tokenizer"])))
+    strings = () if StopStringCriteria in own else strings
+    if strings and "tokenizer" not in settings:
+        raise ValueError("stop_strings needs the argument tokenizer=")
 
+    pads = bool(eos) or any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     eos = tuple(token for token in eos if 0 <= token < support.vocab_size(model.config))
-    options = {"max_new_tokens": limit - length, "eos_token_id": eos, "stopping_criteria": criteria}
-    return Stopping(options, max_length, replaces_eos)
+    options = {
+        "max_new_tokens": limit - length,
+        "eos_token_id": eos,
+        "stopping_criteria": criteria,
+        "stop_strings": strings,
+    }
+    return Stopping(options, max_length, replaces_eos, pads)
 
 
 def _max_length(settings: Mapping[str, Any], length: int, context: int) -> int:

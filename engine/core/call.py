@@ -1,5 +1,6 @@
 """One call: its requests, the news that the loop leaves for it, and the results and events that it makes of them."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -106,6 +107,7 @@ class Call:
     def collect(self) -> Iterator[tuple[Outcome, Result]]:
         """Take up the news: add to `events`, and yield each request that has ended."""
         while self.news:
+            self.stats.seconds = time.perf_counter() - self._start
             if isinstance(item := self.news[0], Outcome):
                 with running_on(item.request.runner.model.device):
                     result = self._finish(item)

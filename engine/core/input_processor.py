@@ -21,8 +21,10 @@ from decodelab.engine.inputs.batch_row import BatchRow
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.options import checked_options, merged
 from decodelab.engine.inputs.request import Prompt, Request
-from decodelab.engine.processors import callbacks
+from decodelab.engine.processors import hf_classes
+from decodelab.engine.processors.params import NONE
 from decodelab.engine.processors.processor import Processor
+from decodelab.engine.processors.stop_strings import StopAutomaton, stop_matcher
 from decodelab.engine.protocol.one_sample import one_sample_of
 from decodelab.engine.protocol.strategy import Companion, Strategy, batches, identity, selects
 from decodelab.engine.results.result import Stats
@@ -52,10 +54,12 @@ class InputProcessor:
     ) -> list[OpenRequest]:
         """A request for each of the `given` prompts. `strategy`, `seed` and `options` are those of the whole call."""
         options = checked_options(options)
-        resolve = Resolver(model, self._tokenizer)
+        batch = given[0].batch if given and isinstance(given[0], BatchRow) else None
+        rules_tokenizer = batch.tokenizer if batch else self._tokenizer
+        resolve = Resolver(model, rules_tokenizer)
         # Each of these is made once, and only if a request needs it.
         call_options = functools.cache(lambda: resolve(options))
-        tokenizer_size = functools.cache(lambda: len(self._tokenizer))
+        matcher = functools.cache(functools.partial(stop_matcher, rules_tokenizer))
         detokenizer = functools.cache(functools.partial(Detokenizer, self._tokenizer))
         steppers = _Steppers()
         requests = [one if isinstance(one, Request) else Request(one) for one in given]
@@ -78,19 +82,21 @@ class InputProcessor:
                 stepper=chosen,
                 bounds=Bounds(rows=1),  # all three are set below, when the limit is known
                 options=own,
-                seed=_request_seed(seed, id) if pinned is None else pinned,
+                seed=_request_seed(seed, id, request) if pinned is None else pinned,
                 settings=settings,
                 tokenizer=self._tokenizer,
                 runner=runner,
                 companions=others,
                 stats=stats,
+                lockstep=batch if batch and batch.lockstep else None,
             )
             if self._tokenizer is not None:
                 spec.detokenizer = detokenizer(own.skip_special_tokens)
             elif not own.skip_special_tokens:
                 raise ValueError("skip_special_tokens=False needs a tokenizer: Engine(model, tokenizer)")
             if own.stop_strings:
-                spec.stop_strings = callbacks.stop_criterion(self._tokenizer, own.stop_strings, tokenizer_size())
+                spec.stop_strings = matcher(own.stop_strings)
+                spec.stops_on_host = () if isinstance(spec.stop_strings, StopAutomaton) else (spec.stop_strings,)
             _set_prompt(spec)
             encoded = [request.prompt]
             if not spec.error and (reason := _fault(spec) or _prepare(spec, encoded)):
@@ -106,7 +112,7 @@ class InputProcessor:
             all_encoded += encoded
         if not all(spec.error for spec in specs):
             prompts.check_used(options, all_encoded)
-        callbacks.check(specs)
+        hf_classes.check(specs)
         return specs
 
 
@@ -118,10 +124,11 @@ def _request_ids(requests: list[Request]) -> list[str]:
     return ids
 
 
-def _request_seed(call_seed: int, id: str) -> int:
-    """A seed of 62 bits that depends on nothing else in the call."""
+def _request_seed(call_seed: int, id: str, request: Request) -> int:
+    """A seed of 62 bits that depends on nothing else in the call. A row that is one sample gets that sample's."""
+    id, sample = (str(request.prompt_number), request.sample) if isinstance(request, BatchRow) else (id, 0)
     digest = hashlib.blake2b(repr((call_seed, id)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 2
+    return (int.from_bytes(digest) >> 2) + sample
 
 
 def _set_prompt(spec: OpenRequest) -> None:
@@ -200,7 +207,9 @@ def _fit_limit(spec: OpenRequest) -> None:
     if (room := rooms[whose]) >= options.max_new_tokens:
         return
     least = min(room, options.min_new_tokens)
-    spec.options = replace(options, max_new_tokens=room, min_new_tokens=least, forced_eos_token_id=None)
+    # It keeps their number, and so still takes its steps with its neighbours.
+    unforced = options.forced_eos_token_id and (NONE,) * len(options.forced_eos_token_id)
+    spec.options = replace(options, max_new_tokens=room, min_new_tokens=least, forced_eos_token_id=unforced)
     # The model itself could go on past a companion's context, or one with a note. And HF's result has no finish reason.
     most, note = models[whose].model.context
     if whose or note or isinstance(spec.request, BatchRow):

@@ -2,31 +2,52 @@
 
 import itertools
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
+from decodelab.engine.core import accounting
 from decodelab.engine.core.call import Call, Outcome, Progress
 from decodelab.engine.core.history import History
 from decodelab.engine.core.read_back import Transfer
 from decodelab.engine.core.turns import Turns
 from decodelab.engine.kv import generated
+from decodelab.engine.processors.host_rows import HostRows
 from decodelab.engine.processors.params import ProcessorParams
 from decodelab.engine.runner.prefill import Prefill
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import Job, OpenRequest
+from decodelab.engine.scheduling.lockstep import LockstepScheduler
 from decodelab.engine.scheduling.pool_sizing import Sizing
 from decodelab.engine.scheduling.recompute import recompute
 from decodelab.engine.scheduling.roster import Roster
-from decodelab.engine.scheduling.scheduler import MOST_ROWS, Scheduler
+from decodelab.engine.scheduling.scheduler import MOST_ROWS
 from decodelab.engine.step.buffers import LEAST_TOKEN_BUFFER, GraphBuffers
 from decodelab.engine.step.forward import Part, Scored, forward
 from decodelab.engine.step.given_tokens import skip_ahead
 from decodelab.engine.step.group import Group, group_key
 
 _IDLE_GROUPS = 16  # whose state and graphs are kept for later calls
+
+
+class _Turn(NamedTuple):
+    """A group's share of a step."""
+
+    group: Group
+    part: Part
+    first_rows: np.ndarray  # [jobs]: where each one's rows begin in the forward pass
+    rows: Callable[[], HostRows] | None  # if the group calls Python
+
+    def remaining(self) -> "_Turn | None":
+        """Without the jobs that have ended since the forward pass was planned."""
+        (places,) = self.part.roster["serial"][self.part.lines].nonzero()
+        if not len(places):
+            return None
+        part, rows = Part(self.part.roster, self.part.lines[places]), self.rows
+        return _Turn(self.group, part, self.first_rows[places], rows and (lambda: rows().at(places)))
 
 
 class Loop:
@@ -44,12 +65,13 @@ class Loop:
 
     def _reset(self) -> None:
         prefill = partial(Prefill, chunk_size=self._chunk_size, graphs=self._prefill_graphs)
-        self.scheduler = Scheduler(self._sizing, self._reuse, MOST_ROWS[self.runner.model.device.type], prefill)
+        most_rows = MOST_ROWS[self.runner.model.device.type]
+        self.scheduler = LockstepScheduler(self._sizing, self._reuse, most_rows, prefill)
         self._open: dict[OpenRequest, tuple[Call, Outcome, Group]] = {}
         self._groups: dict[Hashable, Group] = {}  # that have open requests
         self._idle_groups: dict[Hashable, Group] = {}
         self._histories: dict[Roster, History] = {}
-        self._in_flight: deque[list[Transfer]] = deque()
+        self._in_flight: deque[list[tuple[Group, Transfer]]] = deque()
         self._params, self._repack_at = ProcessorParams(), 0
         self._watched: set[Call] = set()  # the calls whose own code may patch the model
         self._streams = 0
@@ -118,8 +140,8 @@ class Loop:
             self.stepping, trial = True, self.scheduler.on_trial
             suspect = trial and self._open[trial][0]
             try:
-                parts = self._schedule()
-                scored = forward(self.runner, self.buffers, parts) if parts else None
+                turns = self._schedule()
+                scored = forward(self.runner, self.buffers, [turn.part for turn in turns]) if turns else None
             except BaseException as error:
                 if list(self.calls) == [driver]:
                     raise
@@ -128,15 +150,19 @@ class Loop:
                 self.scheduler.start_over(one_by_one=culprit is None)
                 return self.cancel(culprit, error) if culprit else None
             if scored is not None:
-                self._run(parts, scored)
-                self._read_back_to(self._may_run_ahead(parts))
+                if self._in_flight and any(turn.rows for turn in turns):
+                    # Callbacks need the step before. The host reads it, and runs them, beside this forward pass.
+                    self._read_back_to(0)
+                    turns = list(filter(None, map(_Turn.remaining, turns)))
+                ahead = self._run(turns, scored)
+                self._read_back_to(ahead)
         except BaseException as error:
             self.abandon(error)
             raise
         finally:
             self.stepping = self.in_strategies = False
 
-    def _schedule(self) -> list[Part]:
+    def _schedule(self) -> list[_Turn]:
         """Decide which jobs take the step, and give them all that they need for it."""
         scheduler = self.scheduler
         if self._watched and sum(runner.model.catch_up() for runner in self.runners):
@@ -151,15 +177,23 @@ class Loop:
         groups = list(self._groups.values())
         for group in groups:
             if not group.capturable and (jobs := [job for job in _running(group.roster) if job.given]):
-                self._skip_ahead(group.roster, jobs)
+                self._skip_ahead(group, jobs)
         while not scheduler.supply(group.roster for group in groups):
             if self._in_flight:  # some jobs may turn out to have ended
                 self._read_back_to(0)
             elif not scheduler.relieve():
+                self._end_failed(list(scheduler.running))
                 break
-        parts = [Part(group.roster, lines) for group in groups for lines in _alike(group) if len(lines)]
-        self._count(parts)
-        return parts
+        turns, first = [], 0
+        for group in groups:
+            for part in (Part(group.roster, lines) for lines in _alike(group) if len(lines)):
+                ends = first + part.counts.cumsum()
+                turns.append(
+                    _Turn(group, part, ends - part.counts, group.fetch_rows(part) if group.calls_python else None)
+                )
+                first = ends.item(-1)
+        accounting.count_step([turn.part for turn in turns], self.runner.cache.pools)
+        return turns
 
     def _start(self, admitted: Sequence[Job]) -> None:
         if admitted:
@@ -177,73 +211,66 @@ class Loop:
             if resumed:
                 self.buffers.fit_table(span=roster.span(np.array([job.line for job in resumed])))
                 recompute(roster, resumed, self.buffers.table, self._chunk_size)
-        self._end_failed(itertools.chain(admitted, itertools.islice(self.scheduler.waiting, 1)))
+        refused = itertools.takewhile(lambda job: job.request.error, self.scheduler.waiting)
+        self._end_failed(itertools.chain(admitted, refused))
 
-    def _skip_ahead(self, roster: Roster, jobs: Sequence[Job]) -> None:
-        for job, nodes in skip_ahead(roster, jobs, self.scheduler, self.buffers, self._chunk_size):
+    def _skip_ahead(self, group: Group, jobs: Sequence[Job]) -> None:
+        for job, nodes in skip_ahead(group.roster, jobs, self.scheduler, self.buffers, self._chunk_size):
             flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in nodes.items()}
-            self._histories[roster].nodes.extend(job.line, flat)
-            for links in nodes["links"] if self._streams else ():
-                self._stream(job, links)
+            self._histories[group.roster].nodes.extend(job.line, flat)
+            for links in nodes["links"]:
+                group.paths.follow([job.line], links[None])
+                if self._streams:
+                    self._stream(job, links)
         self._end_failed(jobs)
 
-    def _count(self, parts: Sequence[Part]) -> None:
-        calls = {}
-        for part in parts:
-            for request, rows in zip(part.requests, part.request_counts.tolist(), strict=True):
-                calls[id(request.stats)] = request.stats
-                request.stats.rows += rows
-        pools = self.runner.cache.pools
-        for stats in calls.values():
-            stats.steps += 1
-            for pool in pools:
-                window, peak = pool.shape.window, pool.blocks.peak * pool.block_size
-                stats.peak_by_window[window] = max(peak, stats.peak_by_window.get(window, 0))
-            for pool in pools[:1]:
-                stats.cache_tokens = pool.blocks.size * pool.block_size
-                stats.peak_cache_tokens = stats.peak_by_window[pool.shape.window]
+    def _run(self, turns: Sequence[_Turn], scored: Scored) -> bool:
+        """Launch each group's step. An exception there ends the calls of that group, and no others.
 
-    def _run(self, parts: Sequence[Part], scored: Scored) -> None:
-        """Launch each group's step. An exception there ends the calls of that group, and no others."""
-        groups = {group.roster: group for group in self._groups.values()}
-        transfers, failed, first_row = [], dict[Call, BaseException](), 0
-        for part in parts:
+        Returns whether to launch the next forward pass before reading this step, so that the device never waits for
+        the host. The price is that a finished job is computed once more. At its limit that is as good as certain.
+        """
+        transfers, failed = [], dict[Call, BaseException]()
+        for group, part, first_rows, rows in turns:
             roster, lines = part.roster, part.lines
             try:
                 if not (failed and all(self._open[request][0] in failed for request in part.requests)):
                     self.in_strategies = True
-                    record = groups[roster].step(part, scored, first_row)
-                    transfers.append(Transfer(part, record))
+                    record, checks = group.step(part, scored, first_rows, rows() if rows else None)
+                    transfers.append((group, Transfer(part, record, checks)))
                     roster["steps"][lines] += 1
                     roster["in_flight"][lines] += 1
                     roster["nodes"][lines] += record.nodes["links"].shape[1]
             except BaseException as error:
                 failed |= {self._open[request][0]: error for request in part.requests}
-            first_row += int(part.counts.sum())
         self.in_strategies = False
         self._in_flight.append(transfers)
-        for call, cause in failed.items():
-            self.cancel(call, cause)
-
-    def _may_run_ahead(self, parts: Sequence[Part]) -> bool:
-        """Whether to launch the next step before reading this one, so that the device never waits for the host.
-
-        The price is that a finished job is computed once more. At its length limit that is as good as certain.
-        """
-        return (
+        parts = [turn.part for turn in turns]
+        ahead = (
             self.runner.model.backend.static
-            and all(part.requests[0].capturable for part in parts)
+            and all(self._may_run_ahead(part.requests[0]) for part in parts)
             and any((part.roster["steps"][part.lines] < part.roster["limit"][part.lines]).any() for part in parts)
         )
+        for call, cause in failed.items():
+            self.cancel(call, cause)
+        return ahead
+
+    def _may_run_ahead(self, request: OpenRequest) -> bool:
+        """A stream's reader gets each step before the callbacks get the next, and no hook sees a step too many."""
+        if not (request.stepper.capturable and request.runs_users_code):
+            return request.stepper.capturable
+        return not (self._open[request][0].streams or (request.lockstep and request.lockstep.hooked))
 
     def _read_back_to(self, steps: int) -> None:
         """Until only so many are in flight."""
         while len(self._in_flight) > steps:
-            for transfer in self._in_flight.popleft():
-                roster = transfer.roster
+            for group, transfer in self._in_flight.popleft():
+                roster = group.roster
                 if roster not in self._histories:
                     continue
                 if stepped := transfer.read(self._histories[roster], self._sizing.shortage):
+                    if group.calls_python:
+                        group.paths.follow(stepped.lines.tolist(), stepped.links)
                     for line, links in zip(stepped.lines.tolist(), stepped.links, strict=True) if self._streams else ():
                         self._stream(roster.jobs[line], links)
                     for job in stepped.ended:
@@ -274,6 +301,8 @@ class Loop:
                     generated.remember(request.prompts[0], job.tails[0], tree.paths(request.prompt[-1], first_slots))
                 if request.options.keep_cache and len(request.jobs) == 1 and request.prompts:
                     outcome.kept = request.prompts.pop(0)
+        if group.calls_python:
+            group.paths.end(job.line)
         self.scheduler.retire(job)
         if not request.jobs:
             self._close(request)
@@ -303,6 +332,7 @@ class Loop:
             self._streams -= call.streams
             self._watched.discard(call)
             call.stats.graphs = len(self.buffers.graphs) + len(self._prefill_graphs)
+            accounting.note_slow_paths(call.stats, call.requests.values())
         if not self._open:
             self._in_flight.clear()
 

@@ -1,7 +1,7 @@
 """Reading a step back from the device: the jobs' progress, their nodes and their faults."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.core.history import History
 from decodelab.engine.kv.pool import Pool
+from decodelab.engine.processors.callbacks import NanCheck
 from decodelab.engine.scheduling.job import Job
 from decodelab.engine.scheduling.roster import LIVE, LONGEST, SHORTEST, Roster
 from decodelab.engine.step.fork import StepOutput
@@ -32,7 +33,7 @@ class Stepped(NamedTuple):
 class Transfer:
     """A step's record on its way to the host."""
 
-    def __init__(self, part: Part, record: StepOutput) -> None:
+    def __init__(self, part: Part, record: StepOutput, checks: Sequence[NanCheck]) -> None:
         def send(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return {
                 name: (one.float() if one.is_floating_point() else one).to("cpu", non_blocking=True, copy=True)
@@ -45,6 +46,7 @@ class Transfer:
         self._nodes, self._late, self._extras = send(record.nodes), send(record.late), send(record.extras)
         self._notes = send(record.notes) if record.notes and any(one.options.trace for one in part.requests) else {}
         self._rows = {name: rows[: len(part.lines)].clone() for name, rows in record.rows.items()}  # a graph's own
+        self._checks = [(check.flags.to("cpu", non_blocking=True), check.blame) for check in checks]
         self._arrived = torch.cuda.current_stream().record_event() if record.counts.is_cuda else None
 
     def read(self, history: History, shortage: Callable[[str, Pool, int], str]) -> Stepped | None:
@@ -83,6 +85,8 @@ class Transfer:
             for request in self._requests:
                 request.first_token_at = request.first_token_at or now
 
+        for flags, blame in self._checks:
+            blame(flags.numpy())
         if head["faults"].any():
             for index in np.flatnonzero(head["faults"].any(1)).tolist():
                 job, fault = roster.jobs[lines.item(index)], list(Fault)[head["faults"][index].argmax()]

@@ -10,7 +10,7 @@ from typing import Any
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.options import MAX_WORD_TOKENS, Options, Word, checked_options
 from decodelab.engine.models.support import vocab_size
-from decodelab.engine.processors.callbacks import BUILT_IN
+from decodelab.engine.processors.hf_classes import BUILT_IN
 from decodelab.engine.processors.processor import Processor
 
 _ID_OPTIONS = (
@@ -59,6 +59,7 @@ class Resolver:
         self._own = _shipped(model, tokenizer)
         # Many requests share one long list.
         self._bans = functools.cache(functools.partial(_bans, tokenizer, self._vocab))
+        self._ready: dict[object, tuple[Processor, Processor]] = {}  # the first is kept for the sake of its id
 
     def __call__(self, given: Mapping[str, Any]) -> Options:
         if not self._model.config.is_encoder_decoder:
@@ -82,10 +83,16 @@ class Resolver:
                 raise ValueError(f"{name} needs a tokenizer: Engine(model, tokenizer)")
         bans = self._bans(options.bad_words_ids, options.bad_words, options.eos)
         processors = tuple(
-            one.for_tokenizer(self._tokenizer, options.stop_ids) if isinstance(one, Processor) else one
+            self._made_ready(one, options.stop_ids) if isinstance(one, Processor) else one
             for one in options.logits_processor
         )
         return dataclasses.replace(options, bad_words=(), bad_words_ids=bans, logits_processor=processors)
+
+    def _made_ready(self, processor: Processor, stop_ids: tuple[int, ...]) -> Processor:
+        """Once, so that the requests that share a processor still do."""
+        if (key := (id(processor), stop_ids)) not in self._ready:
+            self._ready[key] = processor, processor.for_tokenizer(self._tokenizer, stop_ids)
+        return self._ready[key][1]
 
 
 def _check_ids(name: str, ids: Iterable[int], vocab: int) -> None:

@@ -1,31 +1,38 @@
-"""A request that stands for one row of a batch given to HF's `generate`."""
+"""A batch given to HF's `generate`, and the requests that stand for its rows."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from decodelab.engine.inputs.request import Request
-from decodelab.engine.inputs.request_spec import RequestSpec
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Batch:
+    """It has a row for each request of a call."""
+
+    ids: np.ndarray  # [rows, length]: what HF's sequences begin with
+    padding: np.ndarray
+    sources: np.ndarray | None  # [rows, length]: what an encoder reads
+    source_padding: np.ndarray | None
+    copies: int  # consecutive rows that are samples of one prompt
+    filler: int  # what follows a row that has ended
+    tokenizer: Any  # for stop strings and grammars
+    lockstep: bool  # whether its rows start, step and wait together, so that Python can see them as HF would show them
+    hooked: bool  # whether the model's own modules see them
 
 
 class BatchRow(Request):
-    """The decoder is given `ids` without their `padding`, and an encoder the `source`.
+    """The decoder is given the row's ids without their padding, and an encoder its source.
 
     As in HF, processors and stop rules see the padding all the same, and many count from its padded end.
     """
 
-    def __init__(self, ids: np.ndarray, padding: np.ndarray, source: Sequence[int] | None, **options: Any) -> None:
-        self.ids, self.padding = ids.astype(np.int32), padding
-        self.decoder_prompt: list[int] = ids[~padding].tolist()
-        super().__init__(self.decoder_prompt if source is None else source, **options)
-
-
-def shown_prompt(spec: RequestSpec) -> np.ndarray:
-    """What processors and stop rules see ahead of the generated tokens."""
-    return spec.request.ids if isinstance(spec.request, BatchRow) else spec.ids[len(spec.source) :]
-
-
-def left_padding(request: Request) -> int:
-    """How many of those tokens HF's repetition penalty skips."""
-    return int(request.padding.argmin()) if isinstance(request, BatchRow) else 0
+    def __init__(self, batch: Batch, row: int) -> None:
+        self.batch, self.ids, self.padding = batch, batch.ids[row].astype(np.int32), batch.padding[row]
+        self.prompt_number, self.sample = divmod(row, batch.copies)
+        prompt = self.decoder_prompt = self.ids[~self.padding].tolist()
+        if batch.sources is not None and batch.source_padding is not None:
+            prompt = batch.sources[row][~batch.source_padding[row]].tolist()
+        super().__init__(prompt)

@@ -180,9 +180,8 @@ class Options:
         return tuple(dict.fromkeys(self.eos + self.stop_token_ids))
 
     @property
-    def calls_python(self) -> bool:
-        """Whether its steps run code on the host, and so cannot be captured."""
-        return any((self.logits_processor, self.prefix_allowed_tokens_fn, self.stop_strings, self.stopping_criteria))
+    def has_callbacks(self) -> bool:
+        return bool(self.logits_processor or self.prefix_allowed_tokens_fn or self.stopping_criteria)
 
 
 def checked_options(options: Mapping[str, object], allowed: Collection[str] = OPTION_NAMES) -> dict[str, Any]:

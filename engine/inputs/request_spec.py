@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from decodelab.engine.inputs.batch_row import Batch, BatchRow
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.inputs.request import Request
@@ -37,12 +38,29 @@ class RequestSpec:
     error: str | None = None
     detokenizer: Detokenizer | None = None
     stop_strings: Callable | None = None  # their matcher
+    stops_on_host: tuple[Callable, ...] = ()  # that matcher, unless the device runs it
+    lockstep: Batch | None = None  # the batch of the drop-in whose rows it keeps step with
     memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks and the detokenizer keep between steps
     prepared: Any = None  # the strategy's own memory
 
     def fail(self, reason: str) -> None:
         """The first reason stands, since a later one is often its consequence."""
         self.error = self.error or reason
+
+    @property
+    def calls_python(self) -> bool:
+        """Whether the host must look at its rows in every step."""
+        return bool(self.options.has_callbacks or self.stops_on_host or self.lockstep)
+
+    @property
+    def shown_prompt(self) -> np.ndarray:
+        """What processors and stop rules see ahead of the generated tokens."""
+        return self.request.ids if isinstance(self.request, BatchRow) else self.ids[len(self.source) :]
+
+    @property
+    def left_padding(self) -> int:
+        """How many of those tokens HF's repetition penalty skips."""
+        return int(self.request.padding.argmin()) if isinstance(self.request, BatchRow) else 0
 
     @property
     def as_in_hf(self) -> bool:

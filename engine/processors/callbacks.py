@@ -1,222 +1,268 @@
-"""The user's own Python in a step: logit processors, `prefix_allowed_tokens_fn` and stopping criteria."""
+"""The user's own Python in a step: logit processors, `prefix_allowed_tokens_fn` and stopping criteria.
 
-import functools
-import inspect
-from collections import Counter
+The engine's work for them is done once for all of a group's requests. It waits for the device only to show criteria the
+tokens that a strategy has just chosen, and for rows that a strategy has made inside its step.
+"""
+
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import StopStringCriteria
 
-from decodelab.engine.inputs.batch_row import shown_prompt
+from decodelab.engine.base.staging import upload
+from decodelab.engine.inputs.batch_row import BatchRow
 from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.engine.processors import host_rows
+from decodelab.engine.processors.criteria import Verdicts, name_of
 from decodelab.engine.processors.processor import Processor
-from decodelab.engine.state.hf_order import hf_order
-from decodelab.engine.text.detokenizer import CHARACTER, Detokenizer
-from decodelab.kernels.row_table import RowTable, Status
-
-_CERTAIN = 1e4
-
-# HF's processors that remember earlier calls, or expect a fixed number of rows.
-_STATEFUL = (
-    "ClassifierFreeGuidanceLogitsProcessor",
-    "EncoderNoRepeatNGramLogitsProcessor",
-    "EncoderRepetitionPenaltyLogitsProcessor",
-    "PrefixConstrainedLogitsProcessor",
-    "SynthIDTextWatermarkLogitsProcessor",
-    "UnbatchedClassifierFreeGuidanceLogitsProcessor",
-)
-# The option that each of HF's classes implements.
-BUILT_IN = {
-    "SequenceBiasLogitsProcessor": "sequence_bias",
-    "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
-    "NoRepeatNGramLogitsProcessor": "no_repeat_ngram_size",
-    "NoBadWordsLogitsProcessor": "bad_words_ids",
-    "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
-    "ForcedBOSTokenLogitsProcessor": "forced_bos_token_id",
-    "ForcedEOSTokenLogitsProcessor": "forced_eos_token_id",
-    "SuppressTokensLogitsProcessor": "suppress_tokens",
-    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
-}
+from decodelab.engine.processors.states import Paths, stateful
+from decodelab.engine.processors.stop_strings import first_stop_string as first_stop_string
+from decodelab.engine.processors.views import ByRequest, Jobs, Shown, WholeBatch
+from decodelab.engine.results.result import Stats
+from decodelab.engine.results.user_time import users_time
+from decodelab.kernels.backend import Backend
+from decodelab.kernels.row_table import RowTable
 
 
-@dataclass
-class _State:
-    value: Any
-    after: dict[int, "_State"] = field(default_factory=dict)
+class NanCheck(NamedTuple):
+    """It reaches the host with its step's record, so that nothing waits for it."""
+
+    flags: Tensor  # [1 + rounds, entries]: whether each held NaN at first, and after each round
+    blame: Callable[[np.ndarray], None]  # fails the requests that the flags call for
 
 
-@functools.lru_cache(16)
-def stop_criterion(tokenizer: Any, strings: tuple[str, ...], size: int) -> Callable:
-    """HF's own matcher, so that a search stops where HF's does. Making one reads the vocabulary's `size` tokens.
+class _Round(NamedTuple):
+    """At most one callback for each entry."""
 
-    HF has none for a tokenizer that cannot spell its probe "abcdef", or whose tokens it cannot read one by one.
-    """
-    try:
-        return StopStringCriteria(tokenizer, list(strings))
-    except Exception as error:  # a tokenizer without an unknown token raises a bare one
-        detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
-
-        def spells(text: str) -> bool:
-            return text in detokenizer.decode(tokenizer.encode(text, add_special_tokens=False))
-
-        if isinstance(error, ValueError) and spells("abcdef") and not any(map(spells, strings)):
-            raise ValueError(f"this tokenizer cannot match the stop_strings {list(strings)} ({error})") from error
-        return functools.partial(_completed, detokenizer, strings)
+    apply: Callable[[Tensor], Tensor]  # on the scores [entries, vocab]
+    fault: Callable[[int], str]  # why the request of a call fails, if this round brings it NaN
 
 
-def _completed(detokenizer: Detokenizer, strings: tuple[str, ...], ids: Tensor, scores: object, **_: object) -> Tensor:
-    """HF's rule, by decoding: whether one of `strings` ends inside each row's last token."""
-    longest, found = max(map(len, strings)), []
-    for row in ids[:, -CHARACTER * (longest + 3) :].tolist():
-        before, new = detokenizer.ending(row[:-1], longest), detokenizer.after(row[:-1]).rest(row[-1:])
-        found.append(any(stop in before[max(0, len(before) - len(stop) + 1) :] + new for stop in strings))
-    return torch.tensor(found, dtype=torch.bool, device=ids.device)
+@dataclass(frozen=True, kw_only=True)
+class Callbacks:
+    """Those of some jobs, in one step."""
 
+    jobs: Jobs
+    by_request: ByRequest
+    whole_batch: WholeBatch | None  # in lockstep
+    paths: Paths
+    backend: Backend
+    stats: Stats
+    seen: Tensor | None  # [jobs, scored, vocab]: the latest processed scores, if a request asks for them
+    checks: list[NanCheck] = field(default_factory=list)  # of the whole step
 
-def check(specs: Sequence[RequestSpec]) -> None:
-    """Refuse the HF processors that would give wrong results without a word."""
-    users = Counter(id(inspect.unwrap(one)) for spec in specs for one in spec.options.logits_processor)
-    for spec in specs:
-        for processor in map(inspect.unwrap, spec.options.logits_processor):
-            name, kinds = type(processor).__name__, {kind.__name__ for kind in type(processor).__mro__}
-            if kinds.intersection(_STATEFUL) and not spec.as_in_hf:
-                strategy = type(spec.strategy).__name__
-                raise ValueError(f"logits_processor: {name} depends on HF's rows, which {strategy} does not keep")
-            if kinds.intersection(_STATEFUL) and users[id(processor)] > 1:
-                raise ValueError(f"logits_processor: {name} is tied to one batch, so each prompt needs one of its own")
-            if (option := BUILT_IN.get(name)) and getattr(spec.options, option) != getattr(type(spec.options), option):
-                raise ValueError(f"logits_processor: {name} would replace {option}; give only one of them")
+    @property
+    def may_process(self) -> bool:
+        return any(map(_processes, self.jobs.requests))
 
+    @property
+    def guarded(self) -> list[bool]:
+        """For each job, whether it has guesses that its callbacks must see one depth at a time; or nothing."""
+        jobs = self.jobs
+        return [_processes(jobs.requests[i]) for i in jobs.owner.tolist()] if jobs.requests[0].bounds._guesses else []
 
-def constrain(spec: RequestSpec, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
-    if allowed := spec.options.prefix_allowed_tokens_fn:
+    @property
+    def may_stop(self) -> bool:
+        """Whether `stops` has anything to do."""
+        requests = self.jobs.requests
+        return bool(self.whole_batch) or any(one.options.stopping_criteria or one.stops_on_host for one in requests)
 
-        def processor(ids: Tensor, values: Tensor) -> Tensor:
-            mask, vocab = torch.full_like(values, -torch.inf), values.shape[1]
-            for row, line in zip(ids, mask, strict=True):
-                tokens = torch.as_tensor(list(allowed(spec.index, row)), dtype=torch.int64)
+    def of_job(self, place: int, table: RowTable) -> "Callbacks":
+        """`table` has the first rows of that job alone."""
+        jobs, request = self.jobs, self.jobs.owner.item(place)
+        one, owner = slice(place, place + 1), slice(request, request + 1)
+        rows = jobs.rows.at((one, slice(table.status.shape[1])))
+        alone = Jobs(jobs.requests[owner], jobs.prompts[owner], np.zeros(1, np.int64), jobs.lines[one], table, rows)
+        return replace(self, jobs=alone)
+
+    def at(self, table: RowTable) -> "Callbacks":
+        """For rows of the same jobs. If they are not the step's own, the host waits to learn of them."""
+        if table is self.jobs.table:
+            return self
+        return replace(self, jobs=replace(self.jobs, table=table, rows=host_rows.fetch(table)()))
+
+    def constrain(self, scores: Tensor, lost: Tensor | None) -> None:
+        """`prefix_allowed_tokens_fn`, as in `process`."""
+        if shown := self._rows([bool(one.options.prefix_allowed_tokens_fn) for one in self.jobs.requests]):
+            fault = f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {scores.shape[2] - 1})"
+            self._apply(shown, [_Round(partial(self._allowed, shown), lambda _: fault)], scores, lost)
+
+    def process(self, scores: Tensor, lost: Tensor | None) -> None:
+        """In place on `scores` [jobs, scored, vocab].
+
+        With `lost` [jobs, scored], the rows are guesses that may never be taken. NaN fails nothing, and marks its row.
+        """
+        if shown := self._rows([bool(one.options.logits_processor) for one in self.jobs.requests]):
+            self._apply(shown, list(self._rounds(shown)), scores, lost)
+
+    def stops(self, parent: Tensor, token: Tensor, ask: Tensor | None) -> Tensor:
+        """Which candidates [jobs, n] the host ends. Stopping criteria see only those that `ask` marks."""
+        jobs, verdicts = self.jobs, Verdicts(token.shape, token.device)
+        if self.whole_batch:
+            shown, (request, *_) = self.whole_batch.candidates(jobs, parent, token), jobs.requests
+            scores = self._all_scores(self.whole_batch) if request.options.stopping_criteria else None
+            with users_time(self.stats):
+                verdicts.ask(shown, [[*request.options.stopping_criteria, *request.stops_on_host]], scores)
+            return verdicts.stopped()
+
+        parents, tokens, *marks = torch.stack([parent, token] if ask is None else [parent, token, ask]).cpu().numpy()
+        everything = np.ones(tokens.shape, bool)
+        for asked, rules_of in (
+            (marks[0] != 0 if marks else everything, lambda request: request.options.stopping_criteria),
+            (everything, lambda request: request.stops_on_host),
+        ):
+            wanted = np.array([bool(rules_of(request)) for request in jobs.requests])[jobs.owner, None]
+            if found := self.by_request.candidates(jobs, asked & wanted, parents, tokens):
+                found.ids()  # which is not the user's time
+                with users_time(self.stats):
+                    verdicts.ask(found, list(map(rules_of, found.requests)), None)
+        return verdicts.stopped()
+
+    def _rows(self, wanted: Sequence[bool]) -> Shown | None:
+        return (self.whole_batch or self.by_request).rows(self.jobs, wanted) if any(wanted) else None
+
+    def _all_scores(self, batch: WholeBatch) -> tuple[Tensor, ...] | None:
+        """What HF gives a criterion: the processed scores of all steps so far, if the call returns them."""
+        if self.seen is None or (shown := self._rows([True])) is None:
+            return None
+        batch.scores += (self._gathered(self.seen, shown.index(self.seen.shape[1]))[0],)
+        return batch.scores
+
+    def _gathered(self, scores: Tensor, lines: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Those `lines` of `scores` [jobs, scored, vocab] as a new tensor, and whether each holds NaN."""
+        plan = upload({"lines": lines, "entries": np.arange(len(lines))}, scores.device)
+        values = scores.new_empty((len(lines), scores.shape[2]))
+        return values, self.backend.move_rows(scores.flatten(0, 1), plan["lines"], values, plan["entries"])
+
+    def _apply(self, shown: Shown, rounds: Sequence[_Round], scores: Tensor, lost: Tensor | None) -> None:
+        lines = shown.index(scores.shape[1])
+        values, has_nan = self._gathered(scores, lines)
+        flags = [has_nan]
+        for earlier in rounds[:-1]:
+            values = earlier.apply(values)
+            flags.append(values.amax(1).isnan())
+        values = rounds[-1].apply(values)
+        arrays = {"entries": np.arange(len(lines)), "places": np.where(shown.real, lines, -1)}
+        plan = upload(arrays | {"real": np.flatnonzero(shown.real)}, scores.device)
+        flags.append(self.backend.move_rows(values, plan["entries"], scores.flatten(0, 1), plan["places"]))
+        if lost is None:
+            self.checks.append(NanCheck(torch.stack(flags), _blamer(self.jobs, shown, [one.fault for one in rounds])))
+        else:
+            lost.view(-1)[plan["places"][plan["real"]]] |= torch.stack(flags).any(0)[plan["real"]]
+            scores.masked_fill_(lost[..., None], -torch.inf)
+
+    def _rounds(self, shown: Shown) -> Iterator[_Round]:
+        """Each request's processors in its order. A `Processor` waits for the functions that others run before it."""
+        left = [list(reversed(request.options.logits_processor)) for request in shown.requests]
+        while any(left):
+            shared = all(isinstance(own[-1], Processor) for own in left if own)
+            due = [own.pop() if own and isinstance(own[-1], Processor) == shared else None for own in left]
+            yield _Round(partial(self._shared if shared else self._each, shown, due), partial(_nan_fault, due))
+
+    def _each(self, shown: Shown, processors: Sequence[Callable | None], values: Tensor) -> Tensor:
+        """Call processors of HF's kind. Results are copied only if some are not the scores that were given."""
+        given, all_ids = values.split_with_sizes(shown.sizes), shown.ids()
+        with users_time(self.stats):
+            results = [
+                part if processor is None else _checked(processor, ids, part)
+                for processor, ids, part in zip(processors, all_ids, given, strict=True)
+            ]
+        if all(result is part for result, part in zip(results, given, strict=True)):
+            return values
+        results = [result.to(values.device) for result in results]
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _shared(self, shown: Shown, processors: Sequence[Any], values: Tensor) -> Tensor:
+        """Call each `Processor` once, with the real entries of all the requests that have it."""
+        for processor in {id(one): one for one in processors if one is not None}.values():
+            (entries,) = (shown.real & np.repeat([one is processor for one in processors], shown.sizes)).nonzero()
+            if not len(entries):
+                continue
+            index = None if len(entries) == len(values) else upload({"": entries}, values.device)[""]
+            with users_time(self.stats):
+                states = self._states(processor, shown.job[entries], shown.place[entries])
+                result = _checked(processor, states, values if index is None else values[index])
+            values = result.to(values.device) if index is None else values.index_copy(0, index, result.to(values))
+        return values
+
+    def _states(self, processor: Processor, job: np.ndarray, row: np.ndarray) -> list[Any]:
+        jobs, states, tokens = self.jobs, [], None
+        columns = jobs.owner[job], jobs.lines[job], jobs.rows.node[job, row], jobs.rows.length[job, row]
+        entries = enumerate(zip(*(column.tolist() for column in columns), strict=True))
+        for owner, own in itertools.groupby(entries, lambda entry: entry[1][0]):
+            processors = stateful(request := jobs.requests[owner])
+            which = [one is processor for one in processors].index(True)
+            for entry, (_, line, node, length) in own:
+                path = self.paths.at(line, node)
+                if path.length < length:  # the strategy has extended the row
+                    tokens = jobs.table.tokens.cpu().numpy() if tokens is None else tokens
+                    for token in tokens[job[entry], row[entry], path.length + 1 : length + 1].tolist():
+                        path = self.paths.after(path, token)
+                states.append(path.states(request, processors)[which])
+        return states
+
+    def _allowed(self, shown: Shown, values: Tensor) -> Tensor:
+        """An entry for which the function gives an id outside the vocabulary becomes NaN."""
+        jobs, vocab, places, faulty = self.jobs, values.shape[1], [np.zeros(0, np.int64)], []
+        rows = [row for ids in shown.ids() for row in ids.unbind()]
+        with users_time(self.stats):
+            for entry in np.flatnonzero(shown.job >= 0).tolist():
+                request = jobs.requests[jobs.owner[shown.job[entry]]]
+                allowed: Any = request.options.prefix_allowed_tokens_fn
+                tokens = _listed(allowed(_number_of(request), rows[entry]))
                 if ((tokens >= 0) & (tokens < vocab)).all():
-                    line[tokens.to(line.device)] = 0
-                elif lost is None:
-                    spec.fail(f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {vocab - 1})")
+                    places.append(entry * vocab + tokens)
                 else:
-                    line.fill_(torch.nan)
-            # As in HF, the function prevails where earlier bans would leave the request nothing.
-            empty = (values + mask).isneginf().all(1, keepdim=True)
-            return mask.where(empty if spec.bounds.lanes else empty.all(), values + mask)
-
-        _apply(spec, [processor], rows, scores, lost)
-
-
-def process(spec: RequestSpec, rows: RowTable, scores: Tensor, lost: Tensor | None) -> None:
-    if spec.options.logits_processor:
-        _apply(spec, spec.options.logits_processor, rows, scores, lost)
-
-
-def stops(spec: RequestSpec, rows: RowTable, parent: Tensor, token: Tensor, ask: Tensor | None) -> Tensor:
-    """Which candidates [n] its stop strings end, or its stopping criteria. Those see only what `ask` marks."""
-    stopped, criteria = torch.zeros_like(token, dtype=torch.bool), spec.options.stopping_criteria
-    if criteria:
-        asked = slice(None) if ask is None else ask
-        stopped[asked] = _stopped(spec, criteria, rows, parent[asked], token[asked])
-    if spec.stop_strings:
-        stopped |= _stopped(spec, [spec.stop_strings], rows, parent, token)
-    return stopped
+                    faulty.append(entry)
+        # As in HF, the function prevails where earlier bans would leave a sample, or all of a search, nothing.
+        search = np.arange(len(values))
+        if not jobs.requests[0].bounds.lanes:
+            search = shown.job.clip(min=0) if self.whole_batch else np.arange(len(shown.sizes)).repeat(shown.sizes)
+        plan = upload({"places": np.concatenate(places), "faulty": np.array(faulty), "search": search}, values.device)
+        mask = torch.full_like(values, -torch.inf)
+        mask.view(-1).index_fill_(0, plan["places"], 0)
+        values = values + mask.index_fill_(0, plan["faulty"], torch.nan)
+        open_rows = ~values.amax(1).isneginf()
+        is_open = torch.zeros_like(plan["search"]).index_add_(0, plan["search"], open_rows.long())[plan["search"]] > 0
+        return values.where(is_open[:, None], mask)
 
 
-def first_stop_string(spec: RequestSpec, path: np.ndarray, given: np.ndarray, device: torch.device) -> int:
-    """How many of the `given` tokens can follow the generated ones, `path`, before one completes a stop string."""
-    if spec.stop_strings is None:
-        return len(given)
-    reach = CHARACTER * (max(map(len, spec.options.stop_strings)) + 3)  # no matcher looks further back
-    before = np.concatenate([shown_prompt(spec), path])[1 - reach :]
-    ids = torch.tensor(np.concatenate([before, given]), dtype=torch.int64, device=device)
-    windows = [ids[None, :stop] for stop in range(len(before) + 1, min(reach, len(ids) + 1))]
-    windows += [ids.unfold(0, reach, 1)] if len(ids) >= reach else []
-    return [*torch.cat([spec.stop_strings(window, None) for window in windows]).tolist(), True].index(True)
+def _processes(request: RequestSpec) -> bool:
+    return bool(request.options.logits_processor or request.options.prefix_allowed_tokens_fn)
 
 
-def _stopped(spec: RequestSpec, criteria: Sequence[Callable], rows: RowTable, parent: Tensor, token: Tensor) -> Tensor:
-    # An unused candidate takes the first row's place, so that under HF's strategies all go in one call.
-    parent, grows = parent.where(rows.status[parent] <= Status.PARKED, 0), token >= 0
-    length, stopped = rows.length[parent] + grows, torch.zeros_like(grows)
-    end = length.clamp(max=rows.tokens.shape[1] - 1)[:, None]
-    paths = rows.tokens[parent].scatter_add(1, end, (token * grows)[:, None])
-    for which, ids in _by_length(spec, paths, length):
-        for criterion in criteria:
-            verdict = criterion(ids, None)
-            if verdict is None or (verdict := torch.as_tensor(verdict)).shape not in ((), (1,), which.shape):
-                raise ValueError(f"the stopping criterion {_name(criterion)} must return a bool for each row")
-            stopped[which] |= verdict.to(token.device, torch.bool)
-    return stopped
+def _checked(processor: Callable, first: object, scores: Tensor) -> Tensor:
+    shape, result = scores.shape, processor(first, scores)
+    if not isinstance(result, Tensor) or result.shape != shape:
+        raise ValueError(f"the logits processor {name_of(processor)} must return a tensor of the shape {list(shape)}")
+    return result
 
 
-def _apply(
-    spec: RequestSpec, processors: Sequence[Callable], rows: RowTable, scores: Tensor, lost: Tensor | None
-) -> None:
-    """In place on `scores` [scored, vocab]. Where HF would hold a dead row, a copy of the first one stands in.
-
-    With `lost` [scored], the rows are guesses that may never be taken. NaN there fails nothing, and marks its row.
-    """
-    if spec.as_in_hf:
-        order, real = (
-            part[0] for part in hf_order(rows.status[None], rows.branch[None], spec.bounds.rows, spec.bounds.lanes)
-        )
-    else:
-        (order,) = (rows.status == Status.LIVE).nonzero(as_tuple=True)
-        real = torch.ones_like(order, dtype=torch.bool)
-    for which, ids in _by_length(spec, rows.tokens[order], rows.length[order]):
-        values = _bounded(scores[order[which]])
-        given, spoiled = values.isnan().any(1), torch.zeros_like(real[which])  # a model's NaN is no processor's fault
-        for processor in processors:
-            shape = values.shape
-            values = processor(_states(spec, processor, ids) if isinstance(processor, Processor) else ids, values)
-            if not isinstance(values, Tensor) or values.shape != shape:
-                raise ValueError(
-                    f"the logits processor {_name(processor)} must return a tensor of the shape {list(shape)}"
-                )
-            spoiled |= values.isnan().any(1)
-            if lost is None and (spoiled & real[which] & ~given).any():
-                spec.fail(f"the scores hold NaN after the logits processor {_name(processor)}")
-        if lost is not None:
-            lost[order[which][real[which] & (spoiled | given)]] = True
-            values = values.masked_fill((spoiled | given)[:, None], -torch.inf)
-        scores[order[which][real[which]]] = _bounded(values[real[which]]).to(scores.dtype)
+def _listed(tokens: Any) -> np.ndarray:
+    return np.array(tokens.tolist() if isinstance(tokens, Tensor) else list(tokens), np.int64)
 
 
-def _bounded(scores: Tensor) -> Tensor:
-    """In place. Nothing could be drawn from +inf, with which some processors force a token, or a draft overflows."""
-    return scores.nan_to_num_(torch.nan, _CERTAIN, -torch.inf)
+def _number_of(request: RequestSpec) -> int:
+    """Its prompt's position in the call."""
+    return request.request.prompt_number if isinstance(request.request, BatchRow) else request.index
 
 
-def _name(callback: Callable) -> str:
-    callback = inspect.unwrap(callback)
-    return getattr(callback, "__name__", type(callback).__name__)
+def _nan_fault(processors: Sequence[Any], call: int) -> str:
+    return f"the scores hold NaN after the logits processor {name_of(processors[call])}"
 
 
-def _by_length(spec: RequestSpec, paths: Tensor, length: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each distinct length, its entries and their `input_ids` [entries, prompt + length]."""
-    if "prompt" not in spec.memory:
-        spec.memory["prompt"] = torch.tensor(shown_prompt(spec), dtype=torch.int64, device=paths.device)
-    for size in length.unique().tolist():
-        (which,) = (length == size).nonzero(as_tuple=True)
-        yield which, torch.cat([spec.memory["prompt"].expand(len(which), -1), paths[which, 1 : size + 1]], 1)
+def _blamer(jobs: Jobs, shown: Shown, faults: Sequence[Callable[[int], str]]) -> Callable[[np.ndarray], None]:
+    """It keeps no tensor alive."""
+    requests, owner, real, sizes = jobs.requests, jobs.owner[shown.job], shown.real, shown.sizes
 
+    def blame(flags: np.ndarray) -> None:
+        for entry in np.flatnonzero(flags.any(0) & ~flags[0] & real).tolist():  # a model's NaN is no callback's fault
+            call = int(np.cumsum(sizes).searchsorted(entry, "right"))
+            requests[owner[entry]].fail(faults[flags[1:, entry].argmax()](call))
 
-def _states(spec: RequestSpec, processor: Processor, ids: Tensor) -> list[Any]:
-    if id(processor) not in spec.memory:
-        spec.memory[id(processor)] = _State(processor.start(list(spec.prompt)))
-    states = []
-    for path in ids[:, len(shown_prompt(spec)) :].tolist():
-        state = spec.memory[id(processor)]
-        for token in path:
-            if token not in state.after:
-                state.after[token] = _State(processor.advance(state.value, token))
-            state = state.after[token]
-        states.append(state.value)
-    return states
+    return blame

@@ -6,9 +6,9 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import numpy as np
 
 from decodelab.engine.base.staging import power_of_two
-from decodelab.engine.inputs.batch_row import left_padding, shown_prompt
 from decodelab.engine.inputs.options import Word
 from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.engine.processors.stop_strings import StopAutomaton
 from decodelab.kernels.history import pack_words
 
 NONE = -1
@@ -28,6 +28,7 @@ _IDLE: dict[str, object] = {
     "repetition": _bits(1, 0, 0),
     "ngram": 0,
     "forced_first": [NONE],
+    "stop_strings": [0] * 5,
 }
 
 
@@ -36,12 +37,13 @@ Line = dict[str, object]
 
 
 class ProcessorParams:
-    """Holds each distinct word list once, and the prompts that a processor reads."""
+    """Holds each distinct word list and automaton once, and the prompts that a processor reads."""
 
     def __init__(self) -> None:
         self.size = 1  # of the buffer
         self._pieces = [np.zeros(1, np.int32)]  # its end, which the device has yet to get
         self._lists: dict[Hashable, tuple[int, int]] = {}
+        self._automata: dict[StopAutomaton, int] = {}
 
     def take_new(self) -> np.ndarray:
         """The end of the buffer: all that has been added since the last time."""
@@ -49,7 +51,7 @@ class ProcessorParams:
         return np.concatenate(pieces) if pieces else np.zeros(0, np.int32)
 
     def line(self, spec: RequestSpec) -> Line:
-        options, prompt = spec.options, shown_prompt(spec)
+        options, prompt = spec.options, spec.shown_prompt
         size = len(prompt)
         line: Line = {}
         if options.frequency_penalty or options.presence_penalty:
@@ -63,7 +65,7 @@ class ProcessorParams:
         if options.bad_words_ids:
             earliest = size if options.bad_words_scope == "output" else 0
             line["bad_words"] = [*self._list(options.bad_words_ids, banned=True), 0, _ALWAYS, earliest]
-        start, skipped = self._add(prompt) if line else 0, left_padding(spec.request)
+        start, skipped = self._add(prompt) if line or spec.calls_python else 0, spec.left_padding
         line["prompt"], line["unpadded"] = [start, size], [start + skipped, size - skipped]
         if spec.bounds.reads_prompt:
             line["text"] = [self._add(spec.ids), len(spec.ids)]
@@ -81,6 +83,10 @@ class ProcessorParams:
                 line[name] = [*self._list(tuple((token,) for token in tokens), banned=True), since, until, 0]
         if options.forced_eos_token_id:
             line["forced_last"] = options.forced_eos_token_id
+        if isinstance(automaton := spec.stop_strings, StopAutomaton):
+            end = prompt[-automaton.reach :]
+            rule = self._automaton(automaton), len(automaton.classes), automaton.reach, self._add(end), len(end)
+            line["stop_strings"] = rule
         line["stops"], line["max_new_tokens"] = options.stop_ids or (NONE,), options.max_new_tokens
         return line
 
@@ -91,6 +97,12 @@ class ProcessorParams:
             piece, groups = pack_words(pairs)
             place = self._lists[words] = self._add(piece), groups
         return place
+
+    def _automaton(self, automaton: StopAutomaton) -> int:
+        if automaton not in self._automata:
+            self._automata[automaton] = self._add(automaton.classes)
+            self._add(automaton.table)
+        return self._automata[automaton]
 
     def _add(self, piece: np.ndarray) -> int:
         self._pieces.append(piece)
@@ -106,7 +118,9 @@ def columns(lines: Sequence[Line], present: Collection[str]) -> dict[str, np.nda
     used = [name for name in _IDLE if name in present or any(name in line for line in lines)]
     arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
     names: list[str] = [name for name in ("stops", "max_new_tokens", "forced_last", "text") if name in lines[0]]
-    names += ["unpadded"] * ("repetition" in used) + ["prompt"] * bool(used or "forced_last" in names)
+    names += ["unpadded"] * ("repetition" in used) + ["prompt"] * bool(
+        {*used} - {"stop_strings"} or "forced_last" in names
+    )
     return arrays | {name: np.array([line[name] for line in lines]) for name in names}
 
 

@@ -1,14 +1,13 @@
 """The logit processors and stop rules of the requests in a step. HF's order is stated here, and only here."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from decodelab.engine.inputs.request_spec import RequestSpec
-from decodelab.engine.processors import callbacks
+from decodelab.engine.processors.callbacks import Callbacks
 from decodelab.engine.processors.params import NONE
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.history import History
@@ -24,14 +23,22 @@ class ProcessorPipeline:
     columns: Mapping[str, Tensor]  # see params.py
     most_groups: Mapping[str, int]
     table: RowTable  # [requests, width]
-    callers: Sequence[RequestSpec]  # each job's request if they call Python, else none
+    callbacks: Callbacks | None
     guesses: bool = False  # whether the rows are ones that their requests may never take
 
     def of_request(self, request: int, width: int) -> "ProcessorPipeline":
-        one = slice(request, request + 1)
-        columns = {name: column[one] for name, column in self.columns.items()}
-        table = RowTable(*(column[one, :width] for column in self.table))
-        return replace(self, columns=columns, table=table, callers=self.callers[one])
+        columns, table = self._singles[request]
+        if width < self.table.status.shape[1]:
+            table = RowTable(*(column[:, :width] for column in table))
+        callbacks = self.callbacks and self.callbacks.of_job(request, table)
+        return ProcessorPipeline(self.backend, self.token_buffer, columns, self.most_groups, table, callbacks)
+
+    @cached_property
+    def _singles(self) -> list[tuple[dict[str, Tensor], RowTable]]:
+        """Each tensor is split once for all the requests."""
+        columns = zip(*(column.split(1) for column in self.columns.values()), strict=True)
+        tables = map(RowTable._make, zip(*(column.split(1) for column in self.table), strict=True))
+        return [(dict(zip(self.columns, own, strict=True)), table) for own, table in zip(columns, tables, strict=True)]
 
     @property
     def counts(self) -> bool:
@@ -41,7 +48,7 @@ class ProcessorPipeline:
     @property
     def idle(self) -> bool:
         """Whether neither `penalise` nor `process` would change anything."""
-        return "prompt" not in self.columns and not self.callers
+        return "prompt" not in self.columns and not (self.callbacks and self.callbacks.may_process)
 
     @property
     def prompt(self) -> Tensor:
@@ -85,17 +92,20 @@ class ProcessorPipeline:
         for part in self._depths(scores):
             if history and part is not self:
                 history = part._history(scored)
+            callbacks = self.callbacks.at(part.table) if self.callbacks and self.callbacks.may_process else None
             # The guesses at which a callback fails. They are emptied last, since a later rule may lift a ban.
-            lost = torch.zeros_like(scores[..., 0], dtype=torch.bool) if part.guesses and self.callers else None
-            part._call_back(callbacks.constrain, scores, lost)
+            lost = torch.zeros_like(scores[..., 0], dtype=torch.bool) if part.guesses and callbacks else None
+            if callbacks:
+                callbacks.constrain(scores, lost)
             force("forced_first", 0, part.table)
             if "forced_last" in columns:
                 force("forced_last", columns["max_new_tokens"][:, None] - 1, part.table)
             words("suppress_tokens")
             words("begin_suppress_tokens")
-            part._call_back(callbacks.process, scores, lost)
+            if callbacks:
+                callbacks.process(scores, lost)
             if lost is not None:
-                scores[lost] = -torch.inf
+                scores.masked_fill_(lost[..., None], -torch.inf)
 
     def ends(self, parent: Tensor, token: Tensor, ask: Tensor | None = None) -> Tensor:
         """Whether each candidate [requests, n] meets a stop rule. A negative token leaves its parent as it is."""
@@ -103,14 +113,11 @@ class ProcessorPipeline:
         ended = self.backend.ends(
             table.tokens, table.length, columns["stops"], columns["max_new_tokens"], parent, token
         )
-        width = table.length.shape[1]
-        for spec, jobs in self._requests():
-            rows, tokens = self._rows_of(jobs), token[jobs].flatten()
-            first = torch.arange(0, len(rows.length), width, device=parent.device)
-            row = (first[:, None] + parent[jobs].clamp(0, width - 1)).flatten()
-            begun = (rows.length[row] > 0) | (tokens >= 0)
-            asked = None if ask is None else ask[jobs].flatten()
-            ended[jobs] |= (callbacks.stops(spec, rows, row, tokens, asked) & begun).view_as(ended[jobs])
+        if "stop_strings" in columns:
+            rules = columns["stop_strings"]
+            ended |= self.backend.completes(table.tokens, table.length, self.token_buffer, rules, parent, token)
+        if self.callbacks and self.callbacks.may_stop:
+            ended |= self.callbacks.at(table).stops(parent, token, ask)
         return ended
 
     def _depths(self, scores: Tensor) -> Iterator["ProcessorPipeline"]:
@@ -119,10 +126,7 @@ class ProcessorPipeline:
         A guess that the final `scores` before it ban leads nowhere, and the caller's grammar may have no state for it.
         So it is in no part, and is left without a token. A request without such callbacks is all in the first part.
         """
-        guarded = [
-            spec.bounds._guesses and bool(spec.options.logits_processor or spec.options.prefix_allowed_tokens_fn)
-            for spec in self.callers
-        ]
+        guarded = self.callbacks.guarded if self.callbacks else []
         if not any(guarded):
             yield self
             return
@@ -135,19 +139,6 @@ class ProcessorPipeline:
             left, guesses = left & ~now, True
             now = left & now.gather(1, source) & (scores[request, source, token] > -torch.inf)  # nor NaN
         scores[left] = -torch.inf
-
-    def _requests(self) -> Iterator[tuple[RequestSpec, slice]]:
-        """Each request that calls Python, with its jobs. Its callbacks get the rows of all of them at once."""
-        stop = 0
-        for spec, jobs in itertools.groupby(self.callers):
-            yield spec, slice(stop, stop := stop + len(list(jobs)))
-
-    def _rows_of(self, jobs: slice) -> RowTable:
-        return RowTable(*(column[jobs].flatten(0, 1) for column in self.table))
-
-    def _call_back(self, apply: Callable[..., None], scores: Tensor, lost: Tensor | None) -> None:
-        for spec, jobs in self._requests():
-            apply(spec, self._rows_of(jobs), scores[jobs].flatten(0, 1), None if lost is None else lost[jobs].flatten())
 
     def _history(self, scored: int) -> History:
         table = RowTable(*(column[:, :scored] for column in self.table))

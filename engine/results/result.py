@@ -115,3 +115,14 @@ class Stats:
     """Tokens whose keys and values were computed again after a preemption."""
     peak_by_window: dict[int | str | None, int] = field(default_factory=dict)
     """`peak_cache_tokens` for each of the model's pools."""
+    slow_paths: list[str] = field(default_factory=list)
+    """What kept the call out of CUDA graphs or fused layers, or would have on a GPU. It is known once the call ends."""
+    seconds: float = field(default=0.0, compare=False)
+    """From the call's start to its latest result or event."""
+    user_seconds: float = field(default=0.0, compare=False)
+    """How many of those went to callbacks, hooks, and the steps of strategies that are not capturable."""
+
+    @property
+    def user_share(self) -> float:
+        """`user_seconds` as a share of `seconds`."""
+        return min(1.0, self.user_seconds / self.seconds) if self.seconds else 0.0

@@ -35,14 +35,12 @@ class OpenRequest(RequestSpec):
 
     @property
     def capturable(self) -> bool:
-        return self.stepper.capturable and not self.options.calls_python
+        return self.stepper.capturable and not self.calls_python
 
     @property
     def runs_users_code(self) -> bool:
         """Whether its steps may raise an exception of the caller's own."""
-        options = self.options
-        callbacks = options.logits_processor, options.prefix_allowed_tokens_fn, options.stopping_criteria
-        return not self.stepper.capturable or any(callbacks)
+        return bool(not self.stepper.capturable or self.options.has_callbacks or self.lockstep)
 
     @cached_property
     def prompt_width(self) -> int:

@@ -1,7 +1,8 @@
 """The jobs whose strategies are equal, and which therefore take their steps together."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,17 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.staging import Tensors, padded, padded_size, power_of_two, upload
-from decodelab.engine.processors import params
+from decodelab.engine.processors import host_rows, params
+from decodelab.engine.processors.callbacks import Callbacks, NanCheck
+from decodelab.engine.processors.host_rows import HostRows
 from decodelab.engine.processors.pipeline import ProcessorPipeline
+from decodelab.engine.processors.states import Paths
+from decodelab.engine.processors.views import ByRequest, Jobs, WholeBatch
 from decodelab.engine.protocol.branches import Branches, checked
 from decodelab.engine.protocol.rows import Rows, context_of, with_context
 from decodelab.engine.protocol.step_context import RowCounts, StepContext
 from decodelab.engine.protocol.strategy import identity
+from decodelab.engine.results.user_time import users_time
 from decodelab.engine.scheduling.job import Job, OpenRequest
 from decodelab.engine.scheduling.roster import FINISHED, LIVE
 from decodelab.engine.scheduling.scheduler import Scheduler
@@ -43,7 +49,7 @@ def group_key(request: OpenRequest) -> Hashable:
         identity(request.stepper) or id(request.stepper),
         tuple(value for name, value in vars(request.bounds).items() if name != "nodes"),
         (request.samples > 1, tuple(request.settings), tuple(request.companions.values())),
-        (max(1, len(options.stop_ids)), len(options.forced_eos_token_id or ()), options.calls_python),
+        (max(1, len(options.stop_ids)), len(options.forced_eos_token_id or ()), request.calls_python),
         (options.logprobs, options.logprobs_of, options.output_scores, options.output_logits),
         id(request.stats) if request.runs_users_code else None,
     )
@@ -62,6 +68,8 @@ class Group:
         self.captured = self._static and all(r.model.capturable for r in self.runners[1:])
         self._columns: list[str] = []  # of the roster, for the processors
         self._extents: dict[str, int] = {}
+        self.calls_python, self.paths = request.calls_python, Paths()
+        self._whole_batch = request.lockstep and WholeBatch(request.lockstep, buffers.model.device)
 
         def on_device(state: Mapping[str, Any]) -> dict[str, Tensor]:
             made = {name: value(buffers.model.vocab) if callable(value) else value for name, value in state.items()}
@@ -84,6 +92,8 @@ class Group:
             values = np.array([job.request.settings[name] for job in jobs])
             roster.table.put(f"setting {name}", lines, values.view(np.int64))
         self.describe(jobs)
+        for job in jobs if self.calls_python else ():
+            self.paths.start(job.line, job.request)
 
         rows, size = roster.rows(lines), roster.block_size
         arrays = {
@@ -112,16 +122,23 @@ class Group:
             self.roster.table.put(f"column {name}", lines, values)
         self._extents = {name: max(most, self._extents.get(name, 0)) for name, most in params.extents(arrays).items()}
 
-    def step(self, part: Part, scored: Scored, first_row: int) -> StepOutput:
-        """Launch a step of `part`, whose rows stand in `scored` from `first_row` on.
+    def fetch_rows(self, part: Part) -> Callable[[], HostRows]:
+        """Send the host what the callbacks of the next step will need to know."""
+        rows = upload({"rows": self.roster.rows(part.lines)}, self._buffers.model.device)["rows"]
+        return host_rows.fetch(self._buffers.table, rows)
 
-        Either all its jobs have given tokens left, or none.
+    def step(
+        self, part: Part, scored: Scored, first_rows: np.ndarray, known: HostRows | None
+    ) -> tuple[StepOutput, list[NanCheck]]:
+        """Launch a step of `part`, each of whose jobs has its rows in `scored` from its place in `first_rows` on.
+
+        Either all its jobs have given tokens left, or none. If they call Python, their rows must be `known`.
         """
         roster, lines, counts = self.roster, part.lines, part.counts[:, None]
         named = ("nodes", "seed", "sample", *(f"setting {name}" for name in self._settings))
         arrays = {name: roster[name][lines] for name in (*named, *(f"column {name}" for name in self._columns))}
         arrays["line"], arrays["rows"] = lines, roster.rows(lines)
-        arrays["logits"] = first_row + counts.cumsum(0) - counts + np.minimum(np.arange(self._bounds.rows), counts - 1)
+        arrays["logits"] = first_rows[:, None] + np.minimum(np.arange(self._bounds.rows), counts - 1)
         for pool in range(len(roster.pools)):
             arrays[f"tail {pool}"] = roster.blocks(lines, pool, part.span)
         for index, (label, runner) in enumerate(self._companions.items(), 1):
@@ -134,14 +151,25 @@ class Group:
         if self._static:
             arrays = padded(arrays, padded_size(len(lines)))
         jobs = None if self.capturable else [roster.jobs[line] for line in lines.tolist()]
-        return self._buffers.graphs.run(
+        checks: list[NanCheck] = []
+        record = self._buffers.graphs.run(
             type(self._strategy).__name__,
             (self._number, part.span, *self._extents.values()) if self.captured else None,
-            lambda plan: self._step(plan, part.span, scored, jobs),
+            lambda plan: self._step(plan, part, scored, jobs, known, checks),
             arrays,
         )
+        return record, checks
 
-    def _step(self, plan: Tensors, span: int, output: Scored, jobs: Sequence[Job] | None) -> StepOutput:
+    def _step(
+        self,
+        plan: Tensors,
+        part: Part,
+        output: Scored,
+        jobs: Sequence[Job] | None,
+        known: HostRows | None,
+        checks: list[NanCheck],
+    ) -> StepOutput:
+        span = part.span
         buffers, roster, (row_state, request_state) = self._buffers, self.roster, self._state
         model, index = buffers.model, plan["rows"]
         before = buffers.table.narrow(len(roster.pools), span).read(index)
@@ -151,16 +179,29 @@ class Group:
         ]
         columns = {name: plan[f"column {name}"] for name in self._columns}
         specs = None if jobs is None else [job.request for job in jobs]
-        callers = specs if specs and self.options.calls_python else ()
         scored = Logits(model.backend, output.logits, plan["logits"], output.hidden)
+        seen = scored.dense() if details.watches(self.options) else None
+        callbacks = None
+        if known is not None:
+            prompts = np.array([self.requests[request]["prompt"] for request in part.requests])
+            callbacks = Callbacks(
+                jobs=Jobs(part.requests, prompts, part.begins.cumsum() - 1, part.lines, before, known),
+                by_request=ByRequest(lambda: buffers.token_buffer),
+                whole_batch=self._whole_batch,
+                paths=self.paths,
+                backend=model.backend,
+                stats=part.requests[0].stats,
+                seen=seen,
+                checks=checks,
+            )
         context = StepContext(
             table=before,
             scored=scored,
-            pipeline=ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._extents, before, callers),
+            pipeline=ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._extents, before, callbacks),
             bounds=self._bounds,
             specs=specs,
             counts=None if jobs is None or self._strategy.capturable else self._row_counts(jobs),
-            seen=scored.dense() if details.watches(self.options) else None,
+            seen=seen,
             ahead=Lookahead(
                 before, self._lookahead(plan, spaces), self._bounds, columns["max_new_tokens"], model.vocab
             ),
@@ -178,7 +219,8 @@ class Group:
             context,
         )
         appending = bool(jobs and jobs[0].given)
-        chosen = append_given(rows, jobs or ()) if appending else self._strategy.step_batch(rows)
+        with nullcontext() if appending or self._strategy.capturable else users_time(part.requests[0].stats):
+            chosen = append_given(rows, jobs or ()) if appending else self._strategy.step_batch(rows)
         branches = checked(self._strategy, chosen, rows)
         for place, job in enumerate(jobs or ()):
             job.given, job.appending = context.given.get(place, {}), appending

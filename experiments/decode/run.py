@@ -9,7 +9,7 @@ from typing import Any
 from decodelab import Engine, Request, Result, Strategy
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import ENCODING_OPTIONS, Options, merged
-from decodelab.engine.processors.callbacks import stop_criterion
+from decodelab.engine.processors.stop_strings import stop_matcher
 from decodelab.experiments.config import model_defaults
 from decodelab.experiments.config.settings import (
     Invocation,
@@ -70,7 +70,7 @@ class DecodeRun:
             if self.why_no_template:
                 chat.check_plain(example.options, self.why_no_template)
             if example.options and (strings := self.options_of(example).stop_strings):
-                stop_criterion(self.engine.tokenizer, strings, len(self.engine.tokenizer))
+                stop_matcher(self.engine.tokenizer, strings)
         except (TypeError, ValueError) as error:
             return str(error)
         return example.error

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers as hf
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 import decodelab
@@ -118,13 +117,6 @@ def test_processors_and_callbacks_act_as_in_hf_and_as_its_custom_generate(num_be
     assert torch.equal(
         model.generate(IDS, custom_generate=decodelab.generate, **settings), model.generate(IDS, **settings)
     )
-
-
-def test_a_processor_that_is_tied_to_the_batch_is_refused():
-    tied = LogitsProcessorList([hf.PrefixConstrainedLogitsProcessor(print, 1)])
-    for call in (partial(decodelab.generate, shared()), partial(shared().generate, custom_generate=decodelab.generate)):
-        with pytest.raises(ValueError, match="of its own"):
-            call(IDS, logits_processor=[tied])
 
 
 def test_as_custom_generate_it_samples_as_it_does_directly():
