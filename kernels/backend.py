@@ -33,8 +33,13 @@ class Backend:
     project_gated: Callable[[Tensor, Linear, Linear, Packed | None], Tensor]
     logsumexp: Callable[[Tensor, Tensor], Tensor]
     shifted: Callable[[Tensor, Tensor, Tensor], Tensor]
+    rank_and_entropy: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    jensen_shannon: Callable[[Tensor, Tensor], Tensor]
     top_candidates: Callable[[Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
     ends: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    completes: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    move_rows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    keep_allowed: Callable[[Tensor, Tensor, Tensor], None]
     bias_words: Callable[[Tensor, History, Tensor, int], None]
     ban_ngrams: Callable[[Tensor, History, Tensor], None]
     penalise: Callable[[Tensor, History, Tensor, bool], None]
@@ -52,10 +57,11 @@ _FILES = {
     "store": ("store",),
     "norm": ("rms_norm",),
     "gate": ("silu_gate",),
-    "softmax": ("logsumexp", "shifted"),
+    "softmax": ("logsumexp", "shifted", "rank_and_entropy", "jensen_shannon"),
     "project": ("project", "project_qkv", "project_gated"),
     "candidates": ("top_candidates",),
-    "ends": ("ends",),
+    "ends": ("ends", "completes"),
+    "scores": ("move_rows", "keep_allowed"),
     "words": ("bias_words",),
     "ngrams": ("ban_ngrams",),
     "penalties": ("penalise",),
