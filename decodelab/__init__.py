@@ -45,7 +45,7 @@ from decodelab.engine.kv.ranges import BlockRange, Blocks
 from decodelab.engine.processors.processor import Processor
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.protocol.strategy import Companion, Strategy, takes_batches
+from decodelab.engine.protocol.strategy import Companion, Settings, Strategy, takes_batches
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
 from decodelab.grammar import JsonSchema, Regex
 from decodelab.hf.drop_in import engine_of, generate
@@ -93,6 +93,7 @@ __all__ = [
     "Result",
     "Rows",
     "Sampling",
+    "Settings",
     "Speculative",
     "Stats",
     "StepBeam",

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from decodelab.engine.inputs.bounds import Bounds
@@ -26,6 +28,16 @@ class Companion:
     """A model or its name. None is the engine's own."""
     prompt: Callable[[Request, list[int]], Prompt] | None = None
     """From the request and its prompt's tokens to the companion's prompt."""
+
+
+class Settings(dict[str, np.ndarray]):
+    """From `prepare_request`: arrays of a request's own numbers, which join `rows.settings`.
+
+    Unlike any other memory, they reach a capturable step. Requests step together only if their shapes are equal.
+    """
+
+    def __init__(self, **arrays: ArrayLike) -> None:
+        super().__init__({name: np.array(values, np.float64) for name, values in arrays.items()})
 
 
 class Strategy:
