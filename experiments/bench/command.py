@@ -23,10 +23,19 @@ from decodelab.experiments.bench import (
     speculation_round,
     startup,
 )
+from decodelab.experiments.bench.comparisons import READ_TEXT
 from decodelab.experiments.bench.end_to_end import measure_workload, workload_row
 from decodelab.experiments.bench.peers import PEERS
 from decodelab.experiments.bench.report import Cells, StoredRow
-from decodelab.experiments.bench.workloads import SIZES, WORKLOADS, Task, prompts_for, random_model, random_stream
+from decodelab.experiments.bench.workloads import (
+    SIZES,
+    WORKLOADS,
+    Task,
+    check_growable,
+    prompts_for,
+    random_model,
+    random_stream,
+)
 from decodelab.experiments.config.errors import blaming_input, printable
 from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings, build_strategy
 from decodelab.experiments.data.examples import read_examples
@@ -54,7 +63,7 @@ _SPECIAL: dict[str, Callable[[torch.device], Iterable[SpecialRow]]] = {
     "scaling": scaling.run,
     "startup": startup.run,
 }
-_SHORTENABLE = [*long_outputs.WORKLOADS, *overheads.WORKLOADS]
+_SHORTENABLE = [*long_outputs.WORKLOADS, *overheads.NAMES]
 _OWN_TABLES = [*_SPECIAL, *_SHORTENABLE]
 _MOST_SHORTENED = 128  # leaves P0 one new token
 
@@ -136,7 +145,14 @@ def run(invocation: Invocation) -> bool:
             keys_read += ["data", "model.dtype"]
         if None in plan:
             keys_read.append("model")
+        if reads_text := bool(READ_TEXT.intersection(overheads.among(special))):
+            keys_read += ["model.name", "model.revision", "model.trust_remote_code"]
         invocation.reads_only(keys_read)
+        overheads.check_installed(overheads.among(special))
+        tokenizer = None
+        if reads_text:
+            tokenizer = load_tokenizer(str(model.name), model.revision, trust_remote_code=model.trust_remote_code)
+            check_growable(tokenizer)
         config = {key: invocation.config[key] for key in ("experiment", "benchmark", "model", "data")}
         folder = RunFolder(invocation.folder, without_later_defaults(config))
         folder.start()
@@ -146,7 +162,7 @@ def run(invocation: Invocation) -> bool:
         print(printable(" | ".join(cells.values())), file=sys.stderr, flush=True)
 
     special_rows: dict[str, list[SpecialRow]] = {name: [] for name in (*_SPECIAL, "long_outputs", "overheads")}
-    for name, measured in _special_tables(settings, special, device):
+    for name, measured in _special_tables(settings, special, device, tokenizer):
         for found in measured:
             special_rows[name].append(found)
             keep(found.as_json(), found.cells())
@@ -171,7 +187,7 @@ def run(invocation: Invocation) -> bool:
 
 
 def _special_tables(
-    settings: BenchmarkSettings, names: Sequence[str], device: torch.device
+    settings: BenchmarkSettings, names: Sequence[str], device: torch.device, tokenizer: Any
 ) -> Iterator[tuple[str, Iterable[SpecialRow]]]:
     """Each table's key in `metrics.json`, and its rows."""
     for name in names:
@@ -179,9 +195,9 @@ def _special_tables(
             yield name, _SPECIAL[name](device)
     if chosen := long_outputs.WORKLOADS.keys() & names:
         yield "long_outputs", long_outputs.run(device, chosen, settings.shorten)
-    if chosen := overheads.WORKLOADS.keys() & names:
+    if overheads.among(names):
         with_hf = settings.peers is None or "hf" in _names(settings.peers)
-        yield "overheads", overheads.run(device, chosen, settings.shorten, settings.repeats, with_hf)
+        yield "overheads", overheads.run(device, names, settings.shorten, settings.repeats, with_hf, tokenizer)
 
 
 def _redraw(invocation: Invocation, paths: Sequence[Path]) -> bool:

@@ -7,14 +7,16 @@ import os
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
 from decodelab import BeamHF
 from decodelab.engine.core.resolve_options import Resolver
@@ -177,6 +179,61 @@ def ctranslate2(task: Task, side_by_side: bool) -> Iterator[Work]:
         return [result.sequences_ids[0] for result in results]
 
     yield work
+
+
+class Guided:
+    """llguidance by itself, on all cores, for a regular expression or a JSON schema."""
+
+    def __init__(self, tokenizer: Any, grammar: str | Mapping[str, Any]) -> None:
+        import llguidance.hf
+        import llguidance.numpy
+
+        kind = llguidance.LLMatcher
+        if isinstance(grammar, str):
+            text = kind.grammar_from_regex(grammar)
+        else:
+            style: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as ours
+            text = kind.grammar_from_json_schema(dict(grammar), defaults=style)
+        self._library, self._tokens = llguidance.numpy, llguidance.hf.from_tokenizer(tokenizer)
+        self._first, self._executor = kind(self._tokens, text, log_level=0), llguidance.LLExecutor(os.cpu_count())
+
+    def allows(self, tokens: list[int]) -> bool:
+        """Whether they begin a text of the grammar, and have an EOS only after a whole one."""
+        matcher, ended = self._first.deep_copy(), tokens[-1] == self._tokens.eos_token
+        return matcher.consume_tokens(tokens[: len(tokens) - ended]) and (not ended or matcher.is_accepting())
+
+    def replay(self, outputs: Sequence[list[int]]) -> None:
+        """Compute the masks that decoding `outputs` together needs."""
+        matchers = [self._first.deep_copy() for _ in outputs]
+        masks = self._library.allocate_token_bitmask(len(outputs), self._tokens.vocab_size)
+        for step in range(max(map(len, outputs))):
+            running = [(matcher, ids[step]) for matcher, ids in zip(matchers, outputs, strict=True) if step < len(ids)]
+            self._fill([matcher for matcher, _ in running], masks)
+            self._library.consume_token_par(self._executor, running)
+
+    def processor(self, prompt_length: int) -> Callable[[Tensor, Tensor], Tensor]:
+        """For HF's sampling, in which a row keeps its place."""
+        matchers: list[Any] = []
+
+        def process(input_ids: Tensor, scores: Tensor) -> Tensor:
+            if input_ids.shape[1] == prompt_length:
+                matchers[:] = [self._first.deep_copy() for _ in range(len(scores))]
+            else:
+                pairs = zip(matchers, input_ids[:, -1].tolist(), strict=True)
+                if running := [(matcher, token) for matcher, token in pairs if not matcher.is_stopped()]:
+                    self._library.consume_token_par(self._executor, running)
+            masks = self._library.allocate_token_bitmask(*scores.shape)
+            self._fill(matchers, masks)
+            words = torch.from_numpy(masks).to(scores.device)[..., None]
+            allowed = (words >> torch.arange(32, dtype=torch.int32, device=scores.device) & 1).flatten(1)
+            return scores.masked_fill(allowed[:, : scores.shape[1]] == 0, -math.inf)
+
+        return process
+
+    def _fill(self, matchers: Sequence[Any], masks: np.ndarray) -> None:
+        self._library.fill_next_token_bitmask_par(
+            self._executor, [(one, row) for row, one in enumerate(matchers)], masks
+        )
 
 
 class Peer(NamedTuple):

@@ -1,6 +1,7 @@
 """The benchmark's models and requests, and the least time in which a device could do them."""
 
 import itertools
+import json
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from decodelab import BeamHF, Greedy, Sampling
 from decodelab.experiments.hf.reference import HFStrategy
@@ -16,7 +19,7 @@ from decodelab.experiments.runs.timing import DeviceLimits
 
 VOCAB = 128_256
 SIZES = ("1B", "8B")  # the models of the G workloads
-PROMPT_LENGTH, TEMPERATURE, TOP_P = 256, 0.6, 0.95  # of the L and P workloads
+PROMPT_LENGTH, TEMPERATURE, TOP_P = 256, 0.6, 0.95  # of the L, P and S workloads
 
 
 class ModelShape(NamedTuple):
@@ -147,6 +150,28 @@ def random_model(name: str, device: torch.device) -> Any:
     torch.manual_seed(0)
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def check_growable(tokenizer: Any) -> None:
+    if not (tokenizer is not None and tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, BPE)):
+        raise ValueError("model.name must have a BPE tokenizer, for the workloads that read text")
+    if tokenizer.eos_token is None:
+        raise ValueError("model.name must have a tokenizer with an EOS, for the workloads that read text")
+
+
+def grown(tokenizer: Any, size: int) -> Any:
+    """A BPE tokenizer with `size` tokens. The new ones are random pairs of its own, and only a model writes them."""
+    stored, vocab = json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.get_vocab()
+    if len(vocab) > size:
+        raise ValueError(f"model.name has a tokenizer of {len(vocab)} tokens, and the benchmark's model only {size}")
+    pieces, rng = sorted(vocab.keys() - tokenizer.get_added_vocab().keys()), random.Random(0)
+    while len(vocab) < size:
+        vocab.setdefault(piece := rng.choice(pieces) + rng.choice(pieces), len(vocab))
+        pieces += [piece] * (len(pieces) ** 2 < 2 * size)  # too few tokens have too few pairs
+    stored["model"]["vocab"] = vocab
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(stored)), eos_token=tokenizer.eos_token
+    )
 
 
 def random_stream(model: Any) -> list[int]:

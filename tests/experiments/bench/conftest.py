@@ -1,5 +1,6 @@
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,12 +15,14 @@ from tests.models import tiny
 def tiny_shapes(monkeypatch):
     """A tiny model for Q1.5 and Q8, on a device that copies one byte a second and whose matmuls are free."""
 
-    def model(name, device):
+    def model(name, device, **more):
         family = {"Q1.5": "qwen2", "Q8": "qwen3"}[name]
-        return tiny(family, vocab_size=200, initializer_range=0.1, max_position_embeddings=1024).to(device)
+        return tiny(family, **{"vocab_size": 200, "initializer_range": 0.1, "max_position_embeddings": 1024} | more).to(
+            device
+        )
 
-    for module in (long_outputs, overheads):
-        monkeypatch.setattr(module, "random_model", model)
+    monkeypatch.setattr(long_outputs, "random_model", model)
+    monkeypatch.setattr(overheads, "random_model", partial(model, vocab_size=400, num_hidden_layers=3))  # it has bytes
     monkeypatch.setattr(long_outputs, "device_limits", lambda *_: DeviceLimits(1.0, 1e30))
 
 
