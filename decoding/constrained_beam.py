@@ -13,11 +13,13 @@ from torch.nn.functional import pad
 from decodelab.decoding.beam_hf import BeamHF
 from decodelab.decoding.phrases import Phrase, check_field, checked_phrases, phrases_in, spelt
 from decodelab.engine.base import checks
-from decodelab.engine.base.staging import upload
+from decodelab.engine.base.staging import power_of_two
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.strategy import Settings, identity
 
 _NOTHING, _OUTSIDE = -1, -2  # in place of a token: past the end of a phrase, and past either end of a row
+_LEAST_SIZE = 8  # of both axes of a request's phrases
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,6 @@ class ConstrainedBeam(BeamHF):
     pattern: str | None = None
     sampling: None = dataclasses.field(default=None, init=False, repr=False)
 
-    capturable = False
     splittable = True
 
     def __post_init__(self) -> None:
@@ -47,16 +48,25 @@ class ConstrainedBeam(BeamHF):
         else:
             check_field(self.field, self.pattern)
 
-    def prepare_request(self, request: Request, tokenizer: Any) -> np.ndarray:
-        """Its phrases [phrases, tokens], padded with `_NOTHING`."""
+    @property
+    def capturable(self) -> bool:
+        """A subclass's own methods have promised nothing."""
+        return self._gives_numbers and identity(self) is not None
+
+    def prepare_request(self, request: Request, tokenizer: Any) -> Settings:
+        """Its phrases [phrases, tokens], padded to a few shapes so that requests step together."""
         phrases = self.constraints if self.field is None else phrases_in(request.record, self.field, self.pattern)
-        distinct = dict.fromkeys(tuple(spelt(phrase, tokenizer)) for phrase in phrases or ())
-        return _stacked([np.array(phrase) for phrase in distinct or [[_NOTHING]]])
+        distinct = list(dict.fromkeys(tuple(spelt(phrase, tokenizer)) for phrase in phrases or ()))
+        shape = len(distinct), max(map(len, distinct), default=0)
+        table = np.full([power_of_two(max(_LEAST_SIZE, size)) for size in shape], _NOTHING)
+        for line, phrase in zip(table, distinct, strict=False):
+            line[: len(phrase)] = phrase
+        return Settings(phrases=table)
 
     def _candidates(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         """Totals, parents and tokens [requests, count], in the order in which they get a place."""
         count = (1 + rows.stop_token_ids.shape[-1]) * self.num_beams
-        phrases = upload({"phrases": _stacked(rows.memories)}, rows.score.device)["phrases"]
+        phrases = rows.settings["phrases"].long()
         progress = _Progress.of(rows, phrases)
         logprobs = rows.process(rows.log_softmax(), inplace=True)
         _ban_stops(logprobs, rows.stop_token_ids, progress.unmet.any(2))
@@ -132,11 +142,3 @@ def _earlier_equals(keys: Tensor) -> Tensor:
     ordered, order = keys.sort(stable=True)
     counts = torch.arange(keys.shape[1], device=keys.device) - torch.searchsorted(ordered, ordered)
     return torch.empty_like(order).scatter_(1, order, counts)
-
-
-def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Padded with `_NOTHING` along every axis."""
-    stacked = np.full((len(arrays), *map(max, zip(*(array.shape for array in arrays), strict=True))), _NOTHING)
-    for place, array in zip(stacked, arrays, strict=True):
-        place[tuple(map(slice, array.shape))] = array
-    return stacked

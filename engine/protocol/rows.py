@@ -39,15 +39,15 @@ class Rows:
     request_state: Mapping[str, Tensor]
     vocab: int
     settings: Mapping[str, Tensor]
-    """Each [], in float64: the numbers that the strategy's `split_settings` took out."""
+    """In float64: each number [] that the strategy's `split_settings` took out, and the arrays of any `Settings`."""
     _context: StepContext
     _batch: "Rows | None" = None  # that a single request was taken from
 
     @property
     def width(self) -> int:
-        return self.score.shape[-1]
+        return self._context.table.score.shape[-1]
 
-    @property
+    @cached_property
     def score(self) -> Tensor:
         """[width]: what the strategy gave each row; 0 at the start."""
         return self._context.table.score
@@ -118,7 +118,7 @@ class Rows:
 
     def path(self, row: int, token: int = KEEP) -> list[int]:
         """A row's generated tokens; with one more `token` unless that is KEEP. Only in `step`."""
-        return self._context.paths[row] + [int(token)] * (int(token) >= 0)
+        return self._context.path(row) + [int(token)] * (int(token) >= 0)
 
     def text(self, row: int, token: int = KEEP, *, finished: bool = False) -> str:
         """What `path(row, token)` adds to the prompt's text. Only in `step`.
@@ -305,6 +305,8 @@ class Rows:
         Returns totals, parents and tokens, each [k]. Where fewer than k exist, the rest have the total -inf.
         """
         if scores is None and self._context.untouched:
+            if "score" in vars(self):  # once read, it may have been edited
+                return self._best(None, int(k))
             total, parent, token = self._shared(("best", int(k)), lambda rows: rows._best(None, int(k)), by_row=False)
             return total, parent, token
         scores = self.process(self.log_softmax(), inplace=True) if scores is None else scores
@@ -420,16 +422,16 @@ class Rows:
         logits, shift = self._source(scores)
         scored, lead = shift.shape[-1], shift.shape[:-1]
         base = self.score.where(self.live, -torch.inf)[..., :scored]
-        by_request = (part.reshape(-1, scored) for part in (logits.index, shift, base))
-        total, parent, token = logits.backend.top_candidates(logits.packed, *by_request, k)
+        lines, shift, base = (part.reshape(-1, scored) for part in (logits.index, shift, base))
+        total, parent, token = logits.backend.top_candidates(logits.packed, lines, shift, base, k)
         return total.view(*lead, k), parent.view(*lead, k), token.view(*lead, k)
 
     def _top(self, scores: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
         logits, shift = self._source(scores)
         base = torch.zeros_like(shift).masked_fill_(~self.live[..., : shift.shape[-1]], -torch.inf)
-        by_row = (part.reshape(-1, 1) for part in (logits.index, shift, base))
-        values, _, token = logits.backend.top_candidates(logits.packed, *by_row, k)
-        return values.view(*shift.shape, k), token.view(*shift.shape, k)
+        lines, shift, base = (part.reshape(-1, 1) for part in (logits.index, shift, base))  # each row by itself
+        values, _, token = logits.backend.top_candidates(logits.packed, lines, shift, base, k)
+        return values.view(*logits.index.shape, k), token.view(*logits.index.shape, k)
 
     def _source(self, scores: Tensor | None) -> tuple[Logits, Tensor]:
         """Where `scores` lie, and what to take off each row [scored]. None is the model's log-probabilities."""

@@ -1,7 +1,7 @@
 """The engine's side of a step: what stands behind the `Rows` that a strategy gets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -53,7 +53,6 @@ class StepContext:
     first_lane: Tensor | int = 0  # the first row's, in `Rows.gumbel`
     first: int = 0  # as a parent, the first row's number
     place: int | None = None  # of a single request, in its batch
-    batch: "StepContext | None" = None  # that one's
 
     # These two belong to the whole step, and every context made from this one shares them.
     # For each choice among a strategy's own scores: which requests made it, and whether they met NaN.
@@ -61,35 +60,17 @@ class StepContext:
     given: dict[int, dict[int, list[int]]] = field(default_factory=dict)  # by place, and then by branch
 
     def unbind(self) -> list["StepContext"]:
-        """Each request's, with exactly its rows. Every tensor is taken apart by one operation."""
+        """Each request's, with exactly its rows."""
         if self.counts is None or self.specs is None:
             raise RuntimeError("a capturable strategy cannot take its rows apart, since its graph serves any requests")
         if self.first:
             raise RuntimeError("the rows that extend gives cannot be taken apart")
-        live, held = self.counts.live.tolist(), self.counts.held.tolist()
-        tables = map(RowTable._make, zip(*(unbound(column, held) for column in self.table), strict=True))
-        logits, samples = self.logits.unbind(live), self.sample.unbind()
-        seen = [None] * len(live) if self.seen is None else unbound(self.seen, live)
-        lanes = [self.first_lane] * len(live) if isinstance(self.first_lane, int) else self.first_lane.unbind()
-        return [
-            replace(
-                self,
-                table=table,
-                scored=logits[place],
-                pipeline=self.pipeline.of_request(place, held[place]),
-                specs=self.specs[place : place + 1],
-                seen=seen[place],
-                sample=samples[place],
-                first_lane=lanes[place],
-                place=place,
-                batch=self,
-            )
-            for place, table in enumerate(tables)
-        ]
+        parts = _Parts(self, self.counts.live.tolist(), self.counts.held.tolist())
+        return [_OfRequest(parts, place, spec) for place, spec in enumerate(self.specs)]
 
     def sent(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A strategy's `values` on the device. An upload does not wait, unless a graph would keep its host address."""
-        device = self.table.score.device
+        device = self.model.device
         if values.device == device:
             return values if dtype in (None, values.dtype) else values.to(dtype)
         waits = self.counts is None or not values.is_cpu or values.is_pinned()  # its owner may write to it next
@@ -97,9 +78,7 @@ class StepContext:
 
     @property
     def spec(self) -> RequestSpec:
-        if self.specs is None or self.place is None:
-            raise RuntimeError(_ONE_REQUEST)
-        return self.specs[0]
+        raise RuntimeError(_ONE_REQUEST)
 
     @property
     def output_text(self) -> OutputText:
@@ -107,29 +86,13 @@ class StepContext:
             raise ValueError(f"{type(self.spec.strategy).__name__} reads text, which needs Engine(model, tokenizer)")
         return reader
 
-    @cached_property
-    def paths(self) -> list[list[int]]:
-        """A single request's generated tokens, for each row."""
-        if self.batch is None or self.place is None:
-            raise RuntimeError(_ONE_REQUEST)
-        tokens, lengths = self.batch._tokens_on_host
-        own = zip(tokens[self.place], lengths[self.place][: len(self.table.length)], strict=False)
-        return [path[:length].tolist() for path, length in own]
-
-    @cached_property
-    def _tokens_on_host(self) -> tuple[np.ndarray, list[list[int]]]:
-        """A batch's generated tokens [requests, width, longest], and its rows' lengths."""
-        lengths = self.table.length.tolist()
-        return self.table.tokens[..., 1 : 1 + max(map(max, lengths))].cpu().numpy(), lengths
+    def path(self, row: int) -> list[int]:
+        """The generated tokens of a single request's row."""
+        raise RuntimeError(_ONE_REQUEST)
 
     def prompt_hidden(self, layer: int) -> Tensor:
-        """A single request's. Those of the others in its batch are computed with it."""
-        key = "hidden", layer
-        if key not in self.spec.memory:
-            specs = dict.fromkeys((self.batch or self).specs or ())
-            for spec, states in prompt_states(self.model, [one for one in specs if key not in one.memory], layer):
-                spec.memory[key] = states
-        return self.spec.memory[key]
+        """A single request's."""
+        raise RuntimeError(_ONE_REQUEST)
 
     @property
     def logits(self) -> Logits:
@@ -176,3 +139,83 @@ class StepContext:
     def note_nan(self, peak: Tensor, settled: Tensor) -> None:
         """A choice among NaN would pass for a sound one, so it fails the request."""
         self.unsound.append((slice(None) if self.place is None else self.place, (peak.isnan() & settled).any(-1)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Parts:
+    """A batch taken apart, one operation for each tensor, when the first of its requests needs that part."""
+
+    batch: StepContext
+    live: list[int]
+    held: list[int]
+
+    @cached_property
+    def tables(self) -> list[RowTable]:
+        return list(map(RowTable._make, zip(*(unbound(column, self.held) for column in self.batch.table), strict=True)))
+
+    @cached_property
+    def logits(self) -> list[Logits]:
+        return self.batch.logits.unbind(self.live)
+
+    @cached_property
+    def paths(self) -> tuple[np.ndarray, list[list[int]]]:
+        """On the host: the generated tokens [requests, width, longest], and the lengths of the rows that are held."""
+        table = self.batch.table
+        lengths = [own[:held] for own, held in zip(table.length.tolist(), self.held, strict=True)]
+        return table.tokens[..., 1 : 1 + max(map(max, lengths))].cpu().numpy(), lengths
+
+
+class _OfRequest(StepContext):
+    """A single request's. It has its batch's fields, except for those below, which cost nothing until they are read."""
+
+    _parts: _Parts
+    _spec: RequestSpec
+    place: int
+
+    def __init__(self, parts: _Parts, place: int, spec: RequestSpec) -> None:
+        shared = {name: value for name, value in vars(parts.batch).items() if name not in vars(_OfRequest)}
+        vars(self).update(shared, place=place, specs=[spec], _parts=parts, _spec=spec)
+
+    @cached_property
+    def table(self) -> RowTable:
+        return self._parts.tables[self.place]
+
+    @cached_property
+    def scored(self) -> Logits:
+        return self._parts.logits[self.place]
+
+    @cached_property
+    def pipeline(self) -> ProcessorPipeline:
+        return self._parts.batch.pipeline.of_request(self.place, self._parts.held[self.place])
+
+    @cached_property
+    def seen(self) -> Tensor | None:
+        seen = self._parts.batch.seen
+        return None if seen is None else seen[self.place, : self._parts.live[self.place]]
+
+    @cached_property
+    def sample(self) -> Tensor:
+        return self._parts.batch.sample[self.place]
+
+    @cached_property
+    def first_lane(self) -> Tensor | int:
+        first = self._parts.batch.first_lane
+        return first if isinstance(first, int) else first[self.place]
+
+    @property
+    def spec(self) -> RequestSpec:
+        return self._spec
+
+    def path(self, row: int) -> list[int]:
+        tokens, lengths = self._parts.paths
+        row = range(len(lengths[self.place]))[row]  # as an index into the rows that it holds
+        return tokens[self.place, row, : lengths[self.place][row]].tolist()
+
+    def prompt_hidden(self, layer: int) -> Tensor:
+        """Those of the other requests in its batch are computed with it."""
+        key = "hidden", layer
+        if key not in self._spec.memory:
+            lacking = [spec for spec in dict.fromkeys(self._parts.batch.specs or ()) if key not in spec.memory]
+            for spec, states in prompt_states(self.model, lacking, layer):
+                spec.memory[key] = states
+        return self._spec.memory[key]

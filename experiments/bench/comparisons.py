@@ -126,7 +126,7 @@ def _stop_strings(setting: Setting) -> Comparison:
 
 
 class _Idle(LogitsProcessor):
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return scores
 
 

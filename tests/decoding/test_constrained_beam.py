@@ -138,3 +138,21 @@ def test_wrong_arguments_are_refused_with_the_cause(arguments, cause):
 def test_it_passes_the_checks():
     report = check_strategy(ConstrainedBeam(constraints=["7", [3]]))
     assert report.passed, report
+
+
+def test_a_subclass_may_still_take_its_rows_apart(pace):
+    ids = []
+
+    class Watching(ConstrainedBeam):
+        def step_batch(self, rows):
+            ids.extend(one.prompt_ids[0] for one in rows.unbind())
+            return super().step_batch(rows)
+
+    engine, phrases = Engine(shared()), [[5, 6], [7] * 9]
+    results = [
+        engine.generate([[1], [2]], kind(constraints=phrases), max_new_tokens=12)
+        for kind in (Watching, ConstrainedBeam)
+    ]
+    assert_same(*results)
+    assert all(result.outputs for result in results[0])
+    assert ids == [1, 2] * 12

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from decodelab import Engine, Greedy, check_strategy
+from decodelab.decoding import contexts
 from decodelab.decoding.contrastive_search import ContrastiveSearch
 from tests.cache_free import ended, forward, processed, random_requests
 from tests.models import shared
@@ -51,3 +52,24 @@ def test_a_wrong_argument_is_named(wrong):
 def test_it_passes_the_check():
     report = check_strategy(ContrastiveSearch(), ["12 34", "3"], max_new_tokens=5)
     assert report.passed, report
+
+
+def test_contexts_stay_right_while_requests_come_go_and_outgrow_their_blocks(monkeypatch, all_are_preempted):
+    monkeypatch.setattr(contexts, "_BLOCK", 2)
+    model, requests = shared(), random_requests("ragged", 8, lambda rng: ContrastiveSearch(3))
+    all_are_preempted()
+    for request, result in zip(requests, Engine(model, cache_tokens=64, block_size=4).generate(requests), strict=True):
+        assert result.outputs[0].token_ids == reference(model, request)
+
+
+def test_a_subclass_that_overrides_step_gets_single_requests():
+    ids = []
+
+    class Watching(ContrastiveSearch):
+        def step(self, rows):
+            ids.append(rows.prompt_ids[0])
+            return super().step(rows)
+
+    engine, prompts = Engine(shared()), [[1], [2, 3, 4]]
+    assert_same(*(engine.generate(prompts, one, max_new_tokens=4) for one in (Watching(), ContrastiveSearch())))
+    assert ids == [1, 2] * 5
