@@ -3,70 +3,121 @@
 import copy
 import functools
 import json
-import math
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from decodelab.engine.base.staging import upload
 from decodelab.engine.processors.processor import Processor
+from decodelab.engine.text.vocabulary import version_of
+from decodelab.kernels import backend
 
 # With free whitespace, a weak model can write it for ever. A schema's "x-guidance" key overrides these.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+class _Reader(NamedTuple):
+    """A matcher, which only ever reads on, and the tokens that it has read."""
+
+    matcher: Any
+    tokens: list[int]
+
+
+class _Place:
+    """A row's state: the first `length` tokens of a reader.
+
+    Copying a matcher takes time in proportion to what it has read. So the first row to go on from a place takes its
+    reader along, and only one that comes later, as after a fork, pays for a copy.
+    """
+
+    __slots__ = ("length", "reader")
+
+    def __init__(self, reader: _Reader) -> None:
+        self.reader, self.length = reader, len(reader.tokens)
+
+
 class _Grammar(Processor):
-    """A row's state is a matcher that has read its tokens, or None once they have left the grammar."""
+    """A row's state is a `_Place`, or None once its tokens have left the grammar."""
 
     # Of the copy that `for_tokenizer` makes:
-    _stops: list[int]
+    _stops: tuple[int, ...]
     _tokens: Any  # llguidance's view of the tokenizer
     _first: Any  # a matcher that has read nothing
 
-    def __init__(self, what: str, grammar: str) -> None:
+    def __init__(self, what: str, grammar: str, tokenizer: Any) -> None:
         if reason := _llguidance().LLMatcher.validate_grammar(grammar):
             raise ValueError(f"cannot use {what}: {_one_line(reason)}")
-        self._what, self._grammar = what, grammar
+        self._what, self._grammar, self._tokenizer = what, grammar, tokenizer
 
     def for_tokenizer(self, tokenizer: Any, stop_token_ids: tuple[int, ...]) -> Self:
-        name = type(self).__name__
+        name, tokenizer = type(self).__name__, tokenizer if self._tokenizer is None else self._tokenizer
         if not getattr(tokenizer, "is_fast", False):
-            raise ValueError(f"{name} needs a tokenizer of the tokenizers library: Engine(model, tokenizer)")
+            raise ValueError(
+                f"{name} needs a tokenizer of the tokenizers library: give it one, or Engine(model, tokenizer)"
+            )
         if not stop_token_ids:
             raise ValueError(f"{name} needs an EOS to end a complete output: set eos_token_id, and not ignore_eos")
         ready = copy.copy(self)
-        ready._stops = list(stop_token_ids)
+        ready._stops = stop_token_ids
         eos = stop_token_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        ready._tokens = _tokens(tokenizer, len(tokenizer), eos)
+        ready._tokens = _tokens(tokenizer, version_of(tokenizer), eos)
         ready._first = ready._sound(_llguidance().LLMatcher(ready._tokens, self._grammar, log_level=0))
+        ready._first.compute_bitmask()  # this builds states of its lexer, which every copy then has
         return ready
 
     def start(self, prompt_ids: list[int]) -> Any:
-        return self._first.deep_copy()
+        return _Place(_Reader(self._first.deep_copy(), []))
 
     def advance(self, state: Any, token: int) -> Any:
         if state is None or token >= self._tokens.vocab_size:
             return None
-        matcher = state.deep_copy()
-        return matcher if matcher.try_consume_tokens([token]) else None
+        reader = self._reader_at(state)
+        if not reader.matcher.try_consume_tokens([token]):
+            return None
+        reader.tokens.append(token)
+        return _Place(reader)
 
     def __call__(self, states: list[Any], scores: Tensor) -> Tensor:
-        allowed = np.zeros(scores.shape, bool)  # the model may have more tokens than the tokenizer, or fewer
-        size = min(scores.shape[1], self._tokens.vocab_size)
-        eos = self._tokens.eos_token
-        for row, matcher in zip(allowed, states, strict=True):
-            if matcher is not None:
-                bitmask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-                row[:size] = np.unpackbits(bitmask, bitorder="little")[:size]
-                if eos < size:
-                    row[eos] = False  # it may not be the request's
-                row[self._stops] = self._sound(matcher).is_accepting()
-        return scores.masked_fill(torch.from_numpy(~allowed).to(scores.device), -math.inf)
+        places = {place: line for line, place in enumerate(dict.fromkeys(filter(None, states)), 1)}
+        masks = self._masks([self._reader_at(place).matcher for place in places], pinned=scores.is_cuda)
+        lines = upload({"lines": np.array([places.get(state, 0) for state in states])}, scores.device)["lines"]
+        backend.choose(scores.device).keep_allowed(scores, masks.to(scores.device, non_blocking=True), lines)
+        return scores
+
+    def _masks(self, matchers: list[Any], pinned: bool) -> Tensor:
+        """[1 + matchers, words]: a bit for each token that may follow. The first line allows none."""
+        words = -(-self._tokens.vocab_size // 32)
+        masks = torch.empty((1 + len(matchers), words), dtype=torch.int32, device="cpu", pin_memory=pinned)
+        masks[0] = 0
+        if matchers:
+            pairs = [(matcher, line) for line, matcher in enumerate(matchers, 1)]
+            _llguidance().numpy.fill_next_token_bitmask_par(_executor(os.getpid()), pairs, masks.numpy())
+        if (missing := max(self._stops) // 32 + 1 - words) > 0:  # the model may have more tokens than the tokenizer
+            masks = torch.nn.functional.pad(masks, (0, missing))
+
+        bits, eos = masks.numpy().view(np.uint32)[1:], self._tokens.eos_token
+        complete = np.array([self._sound(matcher).is_accepting() for matcher in matchers], np.uint32)
+        for token in (eos, *self._stops):  # the tokenizer's EOS may not be the request's
+            word, bit = token // 32, np.uint32(1 << token % 32)
+            bits[:, word] = bits[:, word] & ~bit | bit * complete * (token in self._stops)
+        return masks
+
+    def _reader_at(self, place: _Place) -> _Reader:
+        """One that has read just its tokens."""
+        matcher, tokens = place.reader
+        if len(tokens) > place.length:
+            matcher = matcher.deep_copy()
+            if not matcher.rollback(len(tokens) - place.length):  # it has met a dead end since
+                matcher = self._first.deep_copy()
+                matcher.consume_tokens(tokens[: place.length])
+            place.reader = _Reader(matcher, tokens[: place.length])
+        return place.reader
 
     def _sound(self, matcher: Any) -> Any:
         """llguidance raises nothing: a matcher that has met a limit looks like one at a dead end."""
@@ -78,10 +129,11 @@ class _Grammar(Processor):
 class JsonSchema(_Grammar):
     """Allows only JSON that fits `schema`, and an EOS only when it is complete.
 
-    `schema` is a mapping, its JSON text, or the path of a file with that text.
+    `schema` is a mapping, its JSON text, or the path of a file with that text. A `tokenizer` is needed only where the
+    call has none.
     """
 
-    def __init__(self, schema: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+    def __init__(self, schema: Mapping[str, Any] | str | os.PathLike[str], *, tokenizer: Any = None) -> None:
         if not isinstance(schema, Mapping | str | os.PathLike):
             raise TypeError(f"schema must be a mapping, its JSON text or a file's path, not {schema!r:.60}")
         try:
@@ -94,29 +146,36 @@ class JsonSchema(_Grammar):
             raise ValueError(f"schema is neither a JSON object nor a file that can be read: {error}") from error
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot use the JSON schema, which is not valid JSON: {error}") from error
-        super().__init__("the JSON schema", grammar)
+        super().__init__("the JSON schema", grammar, tokenizer)
 
 
 class Regex(_Grammar):
     """Allows only text that `pattern` matches as a whole, and an EOS only when it is complete."""
 
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, *, tokenizer: Any = None) -> None:
         if not isinstance(pattern, str):
             raise TypeError(f"pattern must be a string, not {pattern!r:.60}")
-        super().__init__("the regular expression", _llguidance().LLMatcher.grammar_from_regex(pattern))
+        super().__init__("the regular expression", _llguidance().LLMatcher.grammar_from_regex(pattern), tokenizer)
 
 
 def _llguidance() -> Any:
     try:
         import llguidance.hf
+        import llguidance.numpy
     except ImportError as error:
         raise ImportError("JsonSchema and Regex need llguidance: install decodelab with the extra [grammar]") from error
     return llguidance
 
 
+@functools.cache
+def _executor(process: int) -> Any:
+    """Its threads do not survive a fork, so each process has its own."""
+    return _llguidance().LLExecutor()
+
+
 @functools.lru_cache(4)
-def _tokens(tokenizer: Any, size: int, eos: int) -> Any:
-    """Making one reads all `size` tokens of the vocabulary."""
+def _tokens(tokenizer: Any, version: object, eos: int) -> Any:
+    """Making one reads the whole vocabulary."""
     try:
         return _llguidance().hf.from_tokenizer(tokenizer, eos_token=eos)
     except ValueError as error:

@@ -8,7 +8,8 @@ from torch import Tensor
 class Processor:
     """A logit processor with a state for each row, which follows its tokens through forks and cuts.
 
-    A state is any Python value. It is computed once for each distinct path, and must never be changed in place.
+    A state is any Python value. Rows with one path may share it, so it must never be changed in place. It is dropped
+    with the last row that needs it.
     """
 
     def for_tokenizer(self, tokenizer: Any, stop_token_ids: tuple[int, ...]) -> "Processor":
@@ -24,5 +25,5 @@ class Processor:
         return state
 
     def __call__(self, states: list[Any], scores: Tensor) -> Tensor:
-        """`scores` [rows, vocab] processed, given each row's state."""
+        """`scores` [rows, vocab] processed, given each row's state. The rows may be those of many requests."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(states, scores)")

@@ -1,10 +1,13 @@
 import functools
+import gc
 import json
+import random
 import re
 import sys
 
 import jsonschema
 import pytest
+import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
@@ -19,9 +22,11 @@ from decodelab import (
     Request,
     Sampling,
     Speculative,
+    generate,
     toy_model,
 )
-from tests.models import blurred, shared
+from decodelab import grammar as grammars
+from tests.models import DEVICE, blurred, shared
 
 llguidance = pytest.importorskip("llguidance", reason="needs the extra [grammar]")
 
@@ -160,3 +165,59 @@ def test_what_a_grammar_needs_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance.hf", None)
     with pytest.raises(ImportError, match=r"extra \[grammar\]"):
         Regex("a")
+
+
+@pytest.mark.parametrize("grammar", [JsonSchema(SCHEMA), Regex(PATTERN)], ids=["schema", "pattern"])
+def test_a_state_allows_what_a_fresh_matcher_does_whatever_has_gone_on_from_it(grammar):
+    ready, rng = grammar.for_tokenizer(tokenizer(), (0,)), random.Random(0)
+    places = [((), ready.start([]))]
+    for _ in range(300):
+        path, state = rng.choice(places[-8:] if rng.random() < 0.8 else places)
+        fresh = llguidance.LLMatcher(ready._tokens, ready._grammar)
+        assert fresh.consume_tokens(list(path))
+        expected = [token for token, bias in enumerate(fresh.compute_logit_bias()) if bias]
+        assert ready([state], torch.zeros(1, 320, device=DEVICE))[0].isfinite().nonzero()[:, 0].tolist() == expected
+        assert ready.advance(state, 1) is None
+        if token := rng.choice(expected):
+            places.append(((*path, token), ready.advance(state, token)))
+    assert max(len(path) for path, _ in places) > 6
+
+
+def test_a_state_outlives_a_dead_end_after_it():
+    ready = Regex("ab").for_tokenizer(tokenizer(), (0,))
+    a, b = tokenizer().convert_tokens_to_ids(["a", "b"])
+    after_a = ready.advance(ready.start([]), a)
+    assert not ready.advance(after_a, b).reader.matcher.consume_token(b)
+    assert ready([after_a], torch.zeros(1, 320, device=DEVICE)).isfinite().nonzero().tolist() == [[0, b]]
+
+
+@pytest.mark.parametrize("strategy", [Sampling(n=4), BeamHF(4)], ids=repr)
+def test_only_live_rows_have_a_matcher_however_long_the_output(strategy, monkeypatch):
+    """The schema is an array of integers that is too long to end."""
+    counts, call = [], JsonSchema.__call__
+
+    def counting(self, states, scores):
+        if len(counts) % 50 == 49:
+            gc.collect()
+            counts.append(sum(type(one) is grammars._Reader for one in gc.get_objects()))
+        else:
+            counts.append(0)
+        return call(self, states, scores)
+
+    monkeypatch.setattr(JsonSchema, "__call__", counting)
+    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 200}
+    outputs(strategy, JsonSchema(schema), max_new_tokens=200)
+    assert len(counts) == 200
+    assert 0 < max(counts) <= len(PROMPTS) * (4 + 1)  # each request also keeps its first state
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2}], ids=str)
+@pytest.mark.parametrize("beside", [[], [lambda ids, scores: scores + 1]], ids=["alone", "in lockstep"])
+def test_a_grammar_works_through_the_drop_in(beside, settings, pace):
+    model, ids = shared(vocab_size=320, eos_token_id=0), torch.tensor([[1, 1, 9], [4, 5, 6]], device=DEVICE)
+    settings = settings | {"max_new_tokens": 24, "pad_token_id": 1, "eos_token_id": 0}
+    direct = generate(model, ids, logits_processor=[*beside, Regex(PATTERN)], tokenizer=tokenizer(), **settings)
+    own = [*beside, Regex(PATTERN, tokenizer=tokenizer())]
+    custom = model.generate(ids, custom_generate=generate, logits_processor=own, **settings)
+    texts = tokenizer().batch_decode([*direct[:, 3:], *custom[:, 3:]], skip_special_tokens=True)
+    assert [text for text in texts if not re.fullmatch(PATTERN, text)] == []
