@@ -26,7 +26,7 @@ from decodelab.engine.processors.params import NONE
 from decodelab.engine.processors.processor import Processor
 from decodelab.engine.processors.stop_strings import StopAutomaton, stop_matcher
 from decodelab.engine.protocol.one_sample import one_sample_of
-from decodelab.engine.protocol.strategy import Companion, Strategy, batches, identity, selects
+from decodelab.engine.protocol.strategy import Companion, Settings, Strategy, batches, identity, selects
 from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import OpenRequest
@@ -230,6 +230,8 @@ def _prepare(spec: OpenRequest, encoded: list[Prompt]) -> str | None:
     """Run the strategy's own code for a request, and add its prompts to `encoded`. Returns any fault."""
     try:
         spec.prepared = spec.strategy.prepare_request(spec.request, spec.tokenizer)
+        if isinstance(spec.prepared, Settings):
+            spec.settings = {**spec.settings, **spec.prepared}
         for name, given in spec.strategy.companions().items():
             if isinstance(given, Companion) and given.prompt is not None:
                 prompt = given.prompt(spec.request, list(spec.prompt_ids))

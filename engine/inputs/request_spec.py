@@ -29,7 +29,7 @@ class RequestSpec:
     bounds: Bounds  # the stepper's
     options: Options
     seed: int
-    settings: Mapping[str, float]  # taken out of the strategy
+    settings: Mapping[str, float | np.ndarray]  # taken out of the strategy, or prepared by it
     tokenizer: Any
     prompt: list[int] = field(default_factory=list)  # what the decoder starts from
     source: list[int] = field(default_factory=list)  # what an encoder reads

@@ -48,7 +48,8 @@ def group_key(request: OpenRequest) -> Hashable:
     return (
         identity(request.stepper) or id(request.stepper),
         tuple(value for name, value in vars(request.bounds).items() if name != "nodes"),
-        (request.samples > 1, tuple(request.settings), tuple(request.companions.values())),
+        (request.samples > 1, tuple(request.companions.values())),
+        tuple((name, getattr(value, "shape", ())) for name, value in request.settings.items()),
         (max(1, len(options.stop_ids)), len(options.forced_eos_token_id or ()), request.calls_python),
         (options.logprobs, options.logprobs_of, options.output_scores, options.output_logits),
         id(request.stats) if request.runs_users_code else None,
