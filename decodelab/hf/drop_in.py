@@ -175,9 +175,14 @@ def _requests(given: hf_inputs.Batch, has_encoder: bool, copies: int, **more: An
     """Each prompt's `copies` times."""
     parts = (part.cpu().numpy().repeat(copies, 0) for part in (*given.inputs, *given.decoder))
     sources, source_padding, ids, padding = parts
-    if not has_encoder:
-        sources = source_padding = None
-    batch = Batch(ids=ids, padding=padding, sources=sources, source_padding=source_padding, copies=copies, **more)
+    batch = Batch(
+        ids=ids,
+        padding=padding,
+        sources=sources if has_encoder else None,
+        source_padding=source_padding if has_encoder else None,
+        copies=copies,
+        **more,
+    )
     return [BatchRow(batch, row) for row in range(len(ids))]
 
 

@@ -83,7 +83,7 @@ class Call:
     def __init__(self, requests: Sequence[OpenRequest], stats: Stats, streams: bool, pauses: bool, start: float):
         """A call `pauses` if its caller's own code may run between its steps."""
         self.requests, self.stats, self.streams = {request.id: request for request in requests}, stats, streams
-        self.runs_users_code = pauses or not all(request.capturable for request in requests)
+        self.runs_users_code = pauses or any(request.runs_users_code for request in requests)
         self.news: deque[Progress | Outcome] = deque()
         self.error: BaseException | None = None
         self.wake: Callable[[], object] | None = None  # while its caller waits

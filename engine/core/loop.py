@@ -24,7 +24,7 @@ from decodelab.engine.scheduling.lockstep import LockstepScheduler
 from decodelab.engine.scheduling.pool_sizing import Sizing
 from decodelab.engine.scheduling.recompute import recompute
 from decodelab.engine.scheduling.roster import Roster
-from decodelab.engine.scheduling.scheduler import MOST_ROWS
+from decodelab.engine.scheduling.scheduler import MOST_ROWS, Scheduler
 from decodelab.engine.step.buffers import LEAST_TOKEN_BUFFER, GraphBuffers
 from decodelab.engine.step.forward import Part, Scored, forward
 from decodelab.engine.step.given_tokens import skip_ahead
@@ -66,10 +66,10 @@ class Loop:
     def _reset(self) -> None:
         prefill = partial(Prefill, chunk_size=self._chunk_size, graphs=self._prefill_graphs)
         most_rows = MOST_ROWS[self.runner.model.device.type]
-        self.scheduler = LockstepScheduler(self._sizing, self._reuse, most_rows, prefill)
+        self.scheduler: Scheduler = LockstepScheduler(self._sizing, self._reuse, most_rows, prefill)
         self._open: dict[OpenRequest, tuple[Call, Outcome, Group]] = {}
-        self._groups: dict[Hashable, Group] = {}  # that have open requests
-        self._idle_groups: dict[Hashable, Group] = {}
+        self._groups: dict[Hashable, Group] = {}  # that have open requests, by `_place_of`
+        self._idle_groups: list[Group] = []
         self._histories: dict[Roster, History] = {}
         self._in_flight: deque[list[tuple[Group, Transfer]]] = deque()
         self._params, self._repack_at = ProcessorParams(), 0
@@ -86,9 +86,9 @@ class Loop:
             if request.error:
                 call.news.append(Outcome(request))
                 continue
-            if (group := self._groups.get(key := group_key(request))) is None:
-                group = self._idle_groups.pop(key, None) or Group(key, self.buffers, self.scheduler, request)
-                self._groups[key], self._histories[group.roster] = group, History()
+            if (group := self._groups.get(place := _place_of(key := group_key(request), request))) is None:
+                group = self._take_idle_group(key) or Group(key, self.buffers, self.scheduler, request)
+                self._groups[place], self._histories[group.roster] = group, History()
             group.requests[request] = self._params.line(request)
             if call not in self.calls:
                 self._streams += call.streams
@@ -161,6 +161,10 @@ class Loop:
             raise
         finally:
             self.stepping = self.in_strategies = False
+
+    def _take_idle_group(self, key: Hashable) -> Group | None:
+        places = [place for place, group in enumerate(self._idle_groups) if group.key == key]
+        return self._idle_groups.pop(places[-1]) if places else None
 
     def _schedule(self) -> list[_Turn]:
         """Decide which jobs take the step, and give them all that they need for it."""
@@ -321,11 +325,11 @@ class Loop:
         call, _, group = self._open.pop(request)
         del group.requests[request]
         if not group.requests:
-            del self._groups[group.key], self._histories[group.roster]
+            del self._groups[_place_of(group.key, request)], self._histories[group.roster]
             if group.captured:
                 if len(self._idle_groups) == _IDLE_GROUPS:
                     self.drop_idle_groups()
-                self._idle_groups[group.key] = group
+                self._idle_groups.append(group)
         self.calls[call] -= 1
         if not self.calls[call]:
             del self.calls[call]
@@ -347,6 +351,11 @@ class Loop:
                 group.describe(list(group.roster.jobs.values()))
         self.buffers.send(self._params)
         self._repack_at = max(LEAST_TOKEN_BUFFER // 2, 2 * self._params.size)
+
+
+def _place_of(key: Hashable, request: OpenRequest) -> Hashable:
+    """The caller's own code runs only among the requests of its call, so that its exceptions can end just that call."""
+    return key, id(request.stats) if request.runs_users_code else None
 
 
 def _running(roster: Roster) -> list[Job]:

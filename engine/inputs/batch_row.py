@@ -1,6 +1,6 @@
 """A batch given to HF's `generate`, and the requests that stand for its rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Batch:
     tokenizer: Any  # for stop strings and grammars
     lockstep: bool  # whether its rows start, step and wait together, so that Python can see them as HF would show them
     hooked: bool  # whether the model's own modules see them
+    memory: dict[type, Any] = field(default_factory=dict)  # what callbacks keep between steps
 
 
 class BatchRow(Request):

@@ -50,7 +50,7 @@ class RequestSpec:
     @property
     def calls_python(self) -> bool:
         """Whether the host must look at its rows in every step."""
-        return bool(self.options.has_callbacks or self.stops_on_host or self.lockstep)
+        return bool(self.options.has_callbacks or self.stops_on_host)
 
     @property
     def shown_prompt(self) -> np.ndarray:

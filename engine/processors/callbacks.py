@@ -7,7 +7,7 @@ tokens that a strategy has just chosen, and for rows that a strategy has made in
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,8 @@ from torch import Tensor
 from decodelab.engine.base.staging import upload
 from decodelab.engine.inputs.batch_row import BatchRow
 from decodelab.engine.inputs.request_spec import RequestSpec
-from decodelab.engine.processors import host_rows
 from decodelab.engine.processors.criteria import Verdicts, name_of
+from decodelab.engine.processors.host_rows import HostRows
 from decodelab.engine.processors.processor import Processor
 from decodelab.engine.processors.states import Paths, stateful
 from decodelab.engine.processors.stop_strings import first_stop_string as first_stop_string
@@ -26,7 +26,6 @@ from decodelab.engine.processors.views import ByRequest, Jobs, Shown, WholeBatch
 from decodelab.engine.results.result import Stats
 from decodelab.engine.results.user_time import users_time
 from decodelab.kernels.backend import Backend
-from decodelab.kernels.row_table import RowTable
 
 
 class NanCheck(NamedTuple):
@@ -43,9 +42,17 @@ class _Round(NamedTuple):
     fault: Callable[[int], str]  # why the request of a call fails, if this round brings it NaN
 
 
+class Kinds(NamedTuple):
+    """Which methods of `Callbacks` have anything to do."""
+
+    constrain: bool
+    process: bool
+    stop: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Callbacks:
-    """Those of some jobs, in one step."""
+    """Those of some jobs, in one step. Each method takes the `tokens` of the jobs' `RowTable`, and works in place."""
 
     jobs: Jobs
     by_request: ByRequest
@@ -53,85 +60,82 @@ class Callbacks:
     paths: Paths
     backend: Backend
     stats: Stats
-    seen: Tensor | None  # [jobs, scored, vocab]: the latest processed scores, if a request asks for them
     checks: list[NanCheck] = field(default_factory=list)  # of the whole step
 
-    @property
-    def may_process(self) -> bool:
-        return any(map(_processes, self.jobs.requests))
+    @cached_property
+    def kinds(self) -> Kinds:
+        requests = self.jobs.requests
+        return Kinds(
+            any(one.options.prefix_allowed_tokens_fn for one in requests),
+            any(one.options.logits_processor for one in requests),
+            bool(self.whole_batch) or any(one.options.stopping_criteria or one.stops_on_host for one in requests),
+        )
 
     @property
     def guarded(self) -> list[bool]:
         """For each job, whether it has guesses that its callbacks must see one depth at a time; or nothing."""
-        jobs = self.jobs
-        return [_processes(jobs.requests[i]) for i in jobs.owner.tolist()] if jobs.requests[0].bounds._guesses else []
+        if not self.jobs.requests[0].bounds._guesses:
+            return []
+        each = [
+            bool(one.options.logits_processor or one.options.prefix_allowed_tokens_fn) for one in self.jobs.requests
+        ]
+        return [each[owner] for owner in self.jobs.owner.tolist()]
 
-    @property
-    def may_stop(self) -> bool:
-        """Whether `stops` has anything to do."""
-        requests = self.jobs.requests
-        return bool(self.whole_batch) or any(one.options.stopping_criteria or one.stops_on_host for one in requests)
-
-    def of_job(self, place: int, table: RowTable) -> "Callbacks":
-        """`table` has the first rows of that job alone."""
+    def of_job(self, place: int, width: int) -> "Callbacks":
         jobs, request = self.jobs, self.jobs.owner.item(place)
         one, owner = slice(place, place + 1), slice(request, request + 1)
-        rows = jobs.rows.at((one, slice(table.status.shape[1])))
-        alone = Jobs(jobs.requests[owner], jobs.prompts[owner], np.zeros(1, np.int64), jobs.lines[one], table, rows)
-        return replace(self, jobs=alone)
+        rows = jobs.rows.at((one, slice(width)))
+        return replace(self, jobs=Jobs(jobs.requests[owner], jobs.prompts[owner], np.array([0]), jobs.lines[one], rows))
 
-    def at(self, table: RowTable) -> "Callbacks":
-        """For rows of the same jobs. If they are not the step's own, the host waits to learn of them."""
-        if table is self.jobs.table:
-            return self
-        return replace(self, jobs=replace(self.jobs, table=table, rows=host_rows.fetch(table)()))
+    def at(self, rows: HostRows) -> "Callbacks":
+        """For other rows of the same jobs."""
+        return replace(self, jobs=replace(self.jobs, rows=rows.at(slice(len(self.jobs.lines)))))
 
-    def constrain(self, scores: Tensor, lost: Tensor | None) -> None:
-        """`prefix_allowed_tokens_fn`, as in `process`."""
-        if shown := self._rows([bool(one.options.prefix_allowed_tokens_fn) for one in self.jobs.requests]):
+    def constrain(self, tokens: Tensor, scores: Tensor, lost: Tensor | None) -> None:
+        """Run `prefix_allowed_tokens_fn`, as in `process`."""
+        if shown := self._rows(tokens, [bool(one.options.prefix_allowed_tokens_fn) for one in self.jobs.requests]):
             fault = f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {scores.shape[2] - 1})"
             self._apply(shown, [_Round(partial(self._allowed, shown), lambda _: fault)], scores, lost)
 
-    def process(self, scores: Tensor, lost: Tensor | None) -> None:
-        """In place on `scores` [jobs, scored, vocab].
+    def process(self, tokens: Tensor, scores: Tensor, lost: Tensor | None) -> None:
+        """Run the logits processors on `scores` [jobs, scored, vocab].
 
         With `lost` [jobs, scored], the rows are guesses that may never be taken. NaN fails nothing, and marks its row.
         """
-        if shown := self._rows([bool(one.options.logits_processor) for one in self.jobs.requests]):
-            self._apply(shown, list(self._rounds(shown)), scores, lost)
+        if shown := self._rows(tokens, [bool(one.options.logits_processor) for one in self.jobs.requests]):
+            self._apply(shown, list(self._rounds(tokens, shown)), scores, lost)
 
-    def stops(self, parent: Tensor, token: Tensor, ask: Tensor | None) -> Tensor:
-        """Which candidates [jobs, n] the host ends. Stopping criteria see only those that `ask` marks."""
-        jobs, verdicts = self.jobs, Verdicts(token.shape, token.device)
+    def stop(
+        self, tokens: Tensor, ended: Tensor, parent: Tensor, token: Tensor, ask: Tensor | None, seen: Tensor | None
+    ) -> None:
+        """Mark in `ended` the candidates [jobs, n] that the host ends. Criteria see only those that `ask` marks."""
+        jobs, count, verdicts = self.jobs, len(self.jobs.lines), Verdicts(token.shape, token.device)
+        if batch := self.whole_batch:
+            shown, request = batch.candidates(jobs, tokens, parent[:count], token[:count]), jobs.requests[0]
+            if not (rules := [*request.options.stopping_criteria, *request.stops_on_host]):
+                return
+            if seen is not None:
+                batch.scores += (self._gathered(seen, batch.rows(jobs, tokens).flat(seen.shape[1]))[0],)
+            verdicts.ask(shown, [rules], batch.scores or None, self.stats)
+        else:
+            chosen = torch.stack([parent, token] if ask is None else [parent, token, ask]).cpu().numpy()[:, :count]
+            everything = np.ones(chosen[0].shape, bool)
+            for asked, each in (
+                (
+                    everything if ask is None else chosen[2] != 0,
+                    {one: one.options.stopping_criteria for one in jobs.requests},
+                ),
+                (everything, {one: one.stops_on_host for one in jobs.requests}),
+            ):
+                wanted = np.array(list(map(bool, each.values())))[jobs.owner, None]
+                if found := self.by_request.candidates(jobs, tokens, asked & wanted, chosen[0], chosen[1]):
+                    verdicts.ask(found, [each[request] for request in found.requests], None, self.stats)
+        ended |= verdicts.stopped()
+
+    def _rows(self, tokens: Tensor, wanted: Sequence[bool]) -> Shown | None:
         if self.whole_batch:
-            shown, (request, *_) = self.whole_batch.candidates(jobs, parent, token), jobs.requests
-            scores = self._all_scores(self.whole_batch) if request.options.stopping_criteria else None
-            with users_time(self.stats):
-                verdicts.ask(shown, [[*request.options.stopping_criteria, *request.stops_on_host]], scores)
-            return verdicts.stopped()
-
-        parents, tokens, *marks = torch.stack([parent, token] if ask is None else [parent, token, ask]).cpu().numpy()
-        everything = np.ones(tokens.shape, bool)
-        for asked, rules_of in (
-            (marks[0] != 0 if marks else everything, lambda request: request.options.stopping_criteria),
-            (everything, lambda request: request.stops_on_host),
-        ):
-            wanted = np.array([bool(rules_of(request)) for request in jobs.requests])[jobs.owner, None]
-            if found := self.by_request.candidates(jobs, asked & wanted, parents, tokens):
-                found.ids()  # which is not the user's time
-                with users_time(self.stats):
-                    verdicts.ask(found, list(map(rules_of, found.requests)), None)
-        return verdicts.stopped()
-
-    def _rows(self, wanted: Sequence[bool]) -> Shown | None:
-        return (self.whole_batch or self.by_request).rows(self.jobs, wanted) if any(wanted) else None
-
-    def _all_scores(self, batch: WholeBatch) -> tuple[Tensor, ...] | None:
-        """What HF gives a criterion: the processed scores of all steps so far, if the call returns them."""
-        if self.seen is None or (shown := self._rows([True])) is None:
-            return None
-        batch.scores += (self._gathered(self.seen, shown.index(self.seen.shape[1]))[0],)
-        return batch.scores
+            return self.whole_batch.rows(self.jobs, tokens)
+        return self.by_request.rows(self.jobs, tokens, wanted)
 
     def _gathered(self, scores: Tensor, lines: np.ndarray) -> tuple[Tensor, Tensor]:
         """Those `lines` of `scores` [jobs, scored, vocab] as a new tensor, and whether each holds NaN."""
@@ -140,7 +144,7 @@ class Callbacks:
         return values, self.backend.move_rows(scores.flatten(0, 1), plan["lines"], values, plan["entries"])
 
     def _apply(self, shown: Shown, rounds: Sequence[_Round], scores: Tensor, lost: Tensor | None) -> None:
-        lines = shown.index(scores.shape[1])
+        lines = shown.flat(scores.shape[1])
         values, has_nan = self._gathered(scores, lines)
         flags = [has_nan]
         for earlier in rounds[:-1]:
@@ -156,13 +160,14 @@ class Callbacks:
             lost.view(-1)[plan["places"][plan["real"]]] |= torch.stack(flags).any(0)[plan["real"]]
             scores.masked_fill_(lost[..., None], -torch.inf)
 
-    def _rounds(self, shown: Shown) -> Iterator[_Round]:
+    def _rounds(self, tokens: Tensor, shown: Shown) -> Iterator[_Round]:
         """Each request's processors in its order. A `Processor` waits for the functions that others run before it."""
         left = [list(reversed(request.options.logits_processor)) for request in shown.requests]
         while any(left):
             shared = all(isinstance(own[-1], Processor) for own in left if own)
             due = [own.pop() if own and isinstance(own[-1], Processor) == shared else None for own in left]
-            yield _Round(partial(self._shared if shared else self._each, shown, due), partial(_nan_fault, due))
+            apply = partial(self._shared, tokens, shown, due) if shared else partial(self._each, shown, due)
+            yield _Round(apply, partial(_nan_fault, due))
 
     def _each(self, shown: Shown, processors: Sequence[Callable | None], values: Tensor) -> Tensor:
         """Call processors of HF's kind. Results are copied only if some are not the scores that were given."""
@@ -177,7 +182,7 @@ class Callbacks:
         results = [result.to(values.device) for result in results]
         return results[0] if len(results) == 1 else torch.cat(results)
 
-    def _shared(self, shown: Shown, processors: Sequence[Any], values: Tensor) -> Tensor:
+    def _shared(self, tokens: Tensor, shown: Shown, processors: Sequence[Any], values: Tensor) -> Tensor:
         """Call each `Processor` once, with the real entries of all the requests that have it."""
         for processor in {id(one): one for one in processors if one is not None}.values():
             (entries,) = (shown.real & np.repeat([one is processor for one in processors], shown.sizes)).nonzero()
@@ -185,13 +190,13 @@ class Callbacks:
                 continue
             index = None if len(entries) == len(values) else upload({"": entries}, values.device)[""]
             with users_time(self.stats):
-                states = self._states(processor, shown.job[entries], shown.place[entries])
+                states = self._states(tokens, processor, shown.job[entries], shown.place[entries])
                 result = _checked(processor, states, values if index is None else values[index])
             values = result.to(values.device) if index is None else values.index_copy(0, index, result.to(values))
         return values
 
-    def _states(self, processor: Processor, job: np.ndarray, row: np.ndarray) -> list[Any]:
-        jobs, states, tokens = self.jobs, [], None
+    def _states(self, tokens: Tensor, processor: Processor, job: np.ndarray, row: np.ndarray) -> list[Any]:
+        jobs, states, on_host = self.jobs, [], None
         columns = jobs.owner[job], jobs.lines[job], jobs.rows.node[job, row], jobs.rows.length[job, row]
         entries = enumerate(zip(*(column.tolist() for column in columns), strict=True))
         for owner, own in itertools.groupby(entries, lambda entry: entry[1][0]):
@@ -200,8 +205,8 @@ class Callbacks:
             for entry, (_, line, node, length) in own:
                 path = self.paths.at(line, node)
                 if path.length < length:  # the strategy has extended the row
-                    tokens = jobs.table.tokens.cpu().numpy() if tokens is None else tokens
-                    for token in tokens[job[entry], row[entry], path.length + 1 : length + 1].tolist():
+                    on_host = tokens.cpu().numpy() if on_host is None else on_host
+                    for token in on_host[job[entry], row[entry], path.length + 1 : length + 1].tolist():
                         path = self.paths.after(path, token)
                 states.append(path.states(request, processors)[which])
         return states
@@ -232,10 +237,6 @@ class Callbacks:
         return values.where(is_open[:, None], mask)
 
 
-def _processes(request: RequestSpec) -> bool:
-    return bool(request.options.logits_processor or request.options.prefix_allowed_tokens_fn)
-
-
 def _checked(processor: Callable, first: object, scores: Tensor) -> Tensor:
     shape, result = scores.shape, processor(first, scores)
     if not isinstance(result, Tensor) or result.shape != shape:
@@ -263,6 +264,6 @@ def _blamer(jobs: Jobs, shown: Shown, faults: Sequence[Callable[[int], str]]) ->
     def blame(flags: np.ndarray) -> None:
         for entry in np.flatnonzero(flags.any(0) & ~flags[0] & real).tolist():  # a model's NaN is no callback's fault
             call = int(np.cumsum(sizes).searchsorted(entry, "right"))
-            requests[owner[entry]].fail(faults[flags[1:, entry].argmax()](call))
+            requests[owner[entry]].fail(faults[int(flags[1:, entry].argmax())](call))
 
     return blame

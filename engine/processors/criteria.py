@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.staging import upload
-from decodelab.engine.processors.views import Shown, calls_of
+from decodelab.engine.processors.views import Shown
+from decodelab.engine.results.result import Stats
+from decodelab.engine.results.user_time import users_time
 
 
 def name_of(callback: Callable) -> str:
@@ -24,19 +26,20 @@ class Verdicts:
         self._on_host = np.zeros(shape.numel() + 1, bool)  # the last place is for entries that only stand in
         self._places, self._on_device = [np.zeros(0, np.int64)], list[Tensor]()
 
-    def ask(self, shown: Shown, criteria: Sequence[Sequence[Callable]], scores: object) -> None:
+    def ask(self, shown: Shown, criteria: Sequence[Sequence[Callable]], scores: object, stats: Stats) -> None:
         """`criteria` has those of each call."""
-        places = np.where(shown.real, shown.index(self._shape[1]), self._shape.numel())
-        for own, ids, entries, size in zip(criteria, shown.ids(), calls_of(shown), shown.sizes, strict=True):
-            for criterion in own:
-                verdict = criterion(ids, scores)
-                if verdict is None or (verdict := _as_tensor(verdict)).shape not in ((size,), (), (1,)):
-                    raise ValueError(f"the stopping criterion {name_of(criterion)} must return a bool for each row")
-                if verdict.device == self._device:
-                    self._places.append(places[entries])
-                    self._on_device.append(verdict if verdict.shape == (size,) else verdict.expand(size))
-                else:
-                    self._on_host[places[entries]] |= verdict.cpu().bool().numpy()
+        places = np.where(shown.real, shown.flat(self._shape[1]), self._shape.numel())
+        calls = list(zip(criteria, shown.ids(), np.split(places, np.cumsum(shown.sizes)[:-1]), strict=True))
+        with users_time(stats):
+            said = [(criterion, criterion(ids, scores), own) for each, ids, own in calls for criterion in each]
+        for criterion, given, own in said:
+            if given is None or (verdict := _as_tensor(given)).shape not in (own.shape, (), (1,)):
+                raise ValueError(f"the stopping criterion {name_of(criterion)} must return a bool for each row")
+            if verdict.device == self._device:
+                self._places.append(own)
+                self._on_device.append(verdict if verdict.shape == own.shape else verdict.expand(own.shape))
+            else:
+                self._on_host[own] |= verdict.cpu().bool().numpy()
 
     def stopped(self) -> Tensor:
         """[jobs, n]."""

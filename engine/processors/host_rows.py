@@ -22,10 +22,13 @@ class HostRows(NamedTuple):
         return HostRows(*(column[index] for column in self))  # type: ignore[call-overload]
 
 
-def fetch(table: RowTable, rows: Tensor | None = None) -> Callable[[], HostRows]:
-    """Send `rows` of `table`, or all, to the host. The result waits for them, and for no work launched after them."""
-    columns = torch.stack([getattr(table, name) for name in HostRows._fields])
-    sent = (columns if rows is None else columns[:, rows]).to("cpu", non_blocking=True)
+def columns_of(table: RowTable) -> Tensor:
+    return torch.stack([getattr(table, name) for name in HostRows._fields])
+
+
+def fetch(columns: Tensor) -> Callable[[], HostRows]:
+    """Send `columns` [4, jobs, width] to the host. The result waits for them, and for no work launched after them."""
+    sent = columns.to("cpu", non_blocking=True)
     arrived = torch.cuda.current_stream().record_event() if columns.is_cuda else None
 
     def wait() -> HostRows:

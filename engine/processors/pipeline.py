@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from decodelab.engine.processors.callbacks import Callbacks
+from decodelab.engine.processors.interludes import Interludes
 from decodelab.engine.processors.params import NONE
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.history import History
@@ -23,15 +23,15 @@ class ProcessorPipeline:
     columns: Mapping[str, Tensor]  # see params.py
     most_groups: Mapping[str, int]
     table: RowTable  # [requests, width]
-    callbacks: Callbacks | None
+    interludes: Interludes | None  # if the requests call Python
     guesses: bool = False  # whether the rows are ones that their requests may never take
 
     def of_request(self, request: int, width: int) -> "ProcessorPipeline":
         columns, table = self._singles[request]
         if width < self.table.status.shape[1]:
             table = RowTable(*(column[:, :width] for column in table))
-        callbacks = self.callbacks and self.callbacks.of_job(request, table)
-        return ProcessorPipeline(self.backend, self.token_buffer, columns, self.most_groups, table, callbacks)
+        interludes = self.interludes and replace(self.interludes, own=table, job=request)
+        return ProcessorPipeline(self.backend, self.token_buffer, columns, self.most_groups, table, interludes)
 
     @cached_property
     def _singles(self) -> list[tuple[dict[str, Tensor], RowTable]]:
@@ -48,7 +48,12 @@ class ProcessorPipeline:
     @property
     def idle(self) -> bool:
         """Whether neither `penalise` nor `process` would change anything."""
-        return "prompt" not in self.columns and not (self.callbacks and self.callbacks.may_process)
+        return "prompt" not in self.columns and not self._processes_on_host
+
+    @property
+    def _processes_on_host(self) -> bool:
+        kinds = self.interludes and self.interludes.current.callbacks.kinds
+        return bool(kinds and (kinds.constrain or kinds.process))
 
     @property
     def prompt(self) -> Tensor:
@@ -89,21 +94,21 @@ class ProcessorPipeline:
             backend.ban_ngrams(flat, history, columns["ngram"])
         words("bad_words")
         words("min_new_tokens")
+        interludes = self.interludes if self._processes_on_host else None
         for part in self._depths(scores):
             if history and part is not self:
                 history = part._history(scored)
-            callbacks = self.callbacks.at(part.table) if self.callbacks and self.callbacks.may_process else None
             # The guesses at which a callback fails. They are emptied last, since a later rule may lift a ban.
-            lost = torch.zeros_like(scores[..., 0], dtype=torch.bool) if part.guesses and callbacks else None
-            if callbacks:
-                callbacks.constrain(scores, lost)
+            lost = torch.zeros_like(scores[..., 0], dtype=torch.bool) if part.guesses and interludes else None
+            if interludes:
+                interludes.constrain(part.table, scores, lost)
             force("forced_first", 0, part.table)
             if "forced_last" in columns:
                 force("forced_last", columns["max_new_tokens"][:, None] - 1, part.table)
             words("suppress_tokens")
             words("begin_suppress_tokens")
-            if callbacks:
-                callbacks.process(scores, lost)
+            if interludes:
+                interludes.process(part.table, scores, lost)
             if lost is not None:
                 scores.masked_fill_(lost[..., None], -torch.inf)
 
@@ -116,8 +121,8 @@ class ProcessorPipeline:
         if "stop_strings" in columns:
             rules = columns["stop_strings"]
             ended |= self.backend.completes(table.tokens, table.length, self.token_buffer, rules, parent, token)
-        if self.callbacks and self.callbacks.may_stop:
-            ended |= self.callbacks.at(table).stops(parent, token, ask)
+        if self.interludes:
+            self.interludes.stop(table, ended, parent, token, ask)
         return ended
 
     def _depths(self, scores: Tensor) -> Iterator["ProcessorPipeline"]:
@@ -126,7 +131,7 @@ class ProcessorPipeline:
         A guess that the final `scores` before it ban leads nowhere, and the caller's grammar may have no state for it.
         So it is in no part, and is left without a token. A request without such callbacks is all in the first part.
         """
-        guarded = self.callbacks.guarded if self.callbacks else []
+        guarded = self.interludes.guarded if self.interludes else []
         if not any(guarded):
             yield self
             return

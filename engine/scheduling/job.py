@@ -35,7 +35,8 @@ class OpenRequest(RequestSpec):
 
     @property
     def capturable(self) -> bool:
-        return self.stepper.capturable and not self.calls_python
+        """Callbacks run between a step's graphs, but see guesses only as far as those are allowed, which takes waits."""
+        return self.stepper.capturable and not (self.calls_python and self.bounds._guesses)
 
     @property
     def runs_users_code(self) -> bool:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.staging import Tensors, padded, padded_size, power_of_two, upload
+from decodelab.engine.inputs.options import Options
 from decodelab.engine.processors import host_rows, params
 from decodelab.engine.processors.callbacks import Callbacks, NanCheck
 from decodelab.engine.processors.host_rows import HostRows
+from decodelab.engine.processors.interludes import Current, Interludes
 from decodelab.engine.processors.pipeline import ProcessorPipeline
 from decodelab.engine.processors.states import Paths
 from decodelab.engine.processors.views import ByRequest, Jobs, WholeBatch
@@ -36,14 +39,12 @@ from decodelab.kernels.fork import Target
 from decodelab.kernels.row_table import RowTable
 from decodelab.kernels.slots import Space
 
+_SHOWN = "logprobs", "logprobs_of", "output_scores", "output_logits"  # the options that a step reads itself
 _numbers = itertools.count()
 
 
 def group_key(request: OpenRequest) -> Hashable:
-    """Equal for requests that can share a step's tensors. A strategy with no hash is equal only to itself.
-
-    The caller's own code runs only among the requests of its call, so that its exceptions can end just that call.
-    """
+    """Equal for requests that can share a step's tensors. A strategy with no hash is equal only to itself."""
     options = request.options
     return (
         identity(request.stepper) or id(request.stepper),
@@ -51,15 +52,15 @@ def group_key(request: OpenRequest) -> Hashable:
         (request.samples > 1, tuple(request.companions.values())),
         tuple((name, getattr(value, "shape", ())) for name, value in request.settings.items()),
         (max(1, len(options.stop_ids)), len(options.forced_eos_token_id or ()), request.calls_python),
-        (options.logprobs, options.logprobs_of, options.output_scores, options.output_logits),
-        id(request.stats) if request.runs_users_code else None,
+        tuple(getattr(options, name) for name in _SHOWN),
     )
 
 
 class Group:
     def __init__(self, key: Hashable, buffers: GraphBuffers, scheduler: Scheduler, request: OpenRequest) -> None:
         """`request` is its first one, and `key` the `group_key` of all of them."""
-        self.roster, self.options, self.capturable = scheduler.roster_for(request), request.options, request.capturable
+        self.roster, self.capturable = scheduler.roster_for(request), request.capturable
+        self.options = Options(**{name: getattr(request.options, name) for name in _SHOWN})
         self.runners, self.requests = request.runners, dict[OpenRequest, params.Line]()  # the open ones
         self._buffers, self._strategy, self._bounds = buffers, request.stepper, request.bounds
         self.key, self._scheduler = key, scheduler
@@ -69,8 +70,7 @@ class Group:
         self.captured = self._static and all(r.model.capturable for r in self.runners[1:])
         self._columns: list[str] = []  # of the roster, for the processors
         self._extents: dict[str, int] = {}
-        self.calls_python, self.paths = request.calls_python, Paths()
-        self._whole_batch = request.lockstep and WholeBatch(request.lockstep, buffers.model.device)
+        self.calls_python, self.paths, self._current = request.calls_python, Paths(), Current()
 
         def on_device(state: Mapping[str, Any]) -> dict[str, Tensor]:
             made = {name: value(buffers.model.vocab) if callable(value) else value for name, value in state.items()}
@@ -126,7 +126,7 @@ class Group:
     def fetch_rows(self, part: Part) -> Callable[[], HostRows]:
         """Send the host what the callbacks of the next step will need to know."""
         rows = upload({"rows": self.roster.rows(part.lines)}, self._buffers.model.device)["rows"]
-        return host_rows.fetch(self._buffers.table, rows)
+        return host_rows.fetch(host_rows.columns_of(self._buffers.table)[:, rows])
 
     def step(
         self, part: Part, scored: Scored, first_rows: np.ndarray, known: HostRows | None
@@ -152,25 +152,33 @@ class Group:
         if self._static:
             arrays = padded(arrays, padded_size(len(lines)))
         jobs = None if self.capturable else [roster.jobs[line] for line in lines.tolist()]
-        checks: list[NanCheck] = []
-        record = self._buffers.graphs.run(
-            type(self._strategy).__name__,
-            (self._number, part.span, *self._extents.values()) if self.captured else None,
-            lambda plan: self._step(plan, part, scored, jobs, known, checks),
-            arrays,
-        )
-        return record, checks
+        name, key = type(self._strategy).__name__, (self._number, part.span, *self._extents.values())
 
-    def _step(
-        self,
-        plan: Tensors,
-        part: Part,
-        output: Scored,
-        jobs: Sequence[Job] | None,
-        known: HostRows | None,
-        checks: list[NanCheck],
-    ) -> StepOutput:
-        span = part.span
+        def run(name: str, key: Hashable) -> StepOutput:
+            function = partial(self._step, span=part.span, output=scored, jobs=jobs)
+            return self._buffers.graphs.run(name, key if self.captured else None, function, arrays)
+
+        if known is None:
+            return run(name, key), []
+        callbacks = self._current.callbacks = self._callbacks(part, known)
+        try:
+            return run(f"{name} with callbacks", (key, callbacks.kinds)), callbacks.checks
+        finally:
+            del self._current.callbacks
+
+    def _callbacks(self, part: Part, known: HostRows) -> Callbacks:
+        model, first = self._buffers.model, part.requests[0]
+        prompts = np.array([self.requests[request]["prompt"] for request in part.requests])
+        return Callbacks(
+            jobs=Jobs(part.requests, prompts, part.begins.cumsum() - 1, part.lines, known),
+            by_request=ByRequest(self._buffers.token_buffer),
+            whole_batch=WholeBatch.of(first.lockstep, model.device) if first.lockstep else None,
+            paths=self.paths,
+            backend=model.backend,
+            stats=first.stats,
+        )
+
+    def _step(self, plan: Tensors, span: int, output: Scored, jobs: Sequence[Job] | None) -> StepOutput:
         buffers, roster, (row_state, request_state) = self._buffers, self.roster, self._state
         model, index = buffers.model, plan["rows"]
         before = buffers.table.narrow(len(roster.pools), span).read(index)
@@ -182,23 +190,11 @@ class Group:
         specs = None if jobs is None else [job.request for job in jobs]
         scored = Logits(model.backend, output.logits, plan["logits"], output.hidden)
         seen = scored.dense() if details.watches(self.options) else None
-        callbacks = None
-        if known is not None:
-            prompts = np.array([self.requests[request]["prompt"] for request in part.requests])
-            callbacks = Callbacks(
-                jobs=Jobs(part.requests, prompts, part.begins.cumsum() - 1, part.lines, before, known),
-                by_request=ByRequest(lambda: buffers.token_buffer),
-                whole_batch=self._whole_batch,
-                paths=self.paths,
-                backend=model.backend,
-                stats=part.requests[0].stats,
-                seen=seen,
-                checks=checks,
-            )
+        interludes = Interludes(self._current, before, seen, self.captured) if self.calls_python else None
         context = StepContext(
             table=before,
             scored=scored,
-            pipeline=ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._extents, before, callbacks),
+            pipeline=ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._extents, before, interludes),
             bounds=self._bounds,
             specs=specs,
             counts=None if jobs is None or self._strategy.capturable else self._row_counts(jobs),
@@ -220,7 +216,7 @@ class Group:
             context,
         )
         appending = bool(jobs and jobs[0].given)
-        with nullcontext() if appending or self._strategy.capturable else users_time(part.requests[0].stats):
+        with users_time(specs[0].stats) if specs and not (appending or self._strategy.capturable) else nullcontext():
             chosen = append_given(rows, jobs or ()) if appending else self._strategy.step_batch(rows)
         branches = checked(self._strategy, chosen, rows)
         for place, job in enumerate(jobs or ()):

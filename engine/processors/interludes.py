@@ -1,0 +1,81 @@
+"""Where a step leaves the device for the user's Python. A step that is captured has a graph on either side."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.processors import host_rows
+from decodelab.engine.processors.callbacks import Callbacks
+from decodelab.kernels.row_table import RowTable
+
+
+class Current:
+    """The callbacks of a group's present step. Its graphs serve later steps and calls, and so find them here."""
+
+    callbacks: Callbacks
+
+
+@dataclass(frozen=True)
+class Interludes:
+    current: Current
+    own: RowTable  # the rows that the host knows already; for any others it waits
+    seen: Tensor | None  # [jobs, scored, vocab]: the latest processed scores, if a request asks for them
+    captured: bool
+    job: int | None = None  # if the rows are those of a single job
+
+    @property
+    def guarded(self) -> list[bool]:
+        guarded = self.current.callbacks.guarded
+        return guarded if self.job is None else guarded[self.job : self.job + 1]
+
+    def constrain(self, table: RowTable, scores: Tensor, lost: Tensor | None) -> None:
+        if self.current.callbacks.kinds.constrain:
+            self._call(Callbacks.constrain, table, scores, lost)
+
+    def process(self, table: RowTable, scores: Tensor, lost: Tensor | None) -> None:
+        if self.current.callbacks.kinds.process:
+            self._call(Callbacks.process, table, scores, lost)
+
+    def stop(self, table: RowTable, ended: Tensor, parent: Tensor, token: Tensor, ask: Tensor | None) -> None:
+        if self.current.callbacks.kinds.stop:
+            self._call(Callbacks.stop, table, ended, parent, token, ask, self.seen)
+
+    def _call(self, method: Callable[..., None], table: RowTable, *tensors: Tensor | None) -> None:
+        current, job, width = self.current, self.job, table.status.shape[1]
+        unknown = None if table is self.own else host_rows.columns_of(table)
+        given = [_Address.of(one) if self.captured and one is not None else one for one in (table.tokens, *tensors)]
+
+        def interlude() -> bool:
+            callbacks = current.callbacks if job is None else current.callbacks.of_job(job, width)
+            if unknown is not None:
+                callbacks = callbacks.at(host_rows.fetch(unknown)())
+            method(callbacks, *(one.tensor() if isinstance(one, _Address) else one for one in given))
+            return True
+
+        between_graphs(interlude)
+
+
+@dataclass(frozen=True)
+class _Address:
+    """A tensor of a graph, as the graph itself knows it.
+
+    To hold the tensor would take its memory from the scratch that all graphs share, and each would keep its own scores.
+    """
+
+    pointer: int
+    bytes: int
+    device: torch.device
+    dtype: torch.dtype
+    layout: tuple[int, torch.Size, tuple[int, ...]]  # the offset, the shape and the strides
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Address":
+        storage, layout = tensor.untyped_storage(), (int(tensor.storage_offset()), tensor.shape, tensor.stride())
+        return _Address(storage.data_ptr(), storage.nbytes(), tensor.device, tensor.dtype, layout)
+
+    def tensor(self) -> Tensor:
+        storage = torch._C._construct_storage_from_data_pointer(self.pointer, self.device, self.bytes)
+        return torch.empty(0, dtype=self.dtype, device=self.device).set_(storage, *self.layout)
