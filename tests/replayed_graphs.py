@@ -6,7 +6,8 @@ those alone. As on a GPU:
 - every Python value stays what it was at the capture;
 - a capture changes no tensor, and may neither read the device from the host nor upload to it;
 - a graph does not keep alive the tensors that existed before it, though here a replay says so if one has gone;
-- an output holds only until the next replay of any graph of the same cache.
+- an output holds only until the next replay of any graph of the same cache;
+- where Python interrupts a function, its graphs may pass tensors on, but must be replayed in order.
 
 Host and device are one here, so a copy to the host is known by its spelling, `.cpu()` or `.to("cpu")`. The upload of a
 host tensor that was made before the capture goes unseen, and so do a kernel's tensors unless they are its arguments
@@ -38,7 +39,8 @@ class StaleAddress(AssertionError):
 
 
 class _Thread(threading.local):
-    capture = None
+    function = None  # the capture of a whole function
+    capture = None  # the same, except between two of its graphs
 
 
 _thread = _Thread()
@@ -98,6 +100,7 @@ class Graph:
         self.owned = []  # the storages that the capture made
         self.outputs = []  # those of them that anybody else held at its end
         self.pool = None
+        self.previous = None  # of the same function; its first graph keeps the memory for them all
 
     def replay(self):
         for memory in self.borrowed:
@@ -118,11 +121,15 @@ class _Pool:
     """The scratch memory that the graphs of one cache share."""
 
     def __init__(self):
-        self._outputs = []
+        self._outputs, self._latest = [], None
 
     def hand_to(self, graph):
-        _spoil(self._outputs)
-        self._outputs = graph.outputs
+        if graph.previous is None:
+            _spoil(self._outputs)
+            self._outputs = graph.outputs
+        elif self._latest() is not graph.previous:
+            raise StaleAddress("a graph is replayed after another than the one whose tensors it takes over")
+        self._latest = weakref.ref(graph)
 
 
 def _spoil(storages):
@@ -131,13 +138,19 @@ def _spoil(storages):
 
 
 class _Capture(TorchDispatchMode):
-    """Operations do run, since that is the quickest way to their results' shapes. `finish` undoes what they wrote."""
+    """Of one function, into one graph after another.
 
-    def __init__(self, graph):
+    Operations do run, since that is the quickest way to their results' shapes. `finish` undoes what they wrote.
+    """
+
+    def __init__(self):
         super().__init__()
-        self._graph = graph
+        self._first = self._graph = None
         self._memory = {}  # by storage, each of which therefore lives until the capture ends
         self._made, self._constants, self._saved = set(), set(), {}
+
+    def go_on_in(self, graph):
+        graph.previous, self._first, self._graph = self._graph, self._first or graph, graph
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, traits = kwargs or {}, _traits(operation)
@@ -162,7 +175,7 @@ class _Capture(TorchDispatchMode):
         return result
 
     def finish(self):
-        graph = self._graph
+        graph = self._first
         for storage, saved in self._saved.items():
             storage.copy_(saved)
         graph.owned = [*self._made, *self._constants]
@@ -319,11 +332,13 @@ def installed(patch):
     The graph cache only logs those, so any that a test leaves in the list fails it.
     """
     refused, pools, static, to = [], weakref.WeakKeyDictionary(), _static_backend(), Tensor.to
+    whole = graphs.Graphs._capture
 
     @contextmanager
     def capturing(cache, graph):
         graph.pool = pools.setdefault(cache, _Pool())
-        capture = _thread.capture = _Capture(graph)
+        capture = _thread.capture = _thread.function
+        capture.go_on_in(graph)
         try:
             with _Transfers(), capture:
                 yield
@@ -332,7 +347,14 @@ def installed(patch):
             raise
         finally:
             _thread.capture = None
-            capture.finish()
+
+    def capture_function(*given):
+        _thread.function = _Capture()
+        try:
+            whole(*given)
+        finally:
+            _thread.function.finish()
+            _thread.function = None
 
     @functools.wraps(to)
     def copying_to(tensor, *args, **kwargs):
@@ -341,6 +363,7 @@ def installed(patch):
     patch.setattr(backend, "choose", lambda device: static)
     patch.setattr(graphs, "_DEVICE_TYPES", {"cpu"})
     patch.setattr(graphs.Graphs, "_capturing", capturing)
+    patch.setattr(graphs.Graphs, "_capture", capture_function)
     patch.setattr(graphs, "_noting_waits", lambda: nullcontext([]))  # here the capture finds them
     patch.setattr(torch.cuda, "CUDAGraph", Graph)
     patch.setattr(torch.cuda, "synchronize", lambda device=None: None)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from decodelab import BeamHF, Engine, Greedy
-from decodelab.engine.base.graphs import Graphs
+from decodelab.engine.base.graphs import Graphs, between_graphs
 from decodelab.kernels import backend
 from tests import replayed_graphs
 from tests.models import shared
@@ -30,6 +30,46 @@ def run(refused_captures):
         return graphs.run("planted", function, lambda plan: function(plan["x"]), {"x": np.array(values)})
 
     return run
+
+
+def test_python_between_two_graphs_runs_once_in_each_run_and_may_ask_the_host(run):
+    outer, seen = [], []
+
+    def function(x):
+        outer.append(None)
+        doubled, kept = 2 * x, x + 100
+
+        def interlude():
+            seen.append(doubled.tolist())
+            doubled.add_(len(seen))
+            return True
+
+        between_graphs(interlude)
+        between_graphs(lambda: True)
+        return doubled + kept
+
+    assert [run(function, value).tolist() for value in (1, 2, 3)] == [[104], [108], [112]]
+    assert (seen, len(outer)) == ([[2], [4], [6]], 2)
+
+
+@pytest.mark.parametrize("unfit_at", [1, 3])
+def test_a_function_runs_plainly_from_when_its_graphs_cannot_go_on(run, unfit_at, caplog):
+    turn = 0
+
+    def function(x):
+        values = [x.clone()]
+
+        def interlude():
+            if turn >= unfit_at:
+                values[0] = x / 2
+            return turn < unfit_at
+
+        between_graphs(interlude)
+        return values[0] + 1
+
+    for turn in range(1, 5):
+        assert run(function, turn).tolist() == [turn + 1 if turn < unfit_at else turn / 2 + 1]
+    assert caplog.text.count("planted runs without CUDA graphs") == 1
 
 
 def test_a_replay_computes_on_new_inputs_and_runs_no_python(run):

@@ -5,7 +5,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,11 +19,46 @@ T = TypeVar("T")
 
 _DEVICE_TYPES = {"cuda"}  # that have graphs; the tests add the CPU, with a stand-in for them
 _WAIT = "called a synchronizing CUDA operation"  # torch's warning
+_UNFIT = "a hook returns values of other types or shapes than those that they replace"
 _checking = threading.RLock()  # torch's check and the warning filters belong to the whole process
+
+
+Interlude = Callable[[], bool]
+"""Python that runs between two graphs, on tensors that stay in place. Returns whether the second may go on."""
+
+
+class _Thread(threading.local):
+    interrupt: Callable[[Interlude], object] | None = None  # while a function has its first run, or is captured
+
+
+_thread = _Thread()
+
+
+def between_graphs(interlude: Interlude) -> None:
+    """Run `interlude` at this point of a function, also when that is replayed. A capture does not run it.
+
+    If the graph cannot go on, the function runs again from its start, so what it has done so far must be repeatable.
+    """
+    (_thread.interrupt or _run_plainly)(interlude)
+
+
+def _run_plainly(interlude: Interlude) -> bool:
+    with _interrupting(None):
+        return interlude()
+
+
+@contextmanager
+def _interrupting(interrupt: Callable[[Interlude], object] | None) -> Iterator[None]:
+    outer, _thread.interrupt = _thread.interrupt, interrupt
+    try:
+        yield
+    finally:
+        _thread.interrupt = outer
 
 
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
+    rest: list[tuple[Interlude, torch.cuda.CUDAGraph]]  # what follows the first graph
     inputs: Tensor
     output: Any
 
@@ -34,7 +69,8 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._captured: dict[Hashable, _Captured] = {}
-        self._refused: set[str] = set()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # all that keep the scratch memory alive
+        self.refused: dict[str, str] = {}  # why each function that runs without graphs does so, by its name
         self._waited: set[Hashable] = set()  # the keys whose first run made the host wait
 
     def __len__(self) -> int:
@@ -42,27 +78,42 @@ class Graphs:
 
     def clear(self) -> None:
         """Something whose address they hold has moved."""
-        if self._captured:
+        if self._graphs:
             torch.cuda.synchronize(self._device)
             self._captured.clear()
+            self._graphs.clear()
 
     def run(self, name: str, key: Hashable | None, function: Callable[[Tensors], T], arrays: Arrays) -> T:
         """`function` of `arrays`, which `key` and their shapes must determine. With no key, nothing is captured."""
-        if key is None or self._device.type not in _DEVICE_TYPES or name in self._refused:
+        if key is None or self._device.type not in _DEVICE_TYPES or name in self.refused:
             return function(upload(arrays, self._device))
         key = key, *((label, array.shape) for label, array in arrays.items())
         packed = pack(arrays, self._device)
         if captured := self._captured.get(key):
             captured.inputs.copy_(packed, non_blocking=True)
             captured.graph.replay()
+            for interlude, graph in captured.rest:
+                if not interlude():
+                    self._refuse(name, _UNFIT)
+                    return function(upload(arrays, self._device))
+                graph.replay()
             return captured.output
 
         # The first run is a plain one, which also compiles the kernels. The capture after it executes nothing.
         inputs = packed.to(self._device, non_blocking=True)
-        with _noting_waits() as waits:
+        fits: list[bool] = []
+
+        def run_interlude(interlude: Interlude) -> None:
+            earlier = len(waits)
+            fits.append(_run_plainly(interlude))
+            del waits[earlier:]
+
+        with _noting_waits() as waits, _interrupting(run_interlude):
             output = function(unpack(inputs, arrays))
         # A wait would break a capture beyond a clean end. The first may only have set something up.
-        if waits and key in self._waited:
+        if not all(fits):
+            self._refuse(name, _UNFIT)
+        elif waits and key in self._waited:
             self._refuse(name, f"{waits[0]} makes the host wait for the device")
         elif waits:
             self._waited.add(key)
@@ -71,25 +122,36 @@ class Graphs:
         return output
 
     def _capture(self, name: str, key: Hashable, inputs: Tensor, function: Callable[[], object]) -> None:
-        graph = torch.cuda.CUDAGraph()
+        graphs, interludes, capture = [torch.cuda.CUDAGraph()], list[Interlude](), ExitStack()
+
+        def interrupt(interlude: Interlude) -> None:
+            """The graphs share their memory and are replayed in this order, so the next may read what this one left."""
+            capture.close()
+            self._graphs.append(graphs[-1])
+            interludes.append(interlude)
+            graphs.append(torch.cuda.CUDAGraph())
+            capture.enter_context(self._capturing(graphs[-1]))
+
         try:
-            with self._capturing(graph):
+            with capture, _interrupting(interrupt):
+                capture.enter_context(self._capturing(graphs[0]))
                 output = function()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             self._refuse(name, str(error))
         else:
-            self._captured[key] = _Captured(graph, inputs, output)
+            self._graphs.append(graphs[-1])
+            self._captured[key] = _Captured(graphs[0], list(zip(interludes, graphs[1:], strict=True)), inputs, output)
 
     def _refuse(self, name: str, cause: str) -> None:
-        self._refused.add(name)
+        self.refused[name] = cause
         logger.warning("%s runs without CUDA graphs, since it cannot be captured: %s", name, cause)
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
-        pool = next((captured.graph.pool() for captured in self._captured.values()), None)
+        pool = self._graphs[0].pool() if self._graphs else None
         with _capture_stream(self._device).entered(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             try:

@@ -11,6 +11,9 @@ class Prefix:
 
     Each block of the encoder's output depends on all its input, so those have hashes whether full or not. Without a
     fingerprint there are no hashes.
+
+    A prompt's last token starts its rows' paths, and is not among `tokens`. For a model that must see each prompt
+    whole it is given as `last`, and its keys then follow the others in the prompt's blocks.
     """
 
     def __init__(
@@ -19,9 +22,10 @@ class Prefix:
         tokens: Sequence[int] | np.ndarray,
         block_size: int,
         fingerprint: bytes | None,
+        last: int | None = None,
     ) -> None:
         self.source, self.tokens = np.asarray(source, "<i4"), np.asarray(tokens, "<i4")
-        self.fingerprint, self._block_size = fingerprint, block_size
+        self.fingerprint, self.last, self._block_size = fingerprint, last, block_size
         self.hashes: list[bytes] = []
         self.source_hashes: list[bytes] = []
         if fingerprint is None:

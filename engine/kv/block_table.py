@@ -17,7 +17,8 @@ class BlockTable:
         self.pool, self.prefix = pool, prefix
         self.length = len(prefix.source if pool.is_source else prefix.tokens)
         self.hashes = prefix.source_hashes if pool.is_source else prefix.hashes
-        self.prompt = np.zeros(blocks_for(self.length, pool.block_size), np.int64)
+        self.stored = self.length + (prefix.last is not None and not pool.is_source)  # the tokens that have slots here
+        self.prompt = np.zeros(blocks_for(self.stored, pool.block_size), np.int64)
         self.first = self.stop = 0
         self._borrowed = np.zeros(len(self.prompt), bool)
 
@@ -56,7 +57,7 @@ class BlockTable:
 
     def slots(self) -> np.ndarray:
         """Those of its tokens. Where it holds no block, they lie in the scratch block."""
-        return slots_of(self.prompt, self.pool.block_size)[: self.length]
+        return slots_of(self.prompt, self.pool.block_size)[: self.stored]
 
     def slide(self, position: int) -> None:
         """Let go of the prompt's blocks that no token from `position` on sees."""

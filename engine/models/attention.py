@@ -23,12 +23,21 @@ _KNOWN |= {"output_attentions", "output_hidden_states", "output_router_logits"}
 _KNOWN |= {"sliding_window"}  # only flash attention reads it; the mask decides
 
 
+class Kept(NamedTuple):
+    """Where the keys of a pass stay, if its view is of scratch memory that every layer uses in turn."""
+
+    entries: Tensor
+    index_keys: Tensor
+    slot: Tensor  # for each slot of the view
+
+
 class View(NamedTuple):
     """One pool, as one forward pass sees it."""
 
     entries: Tensor  # [layers, 2, slots, kv heads, dim]
     index_keys: Tensor  # [layers, slots, index dim]
     layout: Layout
+    kept: Kept | None = None
 
 
 class Probe:
@@ -97,6 +106,10 @@ class ForwardContext:
         if index is not None:
             keys = index.keys.nan_to_num(0, 0, 0) if view.layout.guesses else index.keys
             sparse["index"] = index._replace(keys=view.index_keys[layer].index_copy_(0, view.layout.slot, keys))
+        if kept := view.kept:
+            kept.entries[layer].index_copy_(1, kept.slot, entries)
+            if index is not None:
+                kept.index_keys[layer].index_copy_(0, kept.slot, view.index_keys[layer])
         if self._only_writes and not self._places:
             raise Written
         return self._attend[pool](q, entries[0], entries[1], scale, softcap, sinks, **sparse)
@@ -115,22 +128,26 @@ def _paged_attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Inputs are [1, heads, tokens, dim], already rotated; the output is [1, tokens, heads, the values' dim]."""
+    """Inputs are [batch, heads, length, dim], already rotated; the output is [batch, length, heads, the values' dim].
+
+    The layout tells which tokens belong together, whatever rows of the batch they stand in.
+    """
     if paged is None:
         raise unsupported(f"{type(module).__name__} is called without the **kwargs that carry the paged attention")
-    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    shape = query.shape[0], query.shape[2], query.shape[1], value.shape[3]
     cross = getattr(module, "is_decoder", False) and not module.is_causal
     index = module.indexer.take() if "indexer" in module._modules else None
     if isinstance(paged, Probe):
         if unknown := sorted(name for name, given in others.items() if given is not None and name not in _KNOWN):
             raise unsupported(f"{type(module).__name__} gives its attention the unknown argument {unknown[0]!r}")
         paged.note(q, k, SOURCE if cross else None if index else _window(module, attention_mask), index)
-        return q.new_zeros(1, *q.shape[:2], v.shape[2]), None
+        return q.new_zeros(shape), None
     if (size := v.shape[2]) < k.shape[2]:
         v = pad(v, (0, k.shape[2] - size))
     kv: Any = None if cross else (k, v)
     attended = paged.attend(q, kv, scaling, softcap=softcap, sinks=s_aux, index=index)
-    return attended[None, ..., :size], None
+    return attended[..., :size].view(shape), None
 
 
 def _probing_mask(

@@ -29,11 +29,11 @@ class _Indexer(nn.Module):
         k = own.k_norm(own.wk(hidden_states))[:, :, None]
         rotate = sys.modules[type(own).__module__].apply_rotary_pos_emb
         heads = rotate(q[..., :turned], k[..., :turned], *position_embeddings, unsqueeze_dim=2)
-        q, k = (torch.cat([head, whole[..., turned:]], -1)[0] for head, whole in zip(heads, (q, k), strict=True))
+        q, k = (torch.cat([head, whole[..., turned:]], -1) for head, whole in zip(heads, (q, k), strict=True))
         # HF also scales by two positive constants, which change no ranking.
-        weights = own.weights_proj(hidden_states.to(own.weights_proj.weight.dtype))[0]
-        self._latest[:] = [Index(q, weights, k[:, 0], own.index_topk)]
-        return q.new_zeros((1, len(q), 1), dtype=torch.int32)
+        weights = own.weights_proj(hidden_states.to(own.weights_proj.weight.dtype))
+        self._latest[:] = [Index(q.flatten(0, 1), weights.flatten(0, 1), k.flatten(0, 2), own.index_topk)]
+        return q.new_zeros((*q.shape[:2], 1), dtype=torch.int32)
 
     def take(self) -> Index:
         return self._latest.pop()

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from decodelab.engine.models import wrappers
-from decodelab.engine.models.patches import Code
+from decodelab.engine.models import hooks, wrappers
+from decodelab.engine.models.patches import STOCK, Code
 from decodelab.kernels.backend import Backend
 
-_STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.")
 _PLAIN = {int, float, bool, str}
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 # These say where a config came from or how to call the model, and change no key.
@@ -27,23 +26,23 @@ def structure(model: Any, code: Code) -> list[object]:
     for module, state in _modules(model):
         settings = [value for name, value in state.items() if type(value) in _PLAIN and name != "training"]
         functions = [state[name] for name in code.attributes.intersection(state) if callable(state[name])]
-        parts.append((id(module), module.__class__, settings, functions, _has_hooks(state), _adapter_state(module)))
+        parts.append((id(module), module.__class__, settings, functions, hooks.kinds(state), _adapter_state(module)))
         parts += [(type(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in _tensors(state)]
     return parts
 
 
 def custom_code(model: Any, code: Code) -> str | None:
-    """What there is in the model whose behaviour may hang on any Python state, and so is not told by its structure."""
+    """What there is in the model, besides its modules' hooks, that may run any code at any point of a pass."""
     if code.patches:
         return f"a patch ({code.patches[0]})"
     if _has_global_hooks():
         return "a global forward hook"
     for module, state in _modules(model):
         name = module.__class__.__name__
-        if not module.__class__.__module__.startswith(_STOCK):
+        if not module.__class__.__module__.startswith(STOCK):
             return f"a custom module ({name})"
-        if _has_hooks(state):
-            return f"a forward hook (on a {name})"
+        if isinstance(state.get("weight"), Tensor) and any(hooks.kinds(state)):
+            return f"a weight that a hook computes (in a {name})"
         if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in _tensors(state)):
             return f"a custom kind of tensor (in a {name})"
     return None
@@ -80,12 +79,6 @@ def _tensors(state: dict[str, Any]) -> list[Tensor]:
 
 def _has_global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-
-
-def _has_hooks(state: dict[str, Any]) -> bool:
-    """transformers' own only record outputs."""
-    hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
-    return bool(hooks) and not all(str(getattr(hook, "__module__", "")).startswith(_STOCK) for hook in hooks)
 
 
 def _adapter_state(module: nn.Module) -> str:

@@ -6,7 +6,7 @@ positions, and the code alone a difference in what it calls, such as another rot
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -29,10 +29,11 @@ class FusionContext(NamedTuple):
     packed: Packed | None
 
 
-def fuse(module: nn.Module, fusion: FusionContext, trial: Callable[[], object]) -> None:
+def fuse(module: nn.Module, fusion: FusionContext, hooked: Container[nn.Module], trial: Callable[[], object]) -> None:
     """Replace parts of `module`, which must have no custom code. `trial` runs it on a few tokens.
 
-    A projection with an adapter is left as it is, and so is the module around it.
+    A projection with an adapter is left as it is, and so is the module around it. So are the modules around a hooked
+    one, since their replacements would not call it.
     """
     known = _replacements()
     by_class = {kind: known.get(_code(kind)) for kind in {type(part) for part in module.modules()}}
@@ -51,19 +52,27 @@ def fuse(module: nn.Module, fusion: FusionContext, trial: Callable[[], object]) 
     chosen: dict[nn.Module, Any] = {}
     for part, call in calls.items():  # a module's call ends after those of its children
         plain = all(type(one) is nn.Linear or "SiLU" in type(one).__name__ or one in chosen for one in part.children())
-        if plain and _reproduces(candidates[part](part, FusionContext(fusion.backend, None)), part, *call):
+        hooked_within = any(one in hooked for child in part.children() for one in child.modules())
+        if (
+            plain
+            and not hooked_within
+            and _reproduces(candidates[part](part, FusionContext(fusion.backend, None)), part, *call)
+        ):
             chosen[part] = candidates[part]
-    _replace(module, fusion, chosen)
+    _replace(module, fusion, chosen, hooked)
 
 
-def _replace(module: nn.Module, fusion: FusionContext, chosen: dict[nn.Module, Any]) -> None:
+def _replace(
+    module: nn.Module, fusion: FusionContext, chosen: dict[nn.Module, Any], hooked: Container[nn.Module]
+) -> None:
     for name, child in list(module.named_children()):
+        own = fusion._replace(packed=None) if child in hooked else fusion  # a hook may edit its module's weights
         if type(child) in (nn.Linear, Conv1D):
-            setattr(module, name, Projection(child, fusion))
+            setattr(module, name, Projection(child, own))
         elif child in chosen:
-            setattr(module, name, chosen[child](child, fusion))
+            setattr(module, name, chosen[child](child, own))
         elif not type(child).__module__.startswith("peft."):
-            _replace(child, fusion, chosen)
+            _replace(child, own, chosen, hooked)
 
 
 def _code(kind: Any) -> tuple[object, ...]:
@@ -160,18 +169,21 @@ class _Attention(nn.Module):
         residual: Tensor | None = None,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        """`hidden_states` is [1, tokens, hidden], and the rotary cosine and sine are [1, tokens, dim]."""
-        projected = self._fusion.backend.project_qkv(hidden_states[0], *self._qkv, self._fusion.packed)
+        """`hidden_states` is [batch, length, hidden], and the rotary cosine and sine are [batch, length, dim]."""
+        projected = self._fusion.backend.project_qkv(hidden_states.flatten(0, 1), *self._qkv, self._fusion.packed)
         q, k, v = (heads.view(len(heads), -1, self._dim) for heads in projected)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
         cos, sin = position_embeddings
-        attended = paged.attend(q, (k, v), self._scale, rotary=(cos[0], sin[0]))
-        return self._out.project(attended.flatten(1), out=residual, add=residual is not None)[None], None
+        attended = paged.attend(q, (k, v), self._scale, rotary=(cos.flatten(0, 1), sin.flatten(0, 1)))
+        output = self._out.project(attended.flatten(1), out=residual, add=residual is not None)
+        return output.view(hidden_states.shape), None
 
 
 class _Layer(nn.Module):
-    """The matmuls add their results to the residual stream themselves."""
+    """The matmuls add their results to the residual stream themselves, so the input becomes the output."""
+
+    overwrites_input = True  # unless a hook will look at it afterwards
 
     def __init__(self, layer: Any, fusion: FusionContext) -> None:
         super().__init__()
@@ -183,6 +195,8 @@ class _Layer(nn.Module):
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], paged: ForwardContext, **_: Any
     ) -> Tensor:
-        residual = hidden_states[0]
+        if not self.overwrites_input:
+            hidden_states = hidden_states.clone()
+        residual = hidden_states.view(-1, hidden_states.shape[2])
         self._attention(self._first(hidden_states), position_embeddings, paged, residual)
         return self._mlp(self._second(hidden_states), residual)

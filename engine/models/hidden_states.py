@@ -13,8 +13,11 @@ def decoder_layers(module: Any) -> nn.ModuleList:
 
 
 @contextmanager
-def tapped(module: Any, out: Tensor | None) -> Iterator[None]:
-    """A pass of the copy `module` then leaves its last tokens' states in `out` [tokens, layers + 1, hidden]."""
+def tapped(module: Any, out: Tensor | None, last: Tensor | None = None) -> Iterator[None]:
+    """A pass of the copy `module` then leaves its last tokens' states in `out` [tokens, layers + 1, hidden].
+
+    With `last` [1], those are the tokens at that position in each row of the batch.
+    """
     if out is None:
         yield
         return
@@ -22,7 +25,7 @@ def tapped(module: Any, out: Tensor | None) -> Iterator[None]:
     def keep(layer: int, states: Tensor) -> None:
         if states.shape[-1] != out.shape[-1]:
             raise ValueError(f"Bounds.reads_hidden: the hidden states of {type(module).__name__} differ in size")
-        out[:, layer] = states.flatten(0, -2)[-len(out) :]
+        out[:, layer] = states.flatten(0, -2)[-len(out) :] if last is None else states.index_select(1, last)[:, 0]
 
     def before(layer: int, _: nn.Module, args: tuple, kwargs: dict) -> None:
         keep(layer, args[0] if args else kwargs["hidden_states"])

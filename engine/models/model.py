@@ -1,7 +1,6 @@
 """The engine's own view of the caller's model: the same classes and weights, with paged attention or with none."""
 
 import functools
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.kv.spec import SOURCE, KVSpec
 from decodelab.engine.models import fingerprint, support
 from decodelab.engine.models.attention import (
@@ -24,6 +24,7 @@ from decodelab.engine.models.attention import (
 from decodelab.engine.models.deepseek_indexer import replace_indexers
 from decodelab.engine.models.fusion import FusionContext, Projection, fuse
 from decodelab.engine.models.hidden_states import decoder_layers, tapped
+from decodelab.engine.models.hooks import Hooks, by_token, detach, hooked_modules, hooks_made
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.seq2seq import Seq2Seq
 from decodelab.engine.models.shallow_copy import at_rest, in_place, refresh, shallow_copy
@@ -50,29 +51,35 @@ class Model:
         self.has_encoder: bool = model.config.is_encoder_decoder
         self.backend: Backend = backend.TORCH
         self.shapes: list[KVSpec] = []  # of its pools
-        self.stock = False  # whether its structure tells all that its behaviour depends on
+        self.fused = False  # whether its code is the libraries' own, hooks aside, so that its modules may be replaced
+        self.capturable = False  # whether its passes may be padded and run from CUDA graphs
+        self.sees_shapes = False  # whether the caller's code runs in its paged passes, and must see each prompt whole
+        self.hooks = Hooks()
         self.slow_paths: list[str] = []  # what keeps any part of it out of graphs or fused layers
-        self._model = model
+        self._model, self._hooks_made, self._changed_in_a_call = model, hooks_made(), False
         self._read_code()
         self._dynamic_rope = support.rope_settings(model.config.get_text_config()).get("rope_type") == "dynamic"
 
     @property
-    def capturable(self) -> bool:
-        """Whether its passes may run from CUDA graphs."""
-        return self.backend.static and self.stock
+    def user_seconds(self) -> float:
+        """The host's time in the caller's hooks so far."""
+        return self.hooks.seconds
 
     @property
     def hashable(self) -> bool:
         """Whether its keys depend only on its tokens and its fingerprint, so that requests may share them."""
-        return self.stock
+        return False
 
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
-        """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`."""
+        """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`.
+
+        A decoder alone may be given `tokens` [prompts, length], for the hidden states of them all.
+        """
         # A dynamic rotary embedding would keep the frequencies of the longest row that it has seen.
         module = shallow_copy(self._plain) if self._dynamic_rope else self._plain
         given = {"input_ids": source, "decoder_input_ids": tokens} if self.has_encoder else {"input_ids": tokens}
         last = {"logits_to_keep": 1} if module._supports_logits_to_keep() else {}
-        inputs = {name: ids[None] for name, ids in given.items()}
+        inputs = {name: torch.atleast_2d(ids) for name, ids in given.items()}
         mask = torch.ones_like(inputs["input_ids"])
         with tapped(module, hidden):
             forward = _caller(module, self._code)
@@ -82,6 +89,12 @@ class Model:
         shape = tokens, len(decoder_layers(self._plain)) + 1, self._plain.get_output_embeddings().weight.shape[1]
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
+    @functools.cached_property
+    def has_even_states(self) -> bool:
+        """Whether its hidden states all have one size. OPT may project those at its ends."""
+        width = self._plain.get_output_embeddings().weight.shape[1]
+        return width == self._plain.config.get_text_config().hidden_size
+
     def head(self, hidden: Tensor) -> Tensor:
         return _caller(self._plain.get_output_embeddings(), self._code)(hidden.to(self.dtype))
 
@@ -90,18 +103,24 @@ class Model:
         return False
 
     def catch_up(self) -> bool:
-        """Within a call, take up any patch that has been made or undone. Returns whether there was one."""
-        if not self.stock:
+        """Within a call, take up a new hook, or a patch that has been made or undone. Returns whether there was one."""
+        if not self.fused:
             refresh(self._plain)
-        if self._code.unchanged():
+        if self._code.unchanged() and not self._has_new_hooks():
             return False
-        self.stock = False  # the cache now holds the keys of two models
         self._read_code()
         return True
+
+    def _has_new_hooks(self) -> bool:
+        """Where the copies would not run them."""
+        latest, self._hooks_made = self._hooks_made, hooks_made()
+        return latest != self._hooks_made and not hooked_modules(self._model).items() <= self._hooked.items()
 
     def _read_code(self) -> None:
         with at_rest():
             self._code, self._plain = Code(self._model), shallow_copy(self._model)
+            self._hooked = hooked_modules(self._model)
+            self.hooks.attach(self._plain, detach(self._plain), may_pad=False)
         if self._code.cache_patches:
             raise ValueError(
                 f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine never uses that cache. "
@@ -119,30 +138,26 @@ def _caller(module: Any, code: Code) -> Any:
     return functools.partial(in_place, module) if code.patches else module
 
 
-@functools.cache
-def _warn_of_custom_code(name: str, what: str) -> None:
-    logging.getLogger("decodelab").warning(
-        "%s has %s, so it runs without fused layers, CUDA graphs or prefix reuse. Such code sees all requests' tokens "
-        "packed in one row, and must treat every token alike.",
-        name,
-        what,
-    )
-
-
 class _RowModel:
-    """A shallow copy of a model that takes one packed row of tokens."""
+    """A shallow copy of a model whose attention is paged. Without `hooks`, it only probes."""
 
-    def __init__(self, model: Any, code: Code, fusion: FusionContext | None, probing: bool = False) -> None:
-        self.module = shallow_copy(model, PROBING if probing else IMPLEMENTATION, hooks=not probing)
+    def __init__(self, model: Any, code: Code, fusion: FusionContext | None, hooks: Hooks | None) -> None:
+        self.module = shallow_copy(model, PROBING if hooks is None else IMPLEMENTATION)
         self._forward = _caller(self.module, code)
-        encoder = shallow_copy(model.get_encoder(), hooks=not probing) if model.config.is_encoder_decoder else None
+        encoder = shallow_copy(model.get_encoder()) if model.config.is_encoder_decoder else None
         replace_indexers(self.module)
+        copies = [self.module] if encoder is None else [self.module, encoder]
+        sites = [detach(copy) for copy in copies]
         if fusion:
-            tokens = torch.arange(4, device=model.device).clamp(max=support.vocab_size(model.config) - 1)
-            given = {"input_ids": tokens[None], "logits_to_keep": 1, "use_cache": False, "paged": TrialContext()}
-            fuse(self.module, fusion, torch.inference_mode()(lambda: encoder is None and self.module(**given)))
+            hooked = {site.copy for own in sites for site in own}
+            fuse(self.module, fusion, hooked, lambda: encoder is None and self._trial(1, 4))
             if encoder is not None:
-                fuse(encoder, fusion, lambda: None)
+                fuse(encoder, fusion, hooked, lambda: None)
+        # Whether its hooks can be shown the real part of a padded batch.
+        self.may_pad = not any(sites) or bool(fusion and not encoder and by_token(self.module, sites[0], self._trial))
+        for copy, own in zip(copies, sites, strict=True):
+            if hooks:
+                hooks.attach(copy, own, self.may_pad)
         self.head = self.module.get_output_embeddings()
         self.seq2seq = None if encoder is None else Seq2Seq(self.module, _caller(encoder, code))
 
@@ -153,15 +168,23 @@ class _RowModel:
         keep: Tensor | None,
         context: ForwardContext | Probe,
         hidden: Tensor | None,
+        hidden_at: Tensor | None = None,
     ) -> Tensor:
+        """`tokens` and `positions` are [batch, length]. Returns the logits [batch, n, vocab] at `keep` [n], or all."""
         if self.seq2seq is None:
-            given = {"input_ids": tokens[None], "position_ids": positions[None]}
-            given["logits_to_keep"] = 0 if keep is None else keep  # type: ignore[assignment]
+            given = {"input_ids": tokens, "position_ids": positions, "logits_to_keep": 0 if keep is None else keep}
         else:
             given = self.seq2seq.arguments(tokens, positions)
-        with tapped(self.module, hidden):
-            logits = self._forward(**given, use_cache=False, return_dict=True, paged=context).logits[0]
-        return logits if keep is None or self.seq2seq is None else logits[keep]
+        with tapped(self.module, hidden, hidden_at):
+            logits = self._forward(**given, use_cache=False, return_dict=True, paged=context).logits
+        return logits if keep is None or self.seq2seq is None else logits[:, keep]
+
+    @torch.inference_mode()
+    def _trial(self, batch: int, length: int) -> None:
+        places = torch.arange(length, device=self.module.device).repeat(batch, 1)
+        tokens = places.clamp(max=support.vocab_size(self.module.config) - 1)
+        positions = places.clamp(max=support.context(self.module.config, paged=True).tokens - 1)
+        self.module(input_ids=tokens, position_ids=positions, use_cache=False, paged=TrialContext())
 
 
 class PagedModel(Model):
@@ -171,29 +194,60 @@ class PagedModel(Model):
         self.shapes, self._places = self._probe(model)
         if not any(shape.index_dim for shape in self.shapes):
             self.backend = backend.choose(self.device)
-        if custom := fingerprint.custom_code(model, self._code):
-            _warn_of_custom_code(self.name, custom)
-            self.slow_paths.append(custom)
-        self.stock = not custom
-        self.packed_weights: Packed | None = {} if self.stock and _worth_packing(model) else None
-        fusion = FusionContext(self.backend, self.packed_weights) if self.stock else None
-        self._row_model = _RowModel(model, self._code, fusion)
-        self.seq2seq = self._row_model.seq2seq
-        self._structure = fingerprint.structure(model, self._code) if self.stock else None
+        self._build()
         self.fingerprint = fingerprint.Fingerprint(model, self.backend)
 
+    def _build(self) -> None:
+        """Make the copy that runs the passes, as fast as the model's present code allows."""
+        model, custom = self._model, fingerprint.custom_code(self._model, self._code)
+        self.fused = not custom
+        self.sees_shapes |= bool(custom or self._hooked)
+        self.packed_weights: Packed | None = {} if self.fused and _worth_packing(model) else None
+        fusion = FusionContext(self.backend, self.packed_weights) if self.fused else None
+        self._row_model = _RowModel(model, self._code, fusion, self.hooks)
+        self.seq2seq = self._row_model.seq2seq
+        self.capturable = self.backend.static and self.fused and self._row_model.may_pad
+        self._structure = fingerprint.structure(model, self._code) if self.fused else None
+
+        found = [f"{custom}: no fused layers or graphs"] if custom else []
+        if self._hooked:
+            first, others = next(iter(self._hooked)) or self.name, len(self._hooked) - 1
+            cost = "run between graphs" if self._row_model.may_pad else "no graphs"
+            found.append(f"hooks on {first}{f' and {others} more' if others else ''}: {cost}")
+        self.slow_paths += [phrase for phrase in found if phrase not in self.slow_paths]
+
+    @property
+    def hashable(self) -> bool:
+        return not self.sees_shapes
+
     def follows(self, model: Any) -> bool:
-        return self.stock and self._code.unchanged() and self._structure == fingerprint.structure(model, self._code)
+        if not self.fused or self._changed_in_a_call:
+            return False
+        return self._code.unchanged() and self._structure == fingerprint.structure(model, self._code)
 
     def catch_up(self) -> bool:
         if changed := super().catch_up():
             if self._probe(self._model) != (self.shapes, self._places):
                 raise ValueError(f"a patch in the middle of a call has changed what {self.name} keeps in its cache")
-            self._row_model = _RowModel(self._model, self._code, None)
-            self.seq2seq = self._row_model.seq2seq
-        elif not self.stock:
+            self.sees_shapes = self._changed_in_a_call = True  # the cache now holds the keys of two models
+            self._build()
+        elif not self.fused:
             refresh(self._row_model.module)
         return changed
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """A strategy may call this from its graph, which must not hold the caller's code."""
+        plain = super().head
+        if not self.sees_shapes:
+            return plain(hidden)
+        logits = hidden.new_empty((*hidden.shape[:-1], self.vocab), dtype=self.dtype)
+
+        def run() -> bool:
+            logits.view(-1, 1, self.vocab).copy_(plain(hidden.reshape(-1, 1, hidden.shape[-1])))
+            return True
+
+        between_graphs(run)
+        return logits
 
     def settings(self) -> dict[str, list[float]]:
         return fingerprint.settings(self._model, self._code)
@@ -210,29 +264,40 @@ class PagedModel(Model):
         hidden: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Run `tokens` [tokens] as one packed row. Returns the logits [n, vocab] at `keep` [n], or all of them.
+        """Run `tokens` [tokens]. Returns the logits [n, vocab] at `keep` [n], or all of them.
 
-        All of them may be left in `out`, which saves a copy.
+        All of them may be left in `out`, which saves a copy. The caller's code sees each token as a row of its own.
         """
+        context = self._context(views, out, only_writes=keep is not None and not len(keep))
+        try:
+            if not self.sees_shapes:
+                return self._row_model(tokens[None], positions[None], keep, context, hidden)[0]
+            logits = self._row_model(tokens[:, None], positions[:, None], None, context, hidden)[:, 0]
+            return logits if keep is None else logits[keep]
+        except Written:
+            return tokens.new_empty((0, self.vocab), dtype=self.dtype)
+
+    def prompts(
+        self, tokens: Tensor, positions: Tensor, views: Sequence[View], last: Tensor, hidden: Tensor | None
+    ) -> Tensor:
+        """Run `tokens` [batch, length] in that shape. Returns the logits [batch, vocab] at the position `last` [1]."""
+        return self._row_model(tokens, positions, last, self._context(views, None, False), hidden, last)[:, 0]
+
+    def _context(self, views: Sequence[View], out: Tensor | None, only_writes: bool) -> ForwardContext:
         if self.seq2seq is not None and (bias := self.seq2seq.bias()) is not None:
             views = [views[0]._replace(layout=replace(views[0].layout, bias=bias)), *views[1:]]
         if isinstance(head := self._row_model.head, Projection):
             head.out = out
-        only_writes = self.stock and keep is not None and not len(keep)
-        context = ForwardContext(self.backend, views, self._places, only_writes)
-        try:
-            return self._row_model(tokens, positions, keep, context, hidden)
-        except Written:
-            return tokens.new_empty((0, self.vocab), dtype=self.dtype)
+        return ForwardContext(self.backend, views, self._places, only_writes)
 
     def _probe(self, model: Any) -> tuple[list[KVSpec], list[tuple[int, int]]]:
         if self._code.attention_patches:
             raise support.unsupported(
                 f"{self._code.attention_patches[0]} is not transformers' own, and paged attention would take its place"
             )
-        probe, token = Probe(), torch.zeros(1, dtype=torch.int64, device=self.device)
+        probe, token = Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
-            _RowModel(model, self._code, None, probing=True)(token, token, token[:0], probe, None)
+            _RowModel(model, self._code, None, None)(token, token, None, probe, None)
         config = model.config.get_text_config()
         layers = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
         layers, served = layers or config.num_hidden_layers, sum(call.window != SOURCE for call in probe.calls)

@@ -23,6 +23,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from decodelab.engine.models.wrappers import inner, own_state
 
+STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.")  # the homes of the modules that the engine knows
 _LIBRARIES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", "typing_extensions"}
 _STANDARD = sys.stdlib_module_names - {"unittest"}  # a mock is a patch
 _EAGER = ("eager_attention_forward", "_upcast_and_reordered_attn")

@@ -1,6 +1,7 @@
 """What T5, BART and Marian need besides the attention function: an encoder that runs once, and true positions."""
 
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from decodelab.engine.base.staging import upload
-from decodelab.engine.models.t5 import fuse_blocks
+from decodelab.engine.models.attention import ForwardContext
+from decodelab.engine.models.fusion import Norm, Projection, agree
+from decodelab.engine.models.hooks import has_hooks
 from decodelab.kernels.attention import SDPA_BACKENDS
 
 _PADDING = 1.25  # a batch of sources is at most this much larger than they are
@@ -34,7 +37,8 @@ class _Positions(nn.Module):
         self.embedding, self.current = embedding, torch.zeros(0)
 
     def forward(self, tokens: Any, *_: Any, **__: Any) -> Tensor:
-        return self.embedding(tokens, position_ids=self.current)
+        embedded = self.embedding(tokens, position_ids=self.current.flatten())
+        return embedded.view(*self.current.shape, -1)
 
 
 class Seq2Seq:
@@ -61,33 +65,39 @@ class Seq2Seq:
         if hasattr(decoder, "embed_positions"):
             decoder.embed_positions = self._positions = _Positions(decoder.embed_positions)
         if module.config.model_type == "t5":
-            fuse_blocks(decoder, self._nothing)
+            _fuse_t5_blocks(decoder, self._nothing)
 
     def arguments(self, tokens: Tensor, positions: Tensor) -> dict[str, Any]:
-        """For the model's forward method."""
+        """For the model's forward method. Both are [batch, length]."""
         if self._positions is not None:
             self._positions.current = positions
-        return {"decoder_input_ids": tokens[None], "encoder_outputs": (self._nothing,)}
+        return {"decoder_input_ids": tokens, "encoder_outputs": (self._nothing,)}
 
     def bias(self) -> Tensor | None:
         """T5's, as `Layout.bias`."""
         return None if self._bias is None else self._bias[0](self._bias[1]).T.contiguous()
 
     def encode(self, sources: Sequence[np.ndarray], slots: Sequence[np.ndarray], entries: Tensor, budget: int) -> None:
-        """Write each source's keys and values to its `slots` in `entries` [layers, 2, slots, heads, dim]."""
+        """Write each source's keys and values to its `slots` in `entries` [layers, 2, slots, heads, dim].
+
+        With a `budget` of 0, each source is encoded alone.
+        """
         for batch in _batches([len(source) for source in sources], budget):
             lengths = np.array([len(sources[i]) for i in batch])
             mask = np.arange(lengths.max()) < lengths[:, None]
             ids = np.zeros(mask.shape, np.int64)
             ids[mask] = np.concatenate([sources[i] for i in batch])
-            slot = np.concatenate([slots[i] for i in batch])
-            plan = upload({"ids": ids, "mask": mask, "real": np.flatnonzero(mask), "slot": slot}, entries.device)
-            with sdpa_kernel(SDPA_BACKENDS):
-                padding = None if mask.all() else plan["mask"]
-                states = self._encoder(input_ids=plan["ids"], attention_mask=padding)[0].flatten(0, 1)[plan["real"]]
-            for layer, projections in zip(entries, self._projections, strict=True):
-                for half, project in zip(layer, projections, strict=True):
-                    half.index_copy_(0, plan["slot"], project(states).view(-1, *half.shape[1:]))
+            self.encode_padded(ids, mask, np.concatenate([slots[i] for i in batch]), entries)
+
+    def encode_padded(self, ids: np.ndarray, mask: np.ndarray, slot: np.ndarray, entries: Tensor) -> None:
+        """One pass over `ids` [batch, length], with a `slot` for each token that `mask` keeps."""
+        plan = upload({"ids": ids, "mask": mask, "real": np.flatnonzero(mask), "slot": slot}, entries.device)
+        with sdpa_kernel(SDPA_BACKENDS):
+            states = self._encoder(input_ids=plan["ids"], attention_mask=None if mask.all() else plan["mask"])[0]
+        for layer, projections in zip(entries, self._projections, strict=True):
+            for half, project in zip(layer, projections, strict=True):
+                projected = project(states).view(-1, *half.shape[1:])
+                half.index_copy_(0, plan["slot"], projected if mask.all() else projected[plan["real"]])
 
 
 def _batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -99,3 +109,52 @@ def _batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
             batch = []
         batch.append(i)
     yield batch
+
+
+def _fuse_t5_blocks(decoder: Any, source: Tensor) -> None:
+    """Replace each block with only fused linear layers and no hooks, if the replacement reproduces a trial of it.
+
+    `source` stands in for the encoder's output. In float16, HF clamps the sums and keeps some weights in float32.
+    """
+    trial = SimpleNamespace(attend=lambda q, kv, scale, **_: q * scale + (0 if kv is None else kv[0] - 2 * kv[1]))
+    states = torch.arange(2 * source.numel(), device=source.device).sin().to(source.dtype).view(1, 2, -1)
+    for index, block in enumerate(decoder.block):
+        plain = not any(isinstance(part, nn.Linear) or has_hooks(part) for part in block.modules())
+        dtypes = {part.weight.dtype for part in block.modules() if hasattr(part, "weight")}
+        if plain and dtypes in ({torch.float32}, {torch.bfloat16}):
+            with torch.inference_mode():
+                theirs = block(states, encoder_hidden_states=source, paged=trial)[0]
+                if agree((ours := _Block(block))(states.clone(), paged=trial)[0], theirs, source.dtype):
+                    decoder.block[index] = ours
+
+
+class _Block(nn.Module):
+    """A leaner block for T5's decoder. On a CPU, much of a step through HF's own goes to Python and temporaries.
+
+    The position bias is in the layout, and the source's keys are in their pool.
+    """
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        own, cross, mlp = block.layer[0].SelfAttention, block.layer[1].EncDecAttention, block.layer[2].DenseReluDense
+        self._own: list[Projection] = [own.q, own.k, own.v, own.o]
+        self._cross: list[Projection] = [cross.q, cross.o]
+        self._mlp: list[Projection] = [mlp.wi, mlp.wo] if hasattr(mlp, "wi") else [mlp.wi_0, mlp.wi_1, mlp.wo]
+        self._activation = torch.relu_ if type(mlp.act) is nn.ReLU else mlp.act.forward
+        self._norms = [Norm(part.layer_norm, own.q.fusion).forward for part in block.layer]
+        self._heads = own.n_heads, own.key_value_proj_dim
+
+    def forward(self, hidden_states: Tensor, *_: Any, paged: ForwardContext, **__: Any) -> tuple[Tensor, None, None]:
+        """`hidden_states` [batch, length, hidden] is added to in place."""
+        residual = hidden_states.view(-1, hidden_states.shape[2])
+        x = self._norms[0](residual)
+        q, k, v = (layer.project(x).view(-1, *self._heads) for layer in self._own[:3])
+        self._own[3].project(paged.attend(q, (k, v), 1.0).flatten(1), out=residual, add=True)
+
+        q = self._cross[0].project(self._norms[1](residual)).view(-1, *self._heads)
+        self._cross[1].project(paged.attend(q, None, 1.0).flatten(1), out=residual, add=True)
+
+        x, (first, *gated, last) = self._norms[2](residual), self._mlp
+        inner = self._activation(first.project(x))
+        last.project(inner.mul_(gated[0].project(x)) if gated else inner, out=residual, add=True)
+        return hidden_states, None, None

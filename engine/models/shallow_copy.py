@@ -1,10 +1,7 @@
 """A second set of module objects around a model's own tensors, which the engine may change as it likes."""
 
 import copy
-import functools
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,7 +15,7 @@ _OWN = {*vars(nn.Module()), "config", "max_seq_len_cached"}  # what a copy has f
 _lending = threading.RLock()
 
 
-def shallow_copy(model: Any, attention: str | None = None, hooks: bool = True) -> Any:
+def shallow_copy(model: Any, attention: str | None = None) -> Any:
     """In evaluation mode, with configs of its own, and with another implementation of `attention` if one is given."""
     configs: dict[int, Any] = {}
 
@@ -42,8 +39,6 @@ def shallow_copy(model: Any, attention: str | None = None, hooks: bool = True) -
         state.setdefault(_SEEN, _settings(module))
         state["_modules"] = {name: None if child is None else copied(child) for name, child in module._modules.items()}
         state.update({name: copy.copy(value) for name, value in state.items() if name.startswith("_forward_")})
-        for name in ("_forward_hooks", "_forward_pre_hooks"):
-            state[name] = OrderedDict((key, _as_on(module, hook)) for key, hook in state[name].items() if hooks)
         if hasattr(state.get("config"), "sub_configs"):
             state["config"] = own(state["config"])
         return result
@@ -56,7 +51,7 @@ def refresh(module: Any) -> None:
     """Give the copy `module` the attributes that have since been set on its original, for custom code to read."""
     with at_rest():
         for part in module.modules():
-            if (original := _original(part)) is not part:
+            if (original := original_of(part)) is not part:
                 state, seen, now = vars(part), vars(part)[_SEEN], _settings(original)
                 state.update({name: value for name, value in now.items() if seen.get(name, seen) is not value})
                 state[_SEEN] = now
@@ -69,12 +64,12 @@ def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """
     with _lending, ExitStack() as loans:
         for part in module.modules():
-            if (original := _original(part)) is not part:
-                children = {name: _original(child) for name, child in part._modules.items()}
+            if (original := original_of(part)) is not part:
+                children = {name: original_of(child) for name, child in part._modules.items()}
                 lent = vars(part) | {"_modules": children}
                 loans.callback(_end_loan, original, vars(original), part, lent)
                 original.__dict__ = lent
-        return _original(module)(*args, **kwargs)
+        return original_of(module)(*args, **kwargs)
 
 
 def at_rest() -> threading.RLock:
@@ -82,7 +77,8 @@ def at_rest() -> threading.RLock:
     return _lending
 
 
-def _original(module: Any) -> Any:
+def original_of(module: Any) -> Any:
+    """The caller's module that `module` is a copy of; else itself."""
     return None if module is None else vars(module).get(_ORIGINAL, module)
 
 
@@ -96,8 +92,3 @@ def _end_loan(original: Any, state: dict[str, Any], part: Any, lent: dict[str, A
     for name, value in lent.items():
         if name not in ("_modules", "max_seq_len_cached") and vars(part).get(name, lent) is not value:
             state[name] = vars(part)[name] = value
-
-
-def _as_on(module: Any, hook: Callable) -> Callable:
-    """A hook may look its module up, or leave something on it, so it gets the one that it was put on."""
-    return functools.wraps(hook, updated=())(lambda _, *given: hook(module, *given))

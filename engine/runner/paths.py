@@ -58,7 +58,18 @@ def _run(runner: PagedRunner, parts: Sequence[Stretch], logits: bool, guesses: b
     by_token, tiles, tile_size = packed_runs(runner.model, runs)
     plan = dict(runner.plan(prompts, max(1, *(len(table.prompt) for one in prompts for table in one.block_tables))))
     for pool in range(len(runner.cache.tails)):
-        paths = [np.concatenate([part.prompt.tails[pool].slots(), part.slots[pool, : part.stop]]) for part in parts]
+        paths = [_path(part, pool) for part in parts]
         plan[f"blocks {pool}"] = stacked(paths, max(map(len, paths)))
+    if restores := logits and "end" in plan:
+        plan["end"] = plan["end"][by_token["request"]] * (by_token["positions"] == plan["shared"][by_token["request"]])
     arrays = upload(by_token | plan | {"tiles": tiles}, runner.model.device)
-    return runner.prefill(arrays, tile_size, logits, block_size=1, guesses=guesses)
+    found = runner.prefill(arrays, tile_size, logits, block_size=1, guesses=guesses)
+    if restores:
+        runner.ends.restore(arrays["end"], found, None)
+    return found
+
+
+def _path(part: Stretch, pool: int) -> np.ndarray:
+    """The slots that its tokens read. A whole prompt has that of the path's first token among its own."""
+    table = part.prompt.tails[pool]
+    return np.concatenate([table.slots(), part.slots[pool, table.stored - table.length : part.stop]])

@@ -6,6 +6,7 @@ from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import padded, power_of_two
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.generated import recall
+from decodelab.engine.runner import whole_prompts
 from decodelab.engine.runner.runner import PagedRunner, Run, Runner, packed_runs
 
 CHUNK_SIZE = {"cuda": 4096, "cpu": 1024}  # tokens in one pass, which bounds the activations
@@ -21,10 +22,13 @@ class Prefill:
         self._runner, self._size, self._graphs = runner, chunk_size, graphs
         self._chunks: list[tuple[SequenceBlocks, Run]] = []
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []  # tokens and slots
+        self._whole: list[whole_prompts.Planned] = []
         self._room = chunk_size
 
-    def add(self, sequence: SequenceBlocks) -> int:
+    def add(self, sequence: SequenceBlocks, prompt_length: int = 0) -> int:
         """`sequence` is open, and the pools have the blocks that it `wanted`.
+
+        If it goes on with generated tokens, it needs its `prompt_length`.
 
         Returns how many of its tokens need no computing because an earlier request has generated them.
         """
@@ -32,6 +36,10 @@ class Prefill:
         if (source := sequence.source) is not None and not source.stop:
             self._sources.append((sequence.prefix.source, source.extend(0, source.length, sequence.reuse)))
         length, block_size = len(sequence.prefix.tokens), sequence.cache.block_size
+        if sequence.prefix.last is not None:
+            self._whole.append(whole_prompts.planned(sequence, length + 1))
+        elif prompt_length and self._runner.model.sees_shapes:
+            self._whole.append(whole_prompts.planned(sequence, prompt_length))
         while (start := sequence.done) < length:
             sliding = [table.stop + table.pool.blocks.available for table in sequence.tails if table.pool.window]
             stop = min(length, start + self._room, *(blocks * block_size for blocks in sliding))
@@ -45,19 +53,22 @@ class Prefill:
 
     def flush(self) -> bool:
         """Run what is planned. Returns whether there was anything."""
-        runner, chunks, sources = self._runner, self._chunks, self._sources
-        self._chunks, self._sources, self._room = [], [], self._size
+        runner, chunks, sources, whole = self._runner, self._chunks, self._sources, self._whole
+        self._chunks, self._sources, self._whole, self._room = [], [], [], self._size
         if not isinstance(runner, PagedRunner):
             return False
         if sources and runner.model.seq2seq:
             tokens, slots = zip(*sources, strict=True)
-            runner.model.seq2seq.encode(tokens, slots, runner.cache.pools[-1].entries, self._size)
+            budget = 0 if runner.model.sees_shapes else self._size
+            runner.model.seq2seq.encode(tokens, slots, runner.cache.pools[-1].entries, budget)
+        if whole:
+            whole_prompts.compute(runner, whole, self._graphs)
         if chunks:
             _run(runner, chunks, self._graphs)
         for sequence, run in chunks:
             for table in sequence.tails:
                 table.slide(min(run.position + len(run.tokens), sequence.keep_from))
-        return bool(chunks or sources)
+        return bool(chunks or sources or whole)
 
 
 def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: Graphs | None) -> None:
@@ -66,7 +77,7 @@ def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: 
     width = max(len(table.prompt) for sequence in sequences for table in sequence.block_tables)
     by_tile = {"tiles": tiles, **runner.plan(sequences, power_of_two(max(128, width)))}
     key, tokens = None, len(by_token["tokens"])
-    if graphs is not None and model.capturable and tokens <= _CAPTURED:
+    if graphs is not None and model.capturable and not model.sees_shapes and tokens <= _CAPTURED:
         by_token = padded(by_token, power_of_two(max(64, tokens)))
         by_tile = padded(by_tile, power_of_two(max(32, len(tiles))))
         key = "prefill", id(runner), tile_size

@@ -50,7 +50,7 @@ class RangeBuilder:
         with self._opening(sequence, sequence.wanted(spans)):
             sequence.open(spans)
             prefill = Prefill(self.runner, self.chunk_size)
-            prefill.add(sequence)
+            prefill.add(sequence, len(request.prompt))
             prefill.flush()
         return self._range(sequence)
 
@@ -99,7 +99,7 @@ class RangeBuilder:
         """Add an export's blocks to the prefix cache, and return how many of them were new."""
         cache = self.runner.cache
         size = cache.block_size
-        if not self.runner.model.stock:
+        if not self.runner.model.hashable:
             raise BadExport("a model with hooks or custom modules has no fingerprint, so it cannot import blocks")
         prefix, parts = export.read(path, cache, self.runner.fingerprint(), self.runner.model.settings())
         sequence = SequenceBlocks(cache, prefix, reuse=True)
@@ -129,7 +129,7 @@ class RangeBuilder:
         return BlockRange(Pin(sequence, self.runner.model.settings()), spans)
 
     def _prefix(self, source: Sequence[int], tokens: Sequence[int]) -> Prefix:
-        fingerprint = self.runner.fingerprint() if self.runner.model.stock else None
+        fingerprint = self.runner.fingerprint() if self.runner.model.hashable else None
         return Prefix(source, tokens, self.runner.cache.block_size, fingerprint)
 
     @contextmanager

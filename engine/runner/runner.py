@@ -2,11 +2,13 @@
 
 import weakref
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from decodelab.engine.base.staging import Arrays, Tensors, stacked
 from decodelab.engine.kv.block_hash import Prefix
@@ -14,7 +16,16 @@ from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.pool import KVCache
 from decodelab.engine.models.attention import View
 from decodelab.engine.models.model import Model, PagedModel
+from decodelab.engine.runner.prompt_ends import PromptEnds
 from decodelab.kernels.layout import Layout
+
+
+class AtPrompt(Enum):
+    """Which rows of a pass may still have no token of their own."""
+
+    NONE = auto()
+    SOME = auto()
+    ALL = auto()
 
 
 class Batch(NamedTuple):
@@ -30,6 +41,7 @@ class Batch(NamedTuple):
     hidden: Tensor | None = None  # [rows, layers + 1, hidden]: where to leave the hidden states
     logits: Tensor | None = None  # [rows, vocab]: where the logits may be left
     guesses: bool = False  # as in `Layout`
+    at_prompt: AtPrompt = AtPrompt.SOME
 
 
 class Runner:
@@ -47,8 +59,10 @@ class Runner:
     def check_again(self) -> None:
         """The weights may have changed in a pause of the call, with blocks stored under the old ones' keys."""
 
-    def prefix(self, source: np.ndarray, tokens: np.ndarray, keyed: bool) -> Prefix:
-        return Prefix(source, tokens, self.cache.block_size, None)
+    def prefix(self, source: np.ndarray, prompt: np.ndarray, keyed: bool) -> Prefix:
+        """What a prefill computes of a request."""
+        last = prompt.item(-1) if self.model.sees_shapes else None
+        return Prefix(source, prompt[:-1], self.cache.block_size, None, last)
 
     def tile_size(self, rows: int) -> int:
         return rows
@@ -70,10 +84,11 @@ class PagedRunner(Runner):
         self._state, self._checked = (b"", b""), False
         self._started: list[Tensor] | None = None
         self._prefixes = weakref.WeakValueDictionary[tuple[bytes, ...], Prefix]()  # those still in the prefix cache
+        self.ends = PromptEnds()
 
     def begin(self, keyed: bool = False) -> None:
         super().begin()
-        self._checked, self._started = False, self.model.fingerprint.start() if keyed and self.model.stock else None
+        self._checked, self._started = False, self.model.fingerprint.start() if keyed and self.model.hashable else None
         if self.model.packed_weights is not None:
             self.fingerprint()
 
@@ -92,9 +107,10 @@ class PagedRunner(Runner):
             self._state, self._checked, self._started = found, True, None
         return self._state[0]
 
-    def prefix(self, source: np.ndarray, tokens: np.ndarray, keyed: bool) -> Prefix:
-        if not (keyed and self.model.stock):
-            return super().prefix(source, tokens, keyed)
+    def prefix(self, source: np.ndarray, prompt: np.ndarray, keyed: bool) -> Prefix:
+        if not (keyed and self.model.hashable):
+            return super().prefix(source, prompt, keyed)
+        tokens = prompt[:-1]
         whole = self.fingerprint(), source.tobytes(), tokens.tobytes()
         if (prefix := self._prefixes.get(whole)) is None:
             prefix = self._prefixes[whole] = Prefix(source, tokens, self.cache.block_size, self.fingerprint())
@@ -110,18 +126,32 @@ class PagedRunner(Runner):
         plan["shared"] = np.array([len(sequence.prefix.tokens) for sequence in sequences])
         if self.model.has_encoder:
             plan["source"] = np.array([len(sequence.prefix.source) for sequence in sequences])
+        if self.model.sees_shapes:
+            plan["end"] = self.ends.lines(sequences)
         return plan
 
     def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:
         live = batch.live
         length, shared = batch.length * live, plan["shared"][batch.request] * live
         tails, own = batch.slots * live[:, None, None], length + live
+        slots = [path.gather(1, length[:, None])[:, 0] for path in tails.unbind(1)]
+        tokens, positions = batch.tokens.gather(1, length[:, None])[:, 0], shared + length
+        if "end" in plan:
+            end = plan["end"][batch.request] * live
+            if batch.at_prompt is AtPrompt.ALL and self.ends.serves(batch.hidden):
+                return self.ends.read(end, batch.hidden)
+            # A whole prompt's blocks have the keys of the path's first token, so nobody reads its own slot.
+            whole = (end > 0).long()
+            tails = pad(tails[..., 1:], (0, 1)).where(end[:, None, None] > 0, tails)
+            shared, own = shared + whole, own - whole
         common = {"shared": shared, "tail_length": own, "guesses": batch.guesses}
-        tables = [{"slot": path.gather(1, length[:, None])[:, 0], "tails": path, **common} for path in tails.unbind(1)]
-        views = self._views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
-        return self.model(
-            batch.tokens.gather(1, length[:, None])[:, 0], shared + length, views, keep, batch.hidden, batch.logits
-        )
+        tables = [{"slot": slot, "tails": path, **common} for slot, path in zip(slots, tails.unbind(1), strict=True)]
+        views = self.views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
+        logits = self.model(tokens, positions, views, keep, batch.hidden, batch.logits)
+        if "end" in plan and batch.at_prompt is not AtPrompt.NONE:
+            end = end * (length == 0)
+            self.ends.restore(end if keep is None else end[keep], logits, batch.hidden)
+        return logits
 
     def prefill(self, plan: Tensors, tile_size: int, logits: bool = False, **layout: Any) -> Tensor:
         """A pass over runs of consecutive tokens, whose `plan` is from `packed_runs`.
@@ -130,10 +160,10 @@ class PagedRunner(Runner):
         """
         pools = range(len(self.cache.tails))
         tables = [{"slot": plan[f"slot {pool}"], "shared": plan["seen"], **layout} for pool in pools]
-        views = self._views(plan, tables, plan["request"], plan["tiles"], tile_size, prefill=True)
+        views = self.views(plan, tables, plan["request"], plan["tiles"], tile_size, prefill=True)
         return self.model(plan["tokens"], plan["positions"], views, None if logits else plan["tokens"][:0])
 
-    def _views(
+    def views(
         self, plan: Tensors, tables: list[dict[str, Any]], request: Tensor, tiles: Tensor, size: int, prefill: bool
     ) -> list[View]:
         """`tables` has each tail pool's own fields of `Layout`."""

@@ -133,7 +133,7 @@ def test_a_patch_counts_from_when_it_is_made_until_it_is_undone(name, backend, u
         patched = from_hf(model)
         assert assert_equals_hf(engine, patched) == assert_equals_hf(Engine(model, backend=backend), patched) != before
     assert assert_equals_hf(engine) == before
-    assert engine._core.runner.model.stock == (backend == "paged")
+    assert engine._core.runner.model.fused == (backend == "paged")
 
 
 @pytest.mark.parametrize("name", ["layer 2 by identity", "mlp", "instance, closure"])
@@ -189,11 +189,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 LlamaMLP.forward = lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)).clamp(max=9)
 import decodelab
 from tests.models import tiny
-print(decodelab.Engine(tiny())._core.runner.model.stock)
+print(decodelab.Engine(tiny())._core.runner.model.slow_paths)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["False"]
-    assert "a patch (LlamaMLP.forward)" in done.stderr
+    assert "a patch (LlamaMLP.forward)" in done.stdout
 
 
 def test_the_state_that_a_patch_reads_may_change_and_what_it_writes_stays(monkeypatch):
@@ -245,7 +244,7 @@ def test_no_supported_model_passes_for_patched(family, attention):
         pytest.skip("it has only eager attention")
     model.set_attn_implementation(attention)
     model.generate = lambda: None  # no forward pass runs this
-    assert Engine(model)._core.runner.model.stock
+    assert Engine(model)._core.runner.model.hashable
 
 
 @pytest.mark.parametrize(

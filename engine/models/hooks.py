@@ -1,0 +1,226 @@
+"""Running the caller's forward hooks on the engine's copy of a model.
+
+A hooked module stays fused and captured, and only its hooks run between two graphs. They get copies of the real part
+of each tensor, since a batch may be padded and its memory is soon overwritten. What they return or edit is written
+back.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils.hooks import RemovableHandle
+
+from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.models.patches import STOCK
+from decodelab.engine.models.shallow_copy import at_rest, original_of
+
+_OURS = "paged"  # the forward argument that carries the engine's context
+_TRIAL = 2, 7  # a batch and a length that a model seldom has as sizes of its own
+
+_Real = tuple[slice, slice] | None  # the rows and positions that are no padding
+
+
+def kinds(state: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether the module with these attributes has pre-hooks, and forward hooks. The libraries' own only record."""
+    return _any_custom(state["_forward_pre_hooks"]), _any_custom(state["_forward_hooks"])
+
+
+def _any_custom(table: dict[int, Callable]) -> bool:
+    return bool(table) and not all(str(getattr(one, "__module__", "")).startswith(STOCK) for one in table.values())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(kinds(vars(module)))
+
+
+def hooked_modules(model: Any) -> dict[str, tuple[bool, bool]]:
+    """The `kinds` of each, by its path."""
+    with at_rest():
+        return {path: kinds(vars(module)) for path, module in model.named_modules() if has_hooks(module)}
+
+
+def hooks_made() -> int:
+    """Changes whenever anybody registers a hook."""
+    return RemovableHandle.next_id
+
+
+class Site(NamedTuple):
+    """A hooked module."""
+
+    path: str  # in the copy
+    copy: nn.Module
+    original: nn.Module  # which a hook gets, since it may look its module up or leave something on it
+    state: dict[str, Any]  # the original's own attributes, so its hooks may come and go
+
+
+def detach(copy: nn.Module) -> list[Site]:
+    """Take the caller's hooks off the modules of `copy`. Returns where they were."""
+    with at_rest():
+        hooked = [(path, part) for path, part in copy.named_modules() if has_hooks(part)]
+        sites = [Site(path, part, original_of(part), vars(original_of(part))) for path, part in hooked]
+    for site in sites:
+        site.copy._forward_pre_hooks.clear()
+        site.copy._forward_hooks.clear()
+    return sites
+
+
+def by_token(copy: nn.Module, sites: Sequence[Site], trial: Callable[[int, int], None]) -> bool:
+    """Whether all the tensors at `sites` are [batch, length, ...], by a `trial` of `copy` on such a batch."""
+    shapes: dict[str, list[torch.Size]] = {}
+
+    def note(path: str, _: nn.Module, *given: Any) -> None:
+        shapes.setdefault(path, []).extend(leaf.shape for leaf in tree_leaves(given) if isinstance(leaf, Tensor))
+
+    with ExitStack() as handles:
+        for site in sites:
+            part = copy.get_submodule(site.path)
+            handles.enter_context(part.register_forward_hook(partial(note, site.path), with_kwargs=True))
+        trial(*_TRIAL)
+    fits = (shape[:2] == _TRIAL and _TRIAL[1] not in shape[2:] for own in shapes.values() for shape in own)
+    return len(shapes) == len(sites) and all(fits)
+
+
+class Hooks:
+    """Of one model."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # that the host has spent in them
+        self._real: _Real = None
+
+    @contextmanager
+    def showing(self, batch: int, length: int) -> Iterator[None]:
+        """Whatever lies beyond so many rows and positions is padding."""
+        self._real = slice(batch), slice(length)
+        try:
+            yield
+        finally:
+            self._real = None
+
+    def attach(self, copy: nn.Module, sites: Sequence[Site], may_pad: bool) -> None:
+        """Let the modules that now stand at `sites` run their hooks. With `may_pad`, `by_token` holds for them."""
+        for site in sites:
+            part: Any = copy.get_submodule(site.path)
+            before, after = kinds(site.state)
+            if before:
+                part.register_forward_pre_hook(partial(self._before, site, may_pad), with_kwargs=True)
+            if after:
+                part.register_forward_hook(partial(self._after, site, may_pad), with_kwargs=True)
+                if hasattr(part, "overwrites_input"):
+                    part.overwrites_input = False
+
+    def _before(self, site: Site, may_pad: bool, _: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        """An edit in place also reaches whoever else holds the tensor, and a returned one only this module."""
+        ours = {name: value for name, value in kwargs.items() if name == _OURS}
+        given = [_Values(args), _Values(_without_ours(kwargs))]
+        passed = [_Values(tree_map_only(Tensor, torch.clone, values.tree)) for values in given]
+
+        def run() -> bool:
+            real, with_kwargs = self._real if may_pad else None, site.state["_forward_pre_hooks_with_kwargs"]
+            count = 2 if with_kwargs else 1
+            copies = [values.copies(real) for values in given[:count]]
+            trees = [values.assembled(own) for values, own in zip(given, copies, strict=False)]
+            for key, hook in list(site.state["_forward_pre_hooks"].items()):
+                if key in with_kwargs:
+                    trees = list(self._timed(hook, site.original, *trees) or trees)
+                elif (result := self._timed(hook, site.original, trees[0])) is not None:
+                    trees[0] = result if isinstance(result, tuple) else (result,)
+            for values, own in zip(given, copies, strict=False):
+                values.take_edits(own, real)
+            fits = [values.take(tree, real) for values, tree in zip(passed, trees, strict=False)]
+            return all(fits)
+
+        between_graphs(run)
+        return passed[0].tree, passed[1].tree | ours
+
+    def _after(self, site: Site, may_pad: bool, _: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
+        positional, named = _Values(args), _Values(_without_ours(kwargs))
+        # A module may pass on its input, or a view of it, which must stay as it is.
+        inputs = {_memory(leaf) for leaf in (*positional.leaves, *named.leaves) if isinstance(leaf, Tensor)}
+        passed = _Values(tree_map_only(Tensor, lambda x: x.clone() if _memory(x) in inputs else x, output))
+
+        def run() -> bool:
+            real, with_kwargs = self._real if may_pad else None, site.state["_forward_hooks_with_kwargs"]
+            shown = [values.assembled(values.copies(real)) for values in (positional, named)[: 2 if with_kwargs else 1]]
+            tree = passed.assembled(passed.copies(real))
+            for key, hook in list(site.state["_forward_hooks"].items()):
+                result = self._timed(hook, site.original, *shown[: 2 if key in with_kwargs else 1], tree)
+                tree = tree if result is None else result
+            return passed.take(tree, real)
+
+        between_graphs(run)
+        return passed.tree
+
+    def _timed(self, hook: Callable, *given: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return hook(*given)
+        finally:
+            self.seconds += time.perf_counter() - start
+
+
+class _Values:
+    """A module's arguments or output. A graph reads and writes their tensors where they are."""
+
+    def __init__(self, tree: Any) -> None:
+        self.tree = tree
+        self.leaves, self._structure = tree_flatten(tree)
+
+    def copies(self, real: _Real) -> list[Any]:
+        return [_cut(leaf, real).clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+
+    def assembled(self, leaves: list[Any]) -> Any:
+        return tree_unflatten(leaves, self._structure)
+
+    def take_edits(self, copies: list[Any], real: _Real) -> None:
+        for leaf, copy in zip(self.leaves, copies, strict=True):
+            if isinstance(leaf, Tensor) and _can_be_written(leaf):
+                _cut(leaf, real).copy_(copy)
+
+    def take(self, tree: Any, real: _Real) -> bool:
+        """Let `tree` replace the values. Returns whether it fitted into their tensors."""
+        leaves, structure = tree_flatten(tree)
+        places = [_cut(leaf, real) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        if fits := structure == self._structure and all(map(_fits, leaves, places)):
+            for place, leaf in zip(places, leaves, strict=True):
+                if isinstance(place, Tensor):
+                    place.copy_(leaf)
+        else:
+            self.tree = tree_map_only(Tensor, partial(self._padded_again, real), tree)
+        return fits
+
+    def _padded_again(self, real: _Real, tensor: Tensor) -> Tensor:
+        for leaf in self.leaves:
+            if real and isinstance(leaf, Tensor) and leaf.ndim > 1 and _cut(leaf, real).shape[:2] == tensor.shape[:2]:
+                whole = tensor.new_zeros((*leaf.shape[:2], *tensor.shape[2:]))
+                whole[real] = tensor
+                return whole
+        return tensor.clone()
+
+
+def _cut(tensor: Tensor, real: _Real) -> Tensor:
+    return tensor[real] if real and tensor.ndim > 1 else tensor
+
+
+def _fits(value: Any, place: Any) -> bool:
+    if isinstance(value, Tensor) and isinstance(place, Tensor):
+        return value.shape == place.shape and value.dtype == place.dtype and _can_be_written(place)
+    return value is place
+
+
+def _can_be_written(tensor: Tensor) -> bool:
+    """An expanded tensor cannot."""
+    return all(stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _without_ours(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name != _OURS}
