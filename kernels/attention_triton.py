@@ -206,14 +206,14 @@ class Tuning(NamedTuple):
 
 def tuning(programs: int, m: int, d: int, like: Tensor, prefill: bool) -> Tuning:
     """For so many `programs` that each have `m` matrix rows of the size `d`: the fastest on an H100, cut to fit."""
-    wanted = _PROGRAMS // 2 if m * d >= 64 * 128 else _PROGRAMS  # such a program fills a multiprocessor
+    wanted = _PROGRAMS // 2 if d == 128 or m * d >= 64 * 128 else _PROGRAMS  # such a program fills a multiprocessor
     splits = 1 if prefill else max(1, min(_MAX_SPLITS, wanted // programs))
     if d > 128 or like.dtype == torch.float32:
         n, stages = 32, 2
     elif prefill or not roomy(like.device):
         n, stages = 64, 3 if d <= 64 else 2
-    else:
-        n, stages = 128, 5 if m == 64 else 3  # narrow tiles wait on loads, not on matmuls
+    else:  # a shallow pipeline leaves room for a second program, where there is one
+        n, stages = 128, 5 if m == 64 or (d == 128 and programs <= wanted) else 3
 
     # Shared memory holds the queries, a chunk's keys and values, and its weights. No matmul is smaller than 16.
     room = tile_values(like.device, like.dtype)

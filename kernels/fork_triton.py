@@ -18,7 +18,7 @@ _LIVE, _PARKED, _FINISHED, _DROPPED = (tl.constexpr(int(status)) for status in S
 _FAULTS, _NODES = tl.constexpr(len(Fault)), tl.constexpr(list(Fault).index(Fault.NODES))
 _INF = tl.constexpr(float("inf"))
 _MOVE = tl.constexpr(5)  # for each new row: the old row above it, its token, status and length, and its `source`
-_ROWS, _DEPTHS = 16, 128  # in one turn of a loop
+_ROWS, _ENTRIES = 16, 2048  # in one turn of a loop
 
 
 @triton.jit
@@ -298,8 +298,8 @@ def fork(
             WINDOW=space.window,
             CHAIN=rules.chain,
             W=max(32, members),
-            R=min(_ROWS, max(4, members)),
-            D=_DEPTHS,
+            R=min(_ROWS, members),
+            D=_ENTRIES // min(_ROWS, members),
             num_warps=8,
         )
     return forked

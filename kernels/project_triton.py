@@ -32,6 +32,7 @@ _QKV_TILINGS = (
     Tiling(64, 128, 128, 8, 4),
     Tiling(128, 128, 64, 8, 5),
 )
+_GATED_TILINGS = Tiling(128, 64, 64, 8, 4), Tiling(128, 128, 64, 8, 4)
 
 
 def tiling(rows: int, outputs: int, dtype: torch.dtype) -> Tiling | None:
@@ -47,25 +48,40 @@ def tiling(rows: int, outputs: int, dtype: torch.dtype) -> Tiling | None:
     return Tiling(16, 64, 256, 4, 3) if outputs < 8192 else Tiling(16, 64, 128, 4, 4)
 
 
+def single_tiling(rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tiling | None:
+    """A layer with few outputs leaves multiprocessors idle. If it has many inputs, cuBLAS shares those out instead."""
+    tile = tiling(rows, outputs, dtype)
+    lopsided = tile and inputs > 4096 and _waves(tile, rows, outputs) < 0.75 and dtype != torch.float32
+    return None if lopsided else tile
+
+
 def gated_tiling(rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tiling | None:
     """Saving the gate's pass is worth it for more rows."""
-    if rows <= 16 or dtype == torch.float32:
+    if rows <= 32 or dtype == torch.float32:
         return tiling(rows, outputs, dtype)
-    if rows <= 128:
-        return Tiling(32, 64, 128, 4, 4) if rows <= 32 else Tiling(128, 64, 64, 8, 4)
-    # Two nearly full tiles, and so little to multiply that the gate counts.
-    short = inputs <= 2048 and 192 < rows <= 256
-    return Tiling(128, 128, 64, 8, 4) if short else None
+    if rows <= 64:
+        # A few programs that are left for a second wave cannot keep the memory busy. Two of the slim tile run at once.
+        deep, slim = Tiling(64, 64, 128, 4, 4), Tiling(64, 64, 64, 4, 4)
+        return slim if 1 < _waves(deep, rows, outputs) < 1.4 else deep
+    if rows > 128 and inputs > 2048:  # with so much to multiply, the gate no longer counts
+        return None
+    return _in_one_wave(_GATED_TILINGS, rows, outputs)
 
 
 def qkv_tiling(rows: int, outputs: int, dtype: torch.dtype) -> Tiling | None:
-    """The smallest tile of which no multiprocessor gets two. cuBLAS needs three launches, two of them narrow."""
+    """cuBLAS needs three launches, two of them narrow."""
     if rows <= 16 or dtype == torch.float32:
         return tiling(rows, outputs, dtype)
-    for tile in _QKV_TILINGS:
-        if triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs) <= _MULTIPROCESSORS:
-            return tile
-    return None
+    return _in_one_wave(_QKV_TILINGS, rows, outputs)
+
+
+def _waves(tile: Tiling, rows: int, outputs: int) -> float:
+    """The programs for each multiprocessor."""
+    return triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs) / _MULTIPROCESSORS
+
+
+def _in_one_wave(tiles: Sequence[Tiling], rows: int, outputs: int) -> Tiling | None:
+    return next((tile for tile in tiles if _waves(tile, rows, outputs) <= 1), None)
 
 
 @triton.jit
@@ -181,7 +197,7 @@ def _settings(x: Tensor, tile: Tiling) -> dict[str, Any]:
 def project(x: Tensor, layer: Linear, packed: Packed | None, out: Tensor | None = None, add: bool = False) -> Tensor:
     """See the torch version."""
     rows, outputs = len(x), len(layer.weight)
-    if not (_suits(x, layer) and (tile := tiling(rows, outputs, x.dtype))):
+    if not (_suits(x, layer) and (tile := single_tiling(rows, outputs, x.shape[1], x.dtype))):
         if out is None:
             return linear(x, *layer)
         if layer.bias is None:

@@ -89,7 +89,7 @@ def list_nodes(layout: Layout, tails: Tensor) -> Nodes:
         WINDOW=layout.window,
         T=members,
         N=_CHUNK,
-        DEPTHS=min(128, 8192 // members**2),
+        DEPTHS=min(max(128, 2048 // members), 8192 // members**2),
         num_warps=8,
     )
     return nodes

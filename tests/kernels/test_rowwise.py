@@ -120,6 +120,7 @@ def test_a_projection_with_its_residual(kernels, dtype, rows, inputs, outputs, b
     [
         (5, 592, 48, (True, False)),
         (30, 64, 40, (False, True)),
+        (50, 160, 70, (False, False)),
         (200, 80, 130, (True, True)),
         (300, 16, 8, (True, True)),
     ],
