@@ -1,8 +1,8 @@
 """Where top-k, top-p and min-p cut a row of scores, in Triton and without a sort.
 
-A program searches for its row's threshold. Each pass weighs the scores above seven pivots, which narrows the range to
-an eighth. Each lane also keeps its four largest scores in that range, and once no lane has had more, the search ends in
-registers. A peaked row takes one or two passes, and a flat one of 128,000 tokens four.
+A program searches for its row's threshold with two kinds of pass. One weighs the scores above seven pivots, which
+narrows the range to an eighth. The other, once few scores seem left, gives each lane its four largest in that range. If
+no lane has had more, the search ends in registers. A peaked row takes two passes, and a large flat one four.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from decodelab.kernels.topk_topp import LEAST_TEMPERATURE, Cut, Warp, rows_per_request
 
-_LANES = 2048
+_LANES = 4096
 _WARPS = 16
 _GROUPS = tl.constexpr(128)
 _INF = tl.constexpr(float("inf"))
@@ -93,6 +93,69 @@ def _settle(
 
 
 @triton.jit
+def _chunk(row: tl.tensor, stride: tl.tensor, vocab: tl.tensor, start: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    token = start + tl.arange(0, N)
+    return tl.load(row + token * stride, token < vocab, -_INF)
+
+
+@triton.jit
+def _weigh(
+    row: tl.tensor,
+    stride: tl.tensor,
+    vocab: tl.tensor,
+    pivots: tl.tuple,
+    high: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    BY_MASS: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tuple:
+    """For each of the eight `pivots`, the weight of the scores from there up to `high`."""
+    # Tuples, since a tensor [8, N] would go through shared memory on every turn.
+    above = [tl.zeros([N], tl.float32) for _ in pivots]
+    ahead = [_chunk(row, stride, vocab, i * N, N) for i in (0, 1, 2, 3)]  # loads run some turns ahead of their use
+    for start in tl.range(4 * N, vocab + 4 * N, N, loop_unroll_factor=4):
+        x, ahead = ahead[0].to(tl.float32), [ahead[1], ahead[2], ahead[3], _chunk(row, stride, vocab, start, N)]
+        weight = _weight(x, x <= high, peak, scale, BY_MASS)
+        above = [tl.where(x >= pivots[i], above[i] + weight, above[i]) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+    return [tl.sum(lanes) for lanes in above]
+
+
+@triton.jit
+def _eighth(
+    pivots: tl.tuple, above: tl.tuple, high: tl.tensor, missing: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The highest that has a token and completes the `missing` weight: its ends, its weight and the weight above it."""
+    low, through, gained, passing = pivots[0], above[0], 0.0, True
+    for i in tl.static_range(7, 0, -1):
+        stops = passing & (above[i] >= missing) & (above[i] > 0)
+        low, through, passing = tl.where(stops, pivots[i], low), tl.where(stops, above[i], through), passing & ~stops
+        under = _value(_key(pivots[i]) - 1 - (pivots[i] == 0))  # the next float down, past both zeros
+        high = tl.where(passing, tl.minimum(high, under), high)
+        gained = tl.where(passing, tl.maximum(gained, above[i]), gained)
+    return low, high, through - gained, gained
+
+
+@triton.jit
+def _collect(
+    row: tl.tensor, stride: tl.tensor, vocab: tl.tensor, low: tl.tensor, high: tl.tensor, N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of the scores from `low` to `high`: each lane's four largest and its count, the least and the largest."""
+    none = tl.full([N], -_INF, tl.float32)
+    a, b, c, d, least, count = none, none, none, none, -none, tl.zeros([N], tl.int32)
+    ahead = [_chunk(row, stride, vocab, i * N, N) for i in (0, 1, 2, 3)]
+    for start in tl.range(4 * N, vocab + 4 * N, N, loop_unroll_factor=4):
+        x, ahead = ahead[0].to(tl.float32), [ahead[1], ahead[2], ahead[3], _chunk(row, stride, vocab, start, N)]
+        inside = (x >= low) & (x <= high)
+        count += inside.to(tl.int32)
+        least, x = tl.where(inside, tl.minimum(least, x), least), tl.where(inside, x, -_INF)
+        a, x = tl.maximum(a, x), tl.minimum(a, x)
+        b, x = tl.maximum(b, x), tl.minimum(b, x)
+        c, d = tl.maximum(c, x), tl.maximum(d, tl.minimum(c, x))
+    return tl.join(tl.join(a, b), tl.join(c, d)), count, tl.min(least), tl.max(a)
+
+
+@triton.jit
 def _select(
     row: tl.tensor,
     stride: tl.tensor,
@@ -108,46 +171,24 @@ def _select(
 
     Also returns how many of the tokens with that very score are needed, and how many there are.
     """
-    lane, none = tl.arange(0, N), tl.full([N], -_INF, tl.float32)
-    high, missing, ties, first, going = peak, tl.cast(wanted, tl.float32), 0, True, True
+    high, missing, ties, going = peak, tl.cast(wanted, tl.float32), 0, True
+    is_share, few = tl.full([], BY_MASS, tl.int1), tl.full([], not BY_MASS, tl.int1)
     while going:
-        # Tuples, since a tensor [8, N] would go through shared memory on every turn.
-        pivots = [_pivot(low, high, i) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
-        above = [tl.zeros([N], tl.float32) for _ in pivots]
-        a, b, c, d, least, count = none, none, none, none, -none, tl.zeros([N], tl.int32)
-        # Loads run some turns ahead of their use.
-        ahead = [tl.load(row + (i * N + lane) * stride, i * N + lane < vocab, -_INF) for i in (0, 1, 2, 3)]
-        for start in tl.range(4 * N, vocab + 4 * N, N, loop_unroll_factor=4):
-            x, token = ahead[0].to(tl.float32), start + lane
-            ahead = [ahead[1], ahead[2], ahead[3], tl.load(row + token * stride, token < vocab, -_INF)]
-            inside = (x >= low) & (x <= high)
-            weight = _weight(x, inside, peak, scale, BY_MASS)
-            above = [tl.where(x >= pivots[i], above[i] + weight, above[i]) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
-            count += inside.to(tl.int32)
-            least, x = tl.where(inside, tl.minimum(least, x), least), tl.where(inside, x, -_INF)
-            a, x = tl.maximum(a, x), tl.minimum(a, x)
-            b, x = tl.maximum(b, x), tl.minimum(b, x)
-            c, d = tl.maximum(c, x), tl.maximum(d, tl.minimum(c, x))
-        if BY_MASS:
-            missing = tl.where(first, missing * tl.sum(above[0]), missing)
-        low, high = tl.min(least), tl.max(a)
-        first, going = False, (low < high) & (tl.max(count) > 4)
+        if few:
+            left, count, low, high = _collect(row, stride, vocab, low, high, N)
+            if low == high:
+                ties, going = tl.sum(count), False
+            elif tl.max(count) <= 4:
+                high, missing, ties = _settle(left, low, high, missing, peak, scale, BY_MASS)
+                going = False
         if going:
-            # Go down the eighths to the first that completes the weight. One without a token is passed over.
-            bottom, top, gained, passing = low, high, 0.0, True
-            for i in tl.static_range(7, 0, -1):
-                total = tl.sum(above[i])
-                stops = passing & (((total >= missing) & (pivots[i] <= high)) | (pivots[i] <= low))
-                bottom, passing = tl.where(stops, tl.maximum(low, pivots[i]), bottom), passing & ~stops
-                under = _value(_key(pivots[i]) - 1 - (pivots[i] == 0))  # the next float down, past both zeros
-                top, gained = tl.where(passing, tl.minimum(top, under), top), tl.where(passing, total, gained)
-            low, high, missing = bottom, top, missing - gained
-        elif low < high:
-            high, missing, ties = _settle(
-                tl.join(tl.join(a, b), tl.join(c, d)), low, high, missing, peak, scale, BY_MASS
-            )
-        else:
-            ties = tl.sum(count)
+            pivots = [_pivot(low, high, i) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+            above = _weigh(row, stride, vocab, pivots, high, peak, scale, BY_MASS, N)
+            missing = tl.minimum(tl.where(is_share, missing * above[0], missing), above[0])
+            low, high, weight, gained = _eighth(pivots, above, high, missing)
+            missing, is_share = missing - gained, False
+            # Where the weight hardly shrinks, it may all be ties, which no pivot can part.
+            few = (weight <= N // 3 * _weight(high, True, peak, scale, BY_MASS)) | (2 * weight > above[0])
     needed = tl.ceil(missing / tl.maximum(_weight(high, ties > 0, peak, scale, BY_MASS), 1e-30))
     return high, tl.minimum(tl.maximum(needed, 1.0), ties).to(tl.int32), ties
 
@@ -168,8 +209,7 @@ def _nth_tie(
     start, seen = tl.sum(earlier.to(tl.int32)) * size, tl.sum(tl.where(earlier, within, 0))
     last = start
     for offset in range(0, size, N):
-        ids = start + offset + tl.arange(0, N)
-        tie = (tl.load(row + ids * stride, ids < vocab, -_INF).to(tl.float32) == score).to(tl.int32)
+        tie = (_chunk(row, stride, vocab, start + offset, N).to(tl.float32) == score).to(tl.int32)
         last += tl.sum((seen + tl.cumsum(tie) < n).to(tl.int32))
         seen += tl.sum(tie)
     return last
@@ -204,8 +244,7 @@ def _find_cut(
     scale = (tl.full([], _LOG2_E, tl.float64) / divisor).to(tl.float32)
     most, least = tl.full([N], -_INF, tl.float32), tl.full([N], _INF, tl.float32)
     for first in tl.range(0, vocab, N, loop_unroll_factor=4):
-        token = first + tl.arange(0, N)
-        x = tl.load(row + token * stride, token < vocab, -_INF).to(tl.float32)
+        x = _chunk(row, stride, vocab, first, N).to(tl.float32)
         most, least = tl.where(x > most, x, most), tl.where((x < least) & (x > -_INF), x, least)
     peak, lowest = tl.max(most), tl.min(least)
     floor, last = -_INF, vocab
