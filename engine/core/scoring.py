@@ -98,7 +98,7 @@ def _several(continuations: Any) -> list[Any]:
     continuations = continuations.tolist() if hasattr(continuations, "tolist") else continuations
     if not isinstance(continuations, Sequence):
         raise TypeError(f"a continuation must be a string or a list of token ids, not {continuations!r:.60}")
-    one = isinstance(continuations, str) or all(isinstance(token, Integral) for token in continuations)
+    one = isinstance(continuations, str) or all(issubclass(kind, Integral) for kind in set(map(type, continuations)))
     return [continuations] if one else list(continuations)
 
 

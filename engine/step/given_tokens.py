@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from decodelab.engine.base.constants import KEEP
+from decodelab.engine.base.staging import upload
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.processors import callbacks
 from decodelab.engine.protocol.branches import Branches
@@ -30,26 +31,28 @@ from decodelab.kernels.row_table import Status
 
 _LEAST_SKIP = 3  # fewer steps cost less than a pass of their own
 _LEAST_SLIDE = 64  # steps that are skipped at once under a small window, whose slots then come free for the next ones
-_LOGITS = 2**28  # in one pass
+_LOGITS_BYTES = 2**30  # in one pass; a much shorter one would wait for the host's launches
 
 
 def append_given(rows: Rows, jobs: Sequence[Job]) -> Branches:
     """One more token for each row that has any left. The others wait, and all keep their scores and branches."""
-    for name in context_of(rows).ahead.companions:
+    context = context_of(rows)
+    for name in context.ahead.companions:
         rows.companion(name)  # it may miss no token
-    return Branches.stack([_step(one, job) for one, job in zip(rows.unbind(), jobs, strict=True)], rows)
+    branch = rows.branch.where(rows.live | rows.parked, -1).cpu().numpy()
+    holder, row = (branch >= 0).nonzero()
+    parents, tokens = np.full((2, len(jobs), branch.max() + 1), [[[-1]], [[KEEP]]])
+    parents[holder, branch[holder, row]] = row
+    for line, job in zip(tokens, jobs, strict=True):
+        line[list(job.given)] = [left[0] for left in job.given.values()]
 
-
-def _step(rows: Rows, job: Job) -> Branches:
-    branch = rows.branch.tolist()
-    parent, token = [0] * (max(branch) + 1), [KEEP] * (max(branch) + 1)
-    then = [job.given.get(place, [])[1:] for place in range(len(token))]
-    for row, place in enumerate(branch):
-        parent[place], token[place] = row, job.given.get(place, [KEEP])[0]
-    parents, tokens = torch.tensor([parent, token], device=rows.score.device)
-    score = torch.full_like(parents, -math.inf, dtype=torch.float32).scatter_(0, rows.branch, rows.score)
-    finished = rows.ends(parents, tokens) & (tokens != KEEP)
-    return Branches(parents, tokens, score, finished, parked=rows.parked[parents], then=then)
+    parent, token = upload({"parents": parents, "tokens": tokens}, rows.score.device).values()
+    held, parent = parent >= 0, parent.clamp(min=0)
+    finished = rows.ends(parent, token, ask=held) & (token != KEEP)
+    for place, (job, ended) in enumerate(zip(jobs, finished.tolist(), strict=True)):
+        context.given[place] = {own: left[1:] for own, left in job.given.items() if len(left) > 1 and not ended[own]}
+    score = rows.score.gather(1, parent).where(held, -math.inf)
+    return Branches(parent, token, score, finished, parked=rows.parked.gather(1, parent))
 
 
 class Skipped(NamedTuple):
@@ -177,8 +180,8 @@ def _scores(
     tokens = torch.from_numpy(following).to(model.device)
 
     def passes() -> Iterator[dict[str, torch.Tensor]]:
-        start = 0
-        for logits in paths.logits_of(runner, stretches, max(1, min(chunk_size, _LOGITS // model.vocab))):
+        start, most = 0, max(1, _LOGITS_BYTES // (model.vocab * model.dtype.itemsize))
+        for logits in paths.logits_of(runner, stretches, min(chunk_size, most)):
             token, line = tokens[start : (start := start + len(logits))], torch.arange(len(logits), device=model.device)
             normaliser = model.backend.logsumexp(logits, line)
             found = {"raw_logprob": logits[line, token] - normaliser, "normaliser": normaliser}
