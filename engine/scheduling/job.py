@@ -35,7 +35,7 @@ class OpenRequest(RequestSpec):
 
     @property
     def capturable(self) -> bool:
-        """Callbacks run between a step's graphs, but see guesses only as far as those are allowed, which takes waits."""
+        """Callbacks run between a step's graphs, unless the host must wait to learn which guesses they may see."""
         return self.stepper.capturable and not (self.calls_python and self.bounds._guesses)
 
     @property

@@ -22,9 +22,9 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
-from decodelab import BeamHF, Engine, Sampling, Speculative
+from decodelab import BeamHF, DoLa, Engine, Regex, Sampling, Speculative
 from decodelab.kernels import backend, card_triton
-from tests.models import tiny
+from tests.models import byte_tokenizer, tiny
 
 NEEDS = {}
 
@@ -80,12 +80,15 @@ def main(capability, shared_bytes, shape, *families):
     heads["hidden_size"] = 128 * int(group)
     wide = {"intermediate_size": 8192, "vocab_size": 150_000} if families else {}
     for family in families or ["llama"]:
-        engine = Engine(tiny(family, **heads, **wide).to(getattr(torch, dtype)))
+        engine = Engine(tiny(family, **heads, **wide).to(getattr(torch, dtype)), byte_tokenizer())
         engine.generate([[1] * 200], BeamHF(32), max_new_tokens=2)
         if families:
             rules = {"bad_words_ids": [[1, 2]], "no_repeat_ngram_size": 3, "repetition_penalty": 1.2}
             engine.generate([[1] * 9], Sampling(top_k=50, top_p=0.9), max_new_tokens=2, forced_eos_token_id=1, **rules)
-            engine.generate([[1] * 9], BeamHF(6), max_new_tokens=2)
+            engine.generate([[1] * 9], BeamHF(6), max_new_tokens=2, logprobs=5)
+            engine.generate([[1] * 9], DoLa([0, 1]), max_new_tokens=2)
+            rules = {"stop_strings": "ab", "logits_processor": [Regex("[a-z]+")], "eos_token_id": 1}
+            engine.generate([[1] * 9], BeamHF(2), max_new_tokens=2, **rules)
             engine.generate([[1] * 9], Speculative(branching=[2]), max_new_tokens=4)
     print(json.dumps(NEEDS))
 
