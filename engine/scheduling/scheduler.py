@@ -254,7 +254,7 @@ class Scheduler:
         return wave
 
     def _prefixes_of(self, request: OpenRequest) -> list[Prefix]:
-        """One for each of its runners. A prompt's last token is not here: it starts the tail."""
+        """One for each of its runners."""
         if request not in self._prefixes:
             prefixes = []
             for runner in request.runners:
@@ -263,7 +263,7 @@ class Scheduler:
                 generated = request.options.max_new_tokens if runner is request.runner else 0
                 fills_a_block = len(source) > 0 or len(prompt) + generated > runner.cache.block_size
                 keyed = fills_a_block and (self._reuse or request.options.keep_cache)
-                prefixes.append(runner.prefix(source, prompt[:-1], keyed))
+                prefixes.append(runner.prefix(source, prompt, keyed))
             self._prefixes[request] = prefixes
         return self._prefixes[request]
 

@@ -1,15 +1,16 @@
 """A step's forward pass: the live rows of all running jobs, whatever their strategies."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from decodelab.engine.base.staging import Tensors, padded, padded_size, power_of_two
-from decodelab.engine.runner.runner import Batch, Runner, tiles_for
+from decodelab.engine.runner.runner import AtPrompt, Batch, Runner, tiles_for
 from decodelab.engine.scheduling.job import OpenRequest
-from decodelab.engine.scheduling.roster import LIVE, LONGEST, Roster
+from decodelab.engine.scheduling.roster import LIVE, LONGEST, SHORTEST, Roster
 from decodelab.engine.step.buffers import GraphBuffers
 from decodelab.kernels.row_table import Status
 
@@ -62,7 +63,7 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
         "tiles": tiles_for(counts, each),
         **runner.plan([request.prompts[0] for request in requests], max(one.prompt_width for one in requests)),
     }
-    if static:
+    if model.capturable:
         by_row = padded(by_row, padded_size(len(rows)))
         by_tile = padded(by_tile, power_of_two(len(by_tile["tiles"])))
 
@@ -73,14 +74,26 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
     kept = buffers.logits(room) if static else None
     hidden = buffers.hidden(room) if any(one.reads_hidden for one in bounds) else None
     guesses = any(one._guesses for one in bounds)
+    at_prompt = _at_prompt(parts) if model.sees_shapes else AtPrompt.NONE
 
     def score(plan: Tensors) -> Tensor:
         table, rows = buffers.table.narrow(len(runner.cache.tails), span), plan["rows"]
         paths = table.tokens[rows], table.slots[rows], table.length[rows], table.status[rows] == Status.LIVE
         states, out = (None if buffer is None else buffer[:count] for buffer in (hidden, kept))
-        logits = runner.score(plan, Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses))
+        batch = Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses, at_prompt)
+        logits = runner.score(plan, batch)
         return logits if out is None or out.data_ptr() == logits.data_ptr() else out.copy_(logits)
 
-    key = (tile_size, span, hidden is None, guesses) if model.capturable else None
-    logits = buffers.graphs.run(model.name, key, score, by_row | by_tile)
+    captured = model.capturable and at_prompt is not AtPrompt.ALL
+    key = (tile_size, span, hidden is None, guesses, at_prompt) if captured else None
+    with model.hooks.showing(len(rows), 1) if model.sees_shapes else nullcontext():
+        logits = buffers.graphs.run(model.name, key, score, by_row | by_tile)
     return Scored(logits if kept is None else kept, hidden)
+
+
+def _at_prompt(parts: Sequence[Part]) -> AtPrompt:
+    if not any(part.roster["steps"][part.lines].any() for part in parts):
+        whole = all(request.prompts[0].prefix.last is not None for part in parts for request in part.requests)
+        return AtPrompt.ALL if whole else AtPrompt.SOME
+    grown = all(part.roster["counts"][part.lines, SHORTEST].all() for part in parts)
+    return AtPrompt.NONE if grown else AtPrompt.SOME
