@@ -31,19 +31,23 @@ def structure(model: Any, code: Code) -> list[object]:
     return parts
 
 
-def custom_code(model: Any, code: Code) -> str | None:
-    """What there is in the model, besides its modules' hooks, that may run any code at any point of a pass."""
+def custom_code(model: Any, code: Code, known: tuple[str, ...] = ()) -> str | None:
+    """What there is in the model, besides its modules' hooks, that may run any code at any point of a pass.
+
+    Modules and tensors from the `known` packages do not count.
+    """
     if code.patches:
         return f"a patch ({code.patches[0]})"
     if _has_global_hooks():
         return "a global forward hook"
     for module, state in _modules(model):
         name = module.__class__.__name__
-        if not module.__class__.__module__.startswith(STOCK):
+        if not module.__class__.__module__.startswith((*STOCK, *known)):
             return f"a custom module ({name})"
         if isinstance(state.get("weight"), Tensor) and any(hooks.kinds(state)):
             return f"a weight that a hook computes (in a {name})"
-        if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in _tensors(state)):
+        kinds = {type(tensor) for tensor in _tensors(state)} - {Tensor, nn.Parameter}
+        if not all(kind.__module__.startswith(known) for kind in kinds):
             return f"a custom kind of tensor (in a {name})"
     return None
 

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from decodelab.engine.models.attention import ForwardContext
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Linear, Packed
+from decodelab.kernels.lora import Adapter
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
@@ -32,8 +33,7 @@ class FusionContext(NamedTuple):
 def fuse(module: nn.Module, fusion: FusionContext, hooked: Container[nn.Module], trial: Callable[[], object]) -> None:
     """Replace parts of `module`, which must have no custom code. `trial` runs it on a few tokens.
 
-    A projection with an adapter is left as it is, and so is the module around it. So are the modules around a hooked
-    one, since their replacements would not call it.
+    The modules around a hooked one are left as they are, since their replacements would not call it.
     """
     known = _replacements()
     by_class = {kind: known.get(_code(kind)) for kind in {type(part) for part in module.modules()}}
@@ -51,7 +51,7 @@ def fuse(module: nn.Module, fusion: FusionContext, hooked: Container[nn.Module],
 
     chosen: dict[nn.Module, Any] = {}
     for part, call in calls.items():  # a module's call ends after those of its children
-        plain = all(type(one) is nn.Linear or "SiLU" in type(one).__name__ or one in chosen for one in part.children())
+        plain = all(_is_linear(one, hooked) or "SiLU" in type(one).__name__ or one in chosen for one in part.children())
         hooked_within = any(one in hooked for child in part.children() for one in child.modules())
         if (
             plain
@@ -67,12 +67,17 @@ def _replace(
 ) -> None:
     for name, child in list(module.named_children()):
         own = fusion._replace(packed=None) if child in hooked else fusion  # a hook may edit its module's weights
-        if type(child) in (nn.Linear, Conv1D):
+        if _is_linear(child, hooked):
             setattr(module, name, Projection(child, own))
         elif child in chosen:
             setattr(module, name, chosen[child](child, own))
         elif not type(child).__module__.startswith("peft."):
             _replace(child, own, chosen, hooked)
+
+
+def unfused_adapters(module: nn.Module) -> list[str]:
+    """The paths of those that `fuse` has left to PEFT's own code."""
+    return [path for path, part in module.named_modules() if hasattr(part, "base_layer")]
 
 
 def _code(kind: Any) -> tuple[object, ...]:
@@ -98,7 +103,7 @@ def _reproduces(replacement: nn.Module, part: nn.Module, args: tuple, kwargs: di
     with torch.inference_mode():
         ours = replacement(*own, **kwargs)
     ours, theirs = (value[0] if isinstance(value, tuple) else value for value in (ours, output))
-    return agree(ours, theirs, next(part.parameters()).dtype)
+    return agree(ours, theirs, theirs.dtype)
 
 
 def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
@@ -106,28 +111,52 @@ def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
     return bool((ours.float() - theirs.float()).norm() <= max(1e-4, 8 * torch.finfo(dtype).eps) * theirs.float().norm())
 
 
-def _linear(layer: Any) -> Linear:
-    """Views of the layer's own tensors. GPT-2's Conv1D stores its weight the other way round."""
-    weight = layer.weight.detach()
-    return Linear(
-        weight.T if isinstance(layer, Conv1D) else weight, None if layer.bias is None else layer.bias.detach()
-    )
+def _is_linear(layer: Any, hooked: Container[nn.Module]) -> bool:
+    """Whether a `Projection` computes what it does: a linear layer, perhaps with one active adapter of plain LoRA."""
+    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return type(layer) in (nn.Linear, Conv1D)
+    if type(layer.base_layer) not in (nn.Linear, Conv1D) or any(part in hooked for part in list(layer.modules())[1:]):
+        return False
+    if layer.disable_adapters and layer.merged:  # PEFT's forward method unmerges it
+        return False
+    names = _active_adapters(layer)
+    for name in names:
+        down, up = layer.lora_A[name], layer.lora_B[name]
+        plain = all(type(one) is nn.Linear and one.bias is None and one.weight.is_contiguous() for one in (down, up))
+        if name in layer.lora_variant or not plain or down.weight.dtype != up.weight.dtype:
+            return False
+    return len(names) <= 1
+
+
+def _active_adapters(layer: Any) -> list[str]:
+    if not hasattr(layer, "lora_A") or layer.disable_adapters or layer.merged:
+        return []
+    return [name for name in layer.active_adapters if name in layer.lora_A]
 
 
 class Projection(nn.Module):
-    """A linear layer."""
+    """A linear layer, with its adapter. It has views of their own tensors."""
 
     def __init__(self, layer: Any, fusion: FusionContext) -> None:
         super().__init__()
-        self.fusion, self._layer = fusion, _linear(layer)
-        self.weight = self._layer.weight  # some models read its dtype
+        base = getattr(layer, "base_layer", layer)
+        weight, bias = base.weight.detach(), None if base.bias is None else base.bias.detach()
+        self.fusion, self.linear = fusion, Linear(weight.T if isinstance(base, Conv1D) else weight, bias)  # as in GPT-2
+        self.weight = self.linear.weight  # some models read its dtype
+        self.adapter: Adapter | None = None
+        for name in _active_adapters(layer):
+            down, up = layer.lora_A[name].weight.detach(), layer.lora_B[name].weight.detach()
+            self.adapter = Adapter(down, up, float(layer.scaling[name]))
         self.out: Tensor | None = None  # where `forward` writes, if anywhere
 
     def forward(self, x: Tensor) -> Tensor:
         return self.project(x.flatten(0, -2), out=self.out).unflatten(0, x.shape[:-1])
 
     def project(self, x: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
-        return self.fusion.backend.project(x, self._layer, self.fusion.packed, out, add)
+        result = self.fusion.backend.project(x, self.linear, self.fusion.packed, out, add)
+        if self.adapter:
+            self.fusion.backend.adapt(x, [result], [self.adapter])
+        return result
 
 
 class Norm(nn.Module):
@@ -142,12 +171,19 @@ class Norm(nn.Module):
 class _GatedMLP(nn.Module):
     def __init__(self, mlp: Any, fusion: FusionContext) -> None:
         super().__init__()
-        self._fusion, self._gate, self._up = fusion, _linear(mlp.gate_proj), _linear(mlp.up_proj)
-        self._down = Projection(mlp.down_proj, fusion)
+        self._fusion, self._down = fusion, Projection(mlp.down_proj, fusion)
+        self._inner = Projection(mlp.gate_proj, fusion), Projection(mlp.up_proj, fusion)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """With a `residual` [rows, hidden], the result is added to that, in place."""
-        gated = self._fusion.backend.project_gated(x.flatten(0, -2), self._gate, self._up, self._fusion.packed)
+        (backend, packed), (gate, up), rows = self._fusion, self._inner, x.flatten(0, -2)
+        if gate.adapter and up.adapter:
+            results = [backend.project(rows, layer.linear, packed) for layer in (gate, up)]
+            gated = backend.adapt_gated(rows, results, [gate.adapter, up.adapter])
+        elif gate.adapter or up.adapter:
+            gated = backend.silu_gate(gate.project(rows), up.project(rows))
+        else:
+            gated = backend.project_gated(rows, gate.linear, up.linear, packed)
         return self._down.project(gated, out=residual, add=residual is not None).view(x.shape)
 
 
@@ -155,7 +191,9 @@ class _Attention(nn.Module):
     def __init__(self, attention: Any, fusion: FusionContext) -> None:
         super().__init__()
         self._fusion, self._out = fusion, Projection(attention.o_proj, fusion)
-        self._qkv = _linear(attention.q_proj), _linear(attention.k_proj), _linear(attention.v_proj)
+        query, key, value = (Projection(getattr(attention, f"{name}_proj"), fusion) for name in "qkv")
+        self._qkv = query.linear, key.linear, value.linear
+        self._adapters = {place: layer.adapter for place, layer in enumerate((query, key, value)) if layer.adapter}
         self._norms = [
             Norm(getattr(attention, name), fusion) for name in ("q_norm", "k_norm") if hasattr(attention, name)
         ]
@@ -170,7 +208,10 @@ class _Attention(nn.Module):
         **_: Any,
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [batch, length, hidden], and the rotary cosine and sine are [batch, length, dim]."""
-        projected = self._fusion.backend.project_qkv(hidden_states.flatten(0, 1), *self._qkv, self._fusion.packed)
+        (backend, packed), rows = self._fusion, hidden_states.flatten(0, 1)
+        projected = backend.project_qkv(rows, *self._qkv, packed)
+        if self._adapters:
+            backend.adapt(rows, [projected[place] for place in self._adapters], list(self._adapters.values()))
         q, k, v = (heads.view(len(heads), -1, self._dim) for heads in projected)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)

@@ -22,7 +22,7 @@ from decodelab.engine.models.attention import (
     Written,
 )
 from decodelab.engine.models.deepseek_indexer import replace_indexers
-from decodelab.engine.models.fusion import FusionContext, Projection, fuse
+from decodelab.engine.models.fusion import FusionContext, Projection, fuse, unfused_adapters
 from decodelab.engine.models.hidden_states import decoder_layers, tapped
 from decodelab.engine.models.hooks import Hooks, by_token, detach, hooked_modules, hooks_made
 from decodelab.engine.models.patches import Code
@@ -33,6 +33,7 @@ from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Packed, packs
 
 _PACKED_BYTES = 2**32  # a larger model is not held twice, even on a CPU
+_TOKENWISE = ("peft.", "bitsandbytes.", "torchao.")  # their modules treat every token alike, so prompts may be packed
 
 
 class Model:
@@ -54,6 +55,7 @@ class Model:
         self.fused = False  # whether its code is the libraries' own, hooks aside, so that its modules may be replaced
         self.capturable = False  # whether its passes may be padded and run from CUDA graphs
         self.sees_shapes = False  # whether the caller's code runs in its paged passes, and must see each prompt whole
+        self.hashable = False  # whether its keys depend only on its tokens and its fingerprint, so that they are shared
         self.hooks = Hooks()
         self.slow_paths: list[str] = []  # what keeps any part of it out of graphs or fused layers
         self._model, self._hooks_made, self._changed_in_a_call = model, hooks_made(), False
@@ -64,11 +66,6 @@ class Model:
     def user_seconds(self) -> float:
         """The host's time in the caller's hooks so far."""
         return self.hooks.seconds
-
-    @property
-    def hashable(self) -> bool:
-        """Whether its keys depend only on its tokens and its fingerprint, so that requests may share them."""
-        return False
 
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
         """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`.
@@ -201,7 +198,8 @@ class PagedModel(Model):
         """Make the copy that runs the passes, as fast as the model's present code allows."""
         model, custom = self._model, fingerprint.custom_code(self._model, self._code)
         self.fused = not custom
-        self.sees_shapes |= bool(custom or self._hooked)
+        self.hashable = not (custom or self._hooked or self._changed_in_a_call)
+        self.sees_shapes |= bool(self._hooked or (custom and fingerprint.custom_code(model, self._code, _TOKENWISE)))
         self.packed_weights: Packed | None = {} if self.fused and _worth_packing(model) else None
         fusion = FusionContext(self.backend, self.packed_weights) if self.fused else None
         self._row_model = _RowModel(model, self._code, fusion, self.hooks)
@@ -214,11 +212,9 @@ class PagedModel(Model):
             first, others = next(iter(self._hooked)) or self.name, len(self._hooked) - 1
             cost = "run between graphs" if self._row_model.may_pad else "no graphs"
             found.append(f"hooks on {first}{f' and {others} more' if others else ''}: {cost}")
+        if self.fused and (left := unfused_adapters(self._row_model.module)):
+            found.append(f"the adapter on {left[0]}: not fused")
         self.slow_paths += [phrase for phrase in found if phrase not in self.slow_paths]
-
-    @property
-    def hashable(self) -> bool:
-        return not self.sees_shapes
 
     def follows(self, model: Any) -> bool:
         if not self.fused or self._changed_in_a_call:
@@ -229,7 +225,7 @@ class PagedModel(Model):
         if changed := super().catch_up():
             if self._probe(self._model) != (self.shapes, self._places):
                 raise ValueError(f"a patch in the middle of a call has changed what {self.name} keeps in its cache")
-            self.sees_shapes = self._changed_in_a_call = True  # the cache now holds the keys of two models
+            self._changed_in_a_call = True  # the cache now holds the keys of two models
             self._build()
         elif not self.fused:
             refresh(self._row_model.module)

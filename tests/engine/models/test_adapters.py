@@ -3,16 +3,21 @@ import torch
 
 import decodelab
 from decodelab import BeamHF, Engine, Request
-from decodelab.engine.models.fusion import _Attention, _GatedMLP
+from decodelab.engine.models.fusion import _Layer
 from tests.models import DEVICE, tiny
-from tests.references import assert_right
+from tests.references import assert_matches, assert_right, right_outputs
 
 peft = pytest.importorskip("peft", reason="PEFT is not installed")
 REQUEST = Request([1, 2, 3, 4, 5] * 3, BeamHF(3), max_new_tokens=6)
 
 
-def lora(*targets):
-    return peft.LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, task_type="CAUSAL_LM")
+def lora(*targets, **settings):
+    settings = {"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"} | settings
+    return peft.LoraConfig(target_modules=list(targets) or "all-linear", **settings)
+
+
+def fused_layers(engine):
+    return sum(type(module) is _Layer for module in engine._core.runner.model._row_model.module.modules())
 
 
 def run(engine):
@@ -28,9 +33,7 @@ def test_a_checkpoint_loads_and_every_switch_is_respected(tmp_path):
     engine = Engine.from_pretrained(tmp_path / "base", adapter=tmp_path / "lora", block_size=4)
     (adapted, _), model = run(engine), engine.model
     assert run(engine) == (adapted, 12)
-    fused = {type(module) for module in engine._core.runner.model._row_model.module.modules()}
-    assert _GatedMLP in fused
-    assert _Attention not in fused
+    assert fused_layers(engine) == 2
 
     with model.disable_adapter():
         assert run(engine) == (plain := run(Engine(tiny()))[0], 0)
@@ -41,6 +44,61 @@ def test_a_checkpoint_loads_and_every_switch_is_respected(tmp_path):
     assert (run(engine), reused, len({adapted, plain, other})) == ((adapted, 0), 0, 3)
     model.merge_adapter()
     assert run(engine) == (adapted, 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen2", lora(lora_dropout=0.5)),
+        ("qwen3", lora(use_rslora=True, rank_pattern={"k_proj": 3, "up_proj": 5}, alpha_pattern={"v_proj": 1})),
+        ("llama", lora("gate_proj", "k_proj", "lm_head")),
+        ("gpt2", lora(fan_in_fan_out=True)),
+        ("t5", lora(task_type="SEQ_2_SEQ_LM")),
+    ],
+)
+def test_plain_lora_runs_fused_and_may_be_trained_between_calls(family, config, pace):
+    model = peft.get_peft_model(tiny(family, pad_token_id=0), config).eval()
+    engine, request = Engine(model), REQUEST
+    ours, optimizer = engine._core.runner.model, torch.optim.SGD(model.parameters(), lr=0.1)
+    assert (fused_layers(engine), ours.slow_paths) == (0 if family in ("gpt2", "t5") else 2, [])
+    scores = set()
+    for _ in range(3):
+        (result,) = engine.generate(request)
+        assert_matches(result, right_outputs(model.get_base_model(), request))
+        scores.add(round(result.outputs[0].score, 3))
+        ids = torch.tensor([request.prompt], device=DEVICE)
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+    assert len(scores) == 3
+    assert engine._core.runner.model is ours
+
+
+def with_two_active(model):
+    model.add_adapter("other", lora("q_proj"))
+    model.base_model.set_adapter(["default", "other"])
+
+
+def with_a_hook_inside(model):
+    model.get_base_model().model.layers[0].self_attn.q_proj.lora_A["default"].register_forward_hook(
+        lambda *call: -call[2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "edit"),
+    [({"use_dora": True}, id), ({"lora_bias": True}, id), ({}, with_two_active), ({}, with_a_hook_inside)],
+)
+def test_any_other_adapter_runs_as_peft_has_it_and_is_named(settings, edit):
+    model = peft.get_peft_model(tiny("qwen2"), lora("q_proj", **settings)).eval()
+    edit(model)
+    run(engine := Engine(model))
+    assert "the adapter on model.layers.0.self_attn.q_proj: not fused" in engine._core.runner.model.slow_paths
+
+
+def test_prompts_stay_packed_for_a_module_that_peft_saves_whole():
+    engine = Engine(peft.get_peft_model(tiny(), lora("q_proj", modules_to_save=["norm"])).eval())
+    run(engine)
+    assert not engine._core.runner.model.sees_shapes
 
 
 def test_an_export_belongs_to_the_adapters_state(tmp_path):
