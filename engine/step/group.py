@@ -1,8 +1,10 @@
 """The jobs whose strategies are equal, and which therefore take their steps together."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,21 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.staging import Tensors, padded, padded_size, power_of_two, upload
-from decodelab.engine.processors import params
+from decodelab.engine.inputs.options import Options
+from decodelab.engine.processors import host_rows, params
+from decodelab.engine.processors.callbacks import Callbacks, NanCheck
+from decodelab.engine.processors.host_rows import HostRows
+from decodelab.engine.processors.interludes import Current, Interludes
 from decodelab.engine.processors.pipeline import ProcessorPipeline
+from decodelab.engine.processors.states import Paths
+from decodelab.engine.processors.views import ByRequest, Jobs, WholeBatch
 from decodelab.engine.protocol.branches import Branches, checked
 from decodelab.engine.protocol.rows import Rows, context_of, with_context
-from decodelab.engine.protocol.step_context import StepContext
+from decodelab.engine.protocol.step_context import RowCounts, StepContext
 from decodelab.engine.protocol.strategy import identity
+from decodelab.engine.results.user_time import users_time
 from decodelab.engine.scheduling.job import Job, OpenRequest
+from decodelab.engine.scheduling.roster import FINISHED, LIVE
 from decodelab.engine.scheduling.scheduler import Scheduler
 from decodelab.engine.state.logits import Logits
 from decodelab.engine.state.lookahead import CompanionStep, Lookahead
@@ -29,29 +39,28 @@ from decodelab.kernels.fork import Target
 from decodelab.kernels.row_table import RowTable
 from decodelab.kernels.slots import Space
 
+_SHOWN = "logprobs", "logprobs_of", "output_scores", "output_logits"  # the options that a step reads itself
 _numbers = itertools.count()
 
 
 def group_key(request: OpenRequest) -> Hashable:
-    """Equal for requests that can share a step's tensors. A strategy with no hash is equal only to itself.
-
-    The caller's own code runs only among the requests of its call, so that its exceptions can end just that call.
-    """
+    """Equal for requests that can share a step's tensors. A strategy with no hash is equal only to itself."""
     options = request.options
     return (
         identity(request.stepper) or id(request.stepper),
         tuple(value for name, value in vars(request.bounds).items() if name != "nodes"),
-        (request.samples > 1, tuple(request.settings), tuple(request.companions.values())),
-        (max(1, len(options.stop_ids)), len(options.forced_eos_token_id or ()), options.calls_python),
-        (options.logprobs, options.logprobs_of, options.output_scores, options.output_logits),
-        id(request.stats) if request.runs_users_code else None,
+        (request.samples > 1, tuple(request.companions.values())),
+        tuple((name, getattr(value, "shape", ())) for name, value in request.settings.items()),
+        (max(1, len(options.stop_ids)), len(options.forced_eos_token_id or ()), request.calls_python),
+        tuple(getattr(options, name) for name in _SHOWN),
     )
 
 
 class Group:
     def __init__(self, key: Hashable, buffers: GraphBuffers, scheduler: Scheduler, request: OpenRequest) -> None:
         """`request` is its first one, and `key` the `group_key` of all of them."""
-        self.roster, self.options, self.capturable = scheduler.roster_for(request), request.options, request.capturable
+        self.roster, self.capturable = scheduler.roster_for(request), request.capturable
+        self.options = Options(**{name: getattr(request.options, name) for name in _SHOWN})
         self.runners, self.requests = request.runners, dict[OpenRequest, params.Line]()  # the open ones
         self._buffers, self._strategy, self._bounds = buffers, request.stepper, request.bounds
         self.key, self._scheduler = key, scheduler
@@ -61,6 +70,7 @@ class Group:
         self.captured = self._static and all(r.model.capturable for r in self.runners[1:])
         self._columns: list[str] = []  # of the roster, for the processors
         self._extents: dict[str, int] = {}
+        self.calls_python, self.paths, self._current = request.calls_python, Paths(), Current()
 
         def on_device(state: Mapping[str, Any]) -> dict[str, Tensor]:
             made = {name: value(buffers.model.vocab) if callable(value) else value for name, value in state.items()}
@@ -76,12 +86,15 @@ class Group:
         if not roster.jobs:
             self._columns, self._extents = [], {}
         lines = roster.enter(jobs)
+        roster.table.put("parked", lines, np.zeros(len(jobs), np.int64))
         roster.table.put("sample", lines, np.array([job.sample for job in jobs]))
         roster.table.put("seed", lines, np.array([job.request.seed + job.sample for job in jobs]))
         for name in self._settings:
             values = np.array([job.request.settings[name] for job in jobs])
             roster.table.put(f"setting {name}", lines, values.view(np.int64))
         self.describe(jobs)
+        for job in jobs if self.calls_python else ():
+            self.paths.start(job.line, job.request)
 
         rows, size = roster.rows(lines), roster.block_size
         arrays = {
@@ -110,16 +123,23 @@ class Group:
             self.roster.table.put(f"column {name}", lines, values)
         self._extents = {name: max(most, self._extents.get(name, 0)) for name, most in params.extents(arrays).items()}
 
-    def step(self, part: Part, scored: Scored, first_row: int) -> StepOutput:
-        """Launch a step of `part`, whose rows stand in `scored` from `first_row` on.
+    def fetch_rows(self, part: Part) -> Callable[[], HostRows]:
+        """Send the host what the callbacks of the next step will need to know."""
+        rows = upload({"rows": self.roster.rows(part.lines)}, self._buffers.model.device)["rows"]
+        return host_rows.fetch(host_rows.columns_of(self._buffers.table)[:, rows])
 
-        Either all its jobs have given tokens left, or none.
+    def step(
+        self, part: Part, scored: Scored, first_rows: np.ndarray, known: HostRows | None
+    ) -> tuple[StepOutput, list[NanCheck]]:
+        """Launch a step of `part`, each of whose jobs has its rows in `scored` from its place in `first_rows` on.
+
+        Either all its jobs have given tokens left, or none. If they call Python, their rows must be `known`.
         """
         roster, lines, counts = self.roster, part.lines, part.counts[:, None]
         named = ("nodes", "seed", "sample", *(f"setting {name}" for name in self._settings))
         arrays = {name: roster[name][lines] for name in (*named, *(f"column {name}" for name in self._columns))}
         arrays["line"], arrays["rows"] = lines, roster.rows(lines)
-        arrays["logits"] = first_row + counts.cumsum(0) - counts + np.minimum(np.arange(self._bounds.rows), counts - 1)
+        arrays["logits"] = first_rows[:, None] + np.minimum(np.arange(self._bounds.rows), counts - 1)
         for pool in range(len(roster.pools)):
             arrays[f"tail {pool}"] = roster.blocks(lines, pool, part.span)
         for index, (label, runner) in enumerate(self._companions.items(), 1):
@@ -132,11 +152,30 @@ class Group:
         if self._static:
             arrays = padded(arrays, padded_size(len(lines)))
         jobs = None if self.capturable else [roster.jobs[line] for line in lines.tolist()]
-        return self._buffers.graphs.run(
-            type(self._strategy).__name__,
-            (self._number, part.span, *self._extents.values()) if self.captured else None,
-            lambda plan: self._step(plan, part.span, scored, jobs),
-            arrays,
+        name, key = type(self._strategy).__name__, (self._number, part.span, *self._extents.values())
+
+        def run(name: str, key: Hashable) -> StepOutput:
+            function = partial(self._step, span=part.span, output=scored, jobs=jobs)
+            return self._buffers.graphs.run(name, key if self.captured else None, function, arrays)
+
+        if known is None:
+            return run(name, key), []
+        callbacks = self._current.callbacks = self._callbacks(part, known)
+        try:
+            return run(f"{name} with callbacks", (key, callbacks.kinds)), callbacks.checks
+        finally:
+            del self._current.callbacks
+
+    def _callbacks(self, part: Part, known: HostRows) -> Callbacks:
+        model, first = self._buffers.model, part.requests[0]
+        prompts = np.array([self.requests[request]["prompt"] for request in part.requests])
+        return Callbacks(
+            jobs=Jobs(part.requests, prompts, part.begins.cumsum() - 1, part.lines, known),
+            by_request=ByRequest(self._buffers.token_buffer),
+            whole_batch=WholeBatch.of(first.lockstep, model.device) if first.lockstep else None,
+            paths=self.paths,
+            backend=model.backend,
+            stats=first.stats,
         )
 
     def _step(self, plan: Tensors, span: int, output: Scored, jobs: Sequence[Job] | None) -> StepOutput:
@@ -149,15 +188,17 @@ class Group:
         ]
         columns = {name: plan[f"column {name}"] for name in self._columns}
         specs = None if jobs is None else [job.request for job in jobs]
-        callers = specs if specs and self.options.calls_python else ()
         scored = Logits(model.backend, output.logits, plan["logits"], output.hidden)
+        seen = scored.dense() if details.watches(self.options) else None
+        interludes = Interludes(self._current, before, seen, self.captured) if self.calls_python else None
         context = StepContext(
             table=before,
             scored=scored,
-            pipeline=ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._extents, before, callers),
+            pipeline=ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._extents, before, interludes),
             bounds=self._bounds,
             specs=specs,
-            seen=scored.dense() if details.watches(self.options) else None,
+            counts=None if jobs is None or self._strategy.capturable else self._row_counts(jobs),
+            seen=seen,
             ahead=Lookahead(
                 before, self._lookahead(plan, spaces), self._bounds, columns["max_new_tokens"], model.vocab
             ),
@@ -175,7 +216,8 @@ class Group:
             context,
         )
         appending = bool(jobs and jobs[0].given)
-        chosen = append_given(rows, jobs or ()) if appending else self._strategy.step_batch(rows)
+        with users_time(specs[0].stats) if specs and not (appending or self._strategy.capturable) else nullcontext():
+            chosen = append_given(rows, jobs or ()) if appending else self._strategy.step_batch(rows)
         branches = checked(self._strategy, chosen, rows)
         for place, job in enumerate(jobs or ()):
             job.given, job.appending = context.given.get(place, {}), appending
@@ -189,6 +231,12 @@ class Group:
         for name, values in branches.request_state.items():
             request_state[name][plan["line"]] = values
         return record
+
+    def _row_counts(self, jobs: Sequence[Job]) -> RowCounts:
+        """None of their steps is in flight."""
+        roster, lines = self.roster, np.array([job.line for job in jobs])
+        counts = roster["counts"][lines]
+        return RowCounts(counts[:, LIVE], roster["parked"][lines], counts[:, FINISHED], roster["seed"][lines])
 
     def _widened(
         self, rows: Rows, branches: Branches, jobs: Sequence[Job], width: int
