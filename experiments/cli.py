@@ -18,8 +18,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from decodelab.experiments import spec_bench
 from decodelab.experiments.bench import command as benchmark
-from decodelab.experiments.bench import spec_bench
 from decodelab.experiments.config import strategy_paths, wandb_agent
 from decodelab.experiments.config.errors import UsageError, blaming_input, lack_of_room, printable
 from decodelab.experiments.config.overrides import spell
