@@ -168,7 +168,7 @@ def engine_of(model: Any) -> Engine:
 
 def _is_hooked(engine: Engine) -> bool:
     with engine._core.lock.held():
-        return getattr(engine._core.current_runner().model, "sees_shapes", False)
+        return engine._core.current_runner().model.sees_shapes
 
 
 def _requests(given: hf_inputs.Batch, has_encoder: bool, copies: int, **more: Any) -> list[BatchRow]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.kv.pool import Pool
-from decodelab.engine.results.result import Stats
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.step.forward import Part
+from decodelab.engine.step.group import graph_name
 
 _CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
 
@@ -26,20 +27,31 @@ def count_step(parts: Sequence[Part], pools: Sequence[Pool]) -> None:
             stats.peak_cache_tokens = stats.peak_by_window[pool.shape.window]
 
 
-def note_slow_paths(stats: Stats, requests: Iterable[OpenRequest]) -> None:
-    """For the `requests` of one call."""
-    kinds = {(id(request.options), id(request.stepper)): request for request in requests}
-    causes = [cause for request in kinds.values() for cause in _causes(request)]
-    stats.slow_paths = list(dict.fromkeys([*stats.slow_paths, *causes]))
+def hook_seconds(requests: Iterable[OpenRequest]) -> float:
+    """What the hooks of their models have ever taken."""
+    return sum(runner.model.user_seconds for runner in {one for request in requests for one in request.runners})
+
+
+def slow_paths(requests: Iterable[OpenRequest], graphs: Iterable[Graphs]) -> list[str]:
+    """For the `requests` of one call, which has used those `graphs`."""
+    kinds = {(id(request.options), id(request.stepper)): request for request in requests}.values()
+    names = {name for request in kinds for name in (request.runner.model.name, graph_name(request))}
+    causes = [cause for request in kinds for cause in _causes(request)]
+    causes += [
+        f"{name} cannot be captured: {why}" for one in graphs for name, why in one.refused.items() if name in names
+    ]
+    return list(dict.fromkeys(causes))
 
 
 def _causes(request: OpenRequest) -> Iterator[str]:
     if not request.stepper.capturable:
         yield f"{type(request.strategy).__name__} is not capturable, so its steps run without a graph"
+    elif not request.capturable:
+        yield f"{type(request.strategy).__name__} makes guesses, so with callbacks its steps run without a graph"
     for name in _CALLBACKS:
         if getattr(request.options, name):
             yield f"{name} calls Python in every step"
     if request.stops_on_host:
         yield "stop_strings are matched on the host, since they or the tokenizer have no automaton"
     for runner in request.runners:
-        yield from getattr(runner.model, "slow_paths", ())
+        yield from runner.model.slow_paths

@@ -89,6 +89,7 @@ class Call:
         self.wake: Callable[[], object] | None = None  # while its caller waits
         self.results: dict[str, Result] = {}
         self.events: deque[Event] = deque()
+        self.earlier_hook_seconds = 0.0  # what its models' hooks had taken when it was submitted
         self._start = start
         self._lanes: dict[OpenRequest, dict[int, _OutputStreams]] = defaultdict(dict)
 

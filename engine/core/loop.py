@@ -82,6 +82,7 @@ class Loop:
 
     def submit(self, call: Call) -> None:
         self._repack()
+        call.earlier_hook_seconds = accounting.hook_seconds(call.requests.values())
         for request in call.requests.values():
             if request.error:
                 call.news.append(Outcome(request))
@@ -336,7 +337,10 @@ class Loop:
             self._streams -= call.streams
             self._watched.discard(call)
             call.stats.graphs = len(self.buffers.graphs) + len(self._prefill_graphs)
-            accounting.note_slow_paths(call.stats, call.requests.values())
+            call.stats.slow_paths = accounting.slow_paths(
+                call.requests.values(), [self.buffers.graphs, self._prefill_graphs]
+            )
+            call.stats.user_seconds += accounting.hook_seconds(call.requests.values()) - call.earlier_hook_seconds
         if not self._open:
             self._in_flight.clear()
 

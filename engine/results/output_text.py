@@ -52,9 +52,12 @@ class OutputText:
 
     def final(self, ids: list[int]) -> tuple[str, bool]:
         """The text, cut before a stop string, and whether there was one."""
-        start = self.first_stop(self.prompt_end, self.spelt_start.rest(ids)) if self.stops else None
-        if start is None:
+        if not self.stops:
             return self.start.rest(ids), False
+        spelt = self.spelt_start.rest(ids)
+        if (start := self.first_stop(self.prompt_end, spelt)) is None:
+            same = self.start[1:] == self.spelt_start[1:] and not self._detokenizer.skips_any(ids)
+            return spelt if same else self.start.rest(ids), False
         # From the last skipped token on, the text ends as the spelt one does.
         for place in reversed([place for place, token in enumerate(ids) if self._detokenizer.skips(token)]):
             if len(self.spelt_start.rest(ids[: place + 1])) <= start:

@@ -56,6 +56,11 @@ def group_key(request: OpenRequest) -> Hashable:
     )
 
 
+def graph_name(request: OpenRequest) -> str:
+    """Under which its steps are captured, or found not to be capturable."""
+    return type(request.stepper).__name__ + " with callbacks" * request.calls_python
+
+
 class Group:
     def __init__(self, key: Hashable, buffers: GraphBuffers, scheduler: Scheduler, request: OpenRequest) -> None:
         """`request` is its first one, and `key` the `group_key` of all of them."""
@@ -65,7 +70,7 @@ class Group:
         self._buffers, self._strategy, self._bounds = buffers, request.stepper, request.bounds
         self.key, self._scheduler = key, scheduler
         self._companions, self._own_prompts = request.companions, set(request.companion_ids)
-        self._settings, self._number = list(request.settings), next(_numbers)
+        self._settings, self._name, self._number = list(request.settings), graph_name(request), next(_numbers)
         self._static = request.capturable and buffers.model.backend.static
         self.captured = self._static and all(r.model.capturable for r in self.runners[1:])
         self._columns: list[str] = []  # of the roster, for the processors
@@ -152,17 +157,17 @@ class Group:
         if self._static:
             arrays = padded(arrays, padded_size(len(lines)))
         jobs = None if self.capturable else [roster.jobs[line] for line in lines.tolist()]
-        name, key = type(self._strategy).__name__, (self._number, part.span, *self._extents.values())
+        key = (self._number, part.span, *self._extents.values())
 
-        def run(name: str, key: Hashable) -> StepOutput:
+        def run(key: Hashable) -> StepOutput:
             function = partial(self._step, span=part.span, output=scored, jobs=jobs)
-            return self._buffers.graphs.run(name, key if self.captured else None, function, arrays)
+            return self._buffers.graphs.run(self._name, key if self.captured else None, function, arrays)
 
         if known is None:
-            return run(name, key), []
+            return run(key), []
         callbacks = self._current.callbacks = self._callbacks(part, known)
         try:
-            return run(f"{name} with callbacks", (key, callbacks.kinds)), callbacks.checks
+            return run((key, callbacks.kinds)), callbacks.checks
         finally:
             del self._current.callbacks
 

@@ -49,6 +49,9 @@ class Detokenizer:
     def skips(self, token: int) -> bool:
         return token in self._skipped
 
+    def skips_any(self, ids: Sequence[int]) -> bool:
+        return not self._skipped.isdisjoint(ids)
+
     def shows(self, token: int) -> bool:
         """A model may have more tokens than its tokenizer."""
         return token not in self._skipped and self._piece(token) is not None

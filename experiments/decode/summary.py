@@ -65,6 +65,10 @@ def _run(metrics: RunMetrics) -> dict[str, str]:
             f"{speed['hf_seconds'] / speed['seconds']:.1f}x batched HF on {speed['prompts']} prompts "
             f"({speed['seconds']:.2f} s against {speed['hf_seconds']:.2f} s, one timing each)"
         )
+    if causes := metrics.get("slow_paths"):
+        lines["slow paths"] = "; ".join(causes)
+    if spent := metrics.get("user_seconds"):
+        lines["your code"] = f"{min(1, spent / metrics['seconds']):.0%} of the decoding time ({spent:.1f} s)"
     if skipped := metrics["model_settings_not_applied"]:
         lines["not applied"] = "the model's " + ", ".join(f"{name}={value}" for name, value in skipped.items())
     if len(attempts.releases(attempts.workers([Mark.of(metrics)]))) > 1:

@@ -138,6 +138,8 @@ class RunMetrics(Provenance, total=False):
     seconds: float
     engine: dict[str, int]
     shared_cache: bool
+    slow_paths: list[str]
+    user_seconds: float
     parity: ParityEntry | None
     speed: SpeedEntry | None
     prompts: int

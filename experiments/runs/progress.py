@@ -16,21 +16,38 @@ class Progress:
     engine: dict[str, int] = field(default_factory=dict)
     shared_cache: bool = False
     """Whether the prefix cache may have held another job's prompts, which makes `seconds` too low to compare."""
+    slow_paths: list[str] = field(default_factory=list)
+    user_seconds: float = 0.0
 
     @classmethod
     def of_call(cls, seconds: float, stats: Stats, shared_cache: bool) -> "Progress":
-        return cls(seconds, {name: one for name, one in vars(stats).items() if isinstance(one, int)}, shared_cache)
+        counts = {name: one for name, one in vars(stats).items() if isinstance(one, int)}
+        return cls(seconds, counts, shared_cache, stats.slow_paths, stats.user_seconds)
 
     @classmethod
     def saved(cls, entries: Mapping[str, Any]) -> "Progress":
-        return cls(entries["seconds"], entries["engine"], entries["shared_cache"])
+        """Earlier releases stored neither of the last two."""
+        later = entries.get("slow_paths", []), entries.get("user_seconds", 0.0)
+        return cls(entries["seconds"], entries["engine"], entries["shared_cache"], *later)
 
     def entries(self) -> RunMetrics:
-        return {"seconds": self.seconds, "engine": self.engine, "shared_cache": self.shared_cache}
+        return {
+            "seconds": self.seconds,
+            "engine": self.engine,
+            "shared_cache": self.shared_cache,
+            "slow_paths": self.slow_paths,
+            "user_seconds": self.user_seconds,
+        }
 
     def plus(self, other: "Progress") -> "Progress":
         engine = dict(self.engine)
         for name, theirs in other.engine.items():
             ours = engine.get(name, 0)
             engine[name] = max(ours, theirs) if name in _SIZES else ours + theirs
-        return Progress(self.seconds + other.seconds, engine, self.shared_cache or other.shared_cache)
+        return Progress(
+            self.seconds + other.seconds,
+            engine,
+            self.shared_cache or other.shared_cache,
+            list(dict.fromkeys(self.slow_paths + other.slow_paths)),
+            self.user_seconds + other.user_seconds,
+        )

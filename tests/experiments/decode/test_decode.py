@@ -23,6 +23,8 @@ def test_the_main_job_writes_its_files_and_proves_its_results(command, model_fol
     assert status == 0
     assert "12 of 12 equal to HF generate" in printed
     assert "x batched HF" in printed
+    assert "slow paths" not in printed
+    assert "your code" not in printed
     written = {"metrics.json", "outputs.jsonl", "report.html", "scores.json", "scores.jsonl"}
     assert {path.name for path in Path().rglob("*")} == {"out", *written}
 
@@ -53,6 +55,17 @@ def test_a_request_that_fails_where_hf_does_not_is_a_fault(command, monkeypatch,
     status, printed = command(f"decoding={decoding}", "generation.max_new_tokens=2", "data.limit=3")
     assert status == 1
     assert "; 1 FAULTS" in printed
+
+
+def test_the_summary_names_slow_paths_and_the_users_share_of_the_time(command):
+    status, printed = command(*SHORT, "+generation.logits_processor._target_=transformers.LogitNormalization")
+    stored = metrics()
+    assert (status, stored["slow_paths"]) == (0, ["logits_processor calls Python in every step"])
+    assert 0 < stored["user_seconds"] < stored["seconds"]
+    share = f"{stored['user_seconds'] / stored['seconds']:.0%} of the decoding time"
+    for text in printed, Path("out/report.html").read_text(encoding="utf-8"):
+        assert stored["slow_paths"][0] in text
+        assert share in text
 
 
 def test_processors_and_stop_strings_are_checked_against_hf(command):
