@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from decodelab.engine.base.graphs import Graphs
+from decodelab.engine.core.call import Call
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.step.forward import Part
@@ -27,13 +28,19 @@ def count_step(parts: Sequence[Part], pools: Sequence[Pool]) -> None:
             stats.peak_cache_tokens = stats.peak_by_window[pool.shape.window]
 
 
-def hook_seconds(requests: Iterable[OpenRequest]) -> float:
-    """What the hooks of their models have ever taken."""
-    return sum(runner.model.user_seconds for runner in {one for request in requests for one in request.runners})
+def hook_seconds(call: Call) -> float:
+    """What the hooks of its models have ever taken."""
+    runners = {runner for request in call.requests.values() for runner in request.runners}
+    return sum(runner.model.user_seconds for runner in runners)
 
 
-def slow_paths(requests: Iterable[OpenRequest], graphs: Iterable[Graphs]) -> list[str]:
-    """For the `requests` of one call, which has used those `graphs`."""
+def close(call: Call, graphs: Sequence[Graphs]) -> None:
+    """Its last request has ended, in a loop that has those `graphs`."""
+    call.stats.graphs, call.stats.slow_paths = sum(map(len, graphs)), _slow_paths(call.requests.values(), graphs)
+    call.stats.user_seconds += hook_seconds(call) - call.earlier_hook_seconds
+
+
+def _slow_paths(requests: Iterable[OpenRequest], graphs: Sequence[Graphs]) -> list[str]:
     kinds = {(id(request.options), id(request.stepper)): request for request in requests}.values()
     names = {name for request in kinds for name in (request.runner.model.name, graph_name(request))}
     causes = [cause for request in kinds for cause in _causes(request)]

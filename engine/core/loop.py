@@ -2,21 +2,18 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.core import accounting
 from decodelab.engine.core.call import Call, Outcome, Progress
-from decodelab.engine.core.history import History
+from decodelab.engine.core.groups import Groups
 from decodelab.engine.core.read_back import Transfer
 from decodelab.engine.core.turns import Turns
 from decodelab.engine.kv import generated
-from decodelab.engine.processors.host_rows import HostRows
-from decodelab.engine.processors.params import ProcessorParams
 from decodelab.engine.runner.prefill import Prefill
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import Job, OpenRequest
@@ -25,29 +22,11 @@ from decodelab.engine.scheduling.pool_sizing import Sizing
 from decodelab.engine.scheduling.recompute import recompute
 from decodelab.engine.scheduling.roster import Roster
 from decodelab.engine.scheduling.scheduler import MOST_ROWS, Scheduler
-from decodelab.engine.step.buffers import LEAST_TOKEN_BUFFER, GraphBuffers
-from decodelab.engine.step.forward import Part, Scored, forward
+from decodelab.engine.step.buffers import GraphBuffers
+from decodelab.engine.step.forward import Scored, forward
 from decodelab.engine.step.given_tokens import skip_ahead
-from decodelab.engine.step.group import Group, group_key
-
-_IDLE_GROUPS = 16  # whose state and graphs are kept for later calls
-
-
-class _Turn(NamedTuple):
-    """A group's share of a step."""
-
-    group: Group
-    part: Part
-    first_rows: np.ndarray  # [jobs]: where each one's rows begin in the forward pass
-    rows: Callable[[], HostRows] | None  # if the group calls Python
-
-    def remaining(self) -> "_Turn | None":
-        """Without the jobs that have ended since the forward pass was planned."""
-        (places,) = self.part.roster["serial"][self.part.lines].nonzero()
-        if not len(places):
-            return None
-        part, rows = Part(self.part.roster, self.part.lines[places]), self.rows
-        return _Turn(self.group, part, self.first_rows[places], rows and (lambda: rows().at(places)))
+from decodelab.engine.step.group import Group
+from decodelab.engine.step.shares import Share, shares_of
 
 
 class Loop:
@@ -68,29 +47,23 @@ class Loop:
         most_rows = MOST_ROWS[self.runner.model.device.type]
         self.scheduler: Scheduler = LockstepScheduler(self._sizing, self._reuse, most_rows, prefill)
         self._open: dict[OpenRequest, tuple[Call, Outcome, Group]] = {}
-        self._groups: dict[Hashable, Group] = {}  # that have open requests, by `_place_of`
-        self._idle_groups: list[Group] = []
-        self._histories: dict[Roster, History] = {}
+        self._groups = Groups(self.buffers, self._sizing.drop_graphs)
         self._in_flight: deque[list[tuple[Group, Transfer]]] = deque()
-        self._params, self._repack_at = ProcessorParams(), 0
         self._watched: set[Call] = set()  # the calls whose own code may patch the model
         self._streams = 0
 
     @property
     def runners(self) -> list[Runner]:
-        return list(dict.fromkeys([self.runner, *(one for group in self._groups.values() for one in group.runners)]))
+        return list(dict.fromkeys([self.runner, *(one for group in self._groups for one in group.runners)]))
 
     def submit(self, call: Call) -> None:
-        self._repack()
-        call.earlier_hook_seconds = accounting.hook_seconds(call.requests.values())
+        self._groups.repack()
+        call.earlier_hook_seconds = accounting.hook_seconds(call)
         for request in call.requests.values():
             if request.error:
                 call.news.append(Outcome(request))
                 continue
-            if (group := self._groups.get(place := _place_of(key := group_key(request), request))) is None:
-                group = self._take_idle_group(key) or Group(key, self.buffers, self.scheduler, request)
-                self._groups[place], self._histories[group.roster] = group, History()
-            group.requests[request] = self._params.line(request)
+            group = self._groups.join(request, self.scheduler)
             if call not in self.calls:
                 self._streams += call.streams
                 self._watched.update([call] * call.runs_users_code)
@@ -126,14 +99,13 @@ class Loop:
         """The oldest open request with that id, and the generated tokens of each row that it holds."""
         for request, (_, _, group) in self._open.items():
             if request.id == request_id:
-                history = self._histories[group.roster]
+                history = self._groups.histories[group]
                 trees = [history.tree(job.line) for job in request.jobs]
                 return request, [row for tree in trees if tree for row in tree.held()] or [[]]
         return None
 
     def drop_idle_groups(self) -> None:
-        self._idle_groups.clear()
-        self._sizing.drop_graphs()
+        self._groups.drop_idle()
 
     def advance(self, driver: Call) -> None:
         """One step, on the thread of the call `driver`. An exception goes to the call that caused it."""
@@ -141,8 +113,8 @@ class Loop:
             self.stepping, trial = True, self.scheduler.on_trial
             suspect = trial and self._open[trial][0]
             try:
-                turns = self._schedule()
-                scored = forward(self.runner, self.buffers, [turn.part for turn in turns]) if turns else None
+                shares = self._schedule()
+                scored = forward(self.runner, self.buffers, [share.part for share in shares]) if shares else None
             except BaseException as error:
                 if list(self.calls) == [driver]:
                     raise
@@ -151,11 +123,11 @@ class Loop:
                 self.scheduler.start_over(one_by_one=culprit is None)
                 return self.cancel(culprit, error) if culprit else None
             if scored is not None:
-                if self._in_flight and any(turn.rows for turn in turns):
+                if self._in_flight and any(share.rows for share in shares):
                     # Callbacks need the step before. The host reads it, and runs them, beside this forward pass.
                     self._read_back_to(0)
-                    turns = list(filter(None, map(_Turn.remaining, turns)))
-                ahead = self._run(turns, scored)
+                    shares = list(filter(None, map(Share.remaining, shares)))
+                ahead = self._run(shares, scored)
                 self._read_back_to(ahead)
         except BaseException as error:
             self.abandon(error)
@@ -163,11 +135,7 @@ class Loop:
         finally:
             self.stepping = self.in_strategies = False
 
-    def _take_idle_group(self, key: Hashable) -> Group | None:
-        places = [place for place, group in enumerate(self._idle_groups) if group.key == key]
-        return self._idle_groups.pop(places[-1]) if places else None
-
-    def _schedule(self) -> list[_Turn]:
+    def _schedule(self) -> list[Share]:
         """Decide which jobs take the step, and give them all that they need for it."""
         scheduler = self.scheduler
         if self._watched and sum(runner.model.catch_up() for runner in self.runners):
@@ -179,7 +147,7 @@ class Loop:
             self._read_back_to(0)
             scheduler.preempt_evicted()
         self._start(scheduler.admit())
-        groups = list(self._groups.values())
+        groups = list(self._groups)
         for group in groups:
             if not group.capturable and (jobs := [job for job in _running(group.roster) if job.given]):
                 self._skip_ahead(group, jobs)
@@ -189,20 +157,13 @@ class Loop:
             elif not scheduler.relieve():
                 self._end_failed(list(scheduler.running))
                 break
-        turns, first = [], 0
-        for group in groups:
-            for part in (Part(group.roster, lines) for lines in _alike(group) if len(lines)):
-                ends = first + part.counts.cumsum()
-                turns.append(
-                    _Turn(group, part, ends - part.counts, group.fetch_rows(part) if group.calls_python else None)
-                )
-                first = ends.item(-1)
-        accounting.count_step([turn.part for turn in turns], self.runner.cache.pools)
-        return turns
+        shares = shares_of(groups)
+        accounting.count_step([share.part for share in shares], self.runner.cache.pools)
+        return shares
 
     def _start(self, admitted: Sequence[Job]) -> None:
         if admitted:
-            self.buffers.send(self._params)
+            self._groups.send_params()
         by_group: dict[Group, list[Job]] = {}
         for job in admitted:
             by_group.setdefault(self._open[job.request][2], []).append(job)
@@ -222,21 +183,21 @@ class Loop:
     def _skip_ahead(self, group: Group, jobs: Sequence[Job]) -> None:
         for job, nodes in skip_ahead(group.roster, jobs, self.scheduler, self.buffers, self._chunk_size):
             flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in nodes.items()}
-            self._histories[group.roster].nodes.extend(job.line, flat)
+            self._groups.histories[group].nodes.extend(job.line, flat)
             for links in nodes["links"]:
                 group.paths.follow([job.line], links[None])
                 if self._streams:
                     self._stream(job, links)
         self._end_failed(jobs)
 
-    def _run(self, turns: Sequence[_Turn], scored: Scored) -> bool:
+    def _run(self, shares: Sequence[Share], scored: Scored) -> bool:
         """Launch each group's step. An exception there ends the calls of that group, and no others.
 
         Returns whether to launch the next forward pass before reading this step, so that the device never waits for
         the host. The price is that a finished job is computed once more. At its limit that is as good as certain.
         """
         transfers, failed = [], dict[Call, BaseException]()
-        for group, part, first_rows, rows in turns:
+        for group, part, first_rows, rows in shares:
             roster, lines = part.roster, part.lines
             try:
                 if not (failed and all(self._open[request][0] in failed for request in part.requests)):
@@ -250,7 +211,7 @@ class Loop:
                 failed |= {self._open[request][0]: error for request in part.requests}
         self.in_strategies = False
         self._in_flight.append(transfers)
-        parts = [turn.part for turn in turns]
+        parts = [share.part for share in shares]
         ahead = (
             self.runner.model.backend.static
             and all(self._may_run_ahead(part.requests[0]) for part in parts)
@@ -270,10 +231,8 @@ class Loop:
         """Until only so many are in flight."""
         while len(self._in_flight) > steps:
             for group, transfer in self._in_flight.popleft():
-                roster = group.roster
-                if roster not in self._histories:
-                    continue
-                if stepped := transfer.read(self._histories[roster], self._sizing.shortage):
+                roster, history = group.roster, self._groups.histories.get(group)
+                if history and (stepped := transfer.read(history, self._sizing.shortage)):
                     if group.calls_python:
                         group.paths.follow(stepped.lines.tolist(), stepped.links)
                     for line, links in zip(stepped.lines.tolist(), stepped.links, strict=True) if self._streams else ():
@@ -294,11 +253,11 @@ class Loop:
     def _end(self, job: Job) -> None:
         request = job.request
         call, outcome, group = self._open[request]
-        roster = group.roster
-        if job.line and (tree := self._histories[roster].tree(job.line)):
+        roster, history = group.roster, self._groups.histories[group]
+        if job.line and (tree := history.tree(job.line)):
             outcome.trees[job.sample] = tree
             outcome.rows += roster["scored"].item(job.line)
-            self._histories[roster].drop(job.line)
+            history.drop(job.line)
             if not request.error:
                 tree.conclude(request.bounds, job.sample)
                 if self._may_remember(job):
@@ -324,55 +283,19 @@ class Loop:
 
     def _close(self, request: OpenRequest) -> None:
         call, _, group = self._open.pop(request)
-        del group.requests[request]
-        if not group.requests:
-            del self._groups[_place_of(group.key, request)], self._histories[group.roster]
-            if group.captured:
-                if len(self._idle_groups) == _IDLE_GROUPS:
-                    self.drop_idle_groups()
-                self._idle_groups.append(group)
+        self._groups.leave(request, group)
         self.calls[call] -= 1
         if not self.calls[call]:
             del self.calls[call]
             self._streams -= call.streams
             self._watched.discard(call)
-            call.stats.graphs = len(self.buffers.graphs) + len(self._prefill_graphs)
-            call.stats.slow_paths = accounting.slow_paths(
-                call.requests.values(), [self.buffers.graphs, self._prefill_graphs]
-            )
-            call.stats.user_seconds += accounting.hook_seconds(call.requests.values()) - call.earlier_hook_seconds
+            accounting.close(call, [self.buffers.graphs, self._prefill_graphs])
         if not self._open:
             self._in_flight.clear()
-
-    def _repack(self) -> None:
-        """The token buffer only grows, so from time to time it starts anew with what the open requests need."""
-        if self._open and self._params.size < self._repack_at:
-            return
-        self._params = ProcessorParams()
-        for group in self._groups.values():
-            group.requests = {request: self._params.line(request) for request in group.requests}
-            if group.roster.jobs:
-                group.describe(list(group.roster.jobs.values()))
-        self.buffers.send(self._params)
-        self._repack_at = max(LEAST_TOKEN_BUFFER // 2, 2 * self._params.size)
-
-
-def _place_of(key: Hashable, request: OpenRequest) -> Hashable:
-    """The caller's own code runs only among the requests of its call, so that its exceptions can end just that call."""
-    return key, id(request.stats) if request.runs_users_code else None
 
 
 def _running(roster: Roster) -> list[Job]:
     return [roster.jobs[line] for line in roster.running.tolist()]
-
-
-def _alike(group: Group) -> list[np.ndarray]:
-    """The lines of its running jobs: those that their strategy steps, and those that have given tokens left."""
-    lines = group.roster.running
-    if group.capturable:
-        return [lines]
-    appending = np.array([bool(job.given) for job in _running(group.roster)], bool)
-    return [lines[~appending], lines[appending]]
 
 
 def _wake(call: Call) -> None:

@@ -4,7 +4,6 @@ The engine's work for them is done once for all of a group's requests. It waits 
 tokens that a strategy has just chosen, and for rows that a strategy has made inside its step.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -15,12 +14,11 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.staging import upload
-from decodelab.engine.inputs.batch_row import BatchRow
-from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.engine.processors.allowed_tokens import keep_allowed
 from decodelab.engine.processors.criteria import Verdicts, name_of
 from decodelab.engine.processors.host_rows import HostRows
 from decodelab.engine.processors.processor import Processor
-from decodelab.engine.processors.states import Paths, stateful
+from decodelab.engine.processors.states import Paths
 from decodelab.engine.processors.stop_strings import first_stop_string as first_stop_string
 from decodelab.engine.processors.views import ByRequest, Jobs, Shown, WholeBatch
 from decodelab.engine.results.result import Stats
@@ -95,7 +93,9 @@ class Callbacks:
         """Run `prefix_allowed_tokens_fn`, as in `process`."""
         if shown := self._rows(tokens, [bool(one.options.prefix_allowed_tokens_fn) for one in self.jobs.requests]):
             fault = f"prefix_allowed_tokens_fn allowed an id outside the vocabulary (0 to {scores.shape[2] - 1})"
-            self._apply(shown, [_Round(partial(self._allowed, shown), lambda _: fault)], scores, lost)
+            self._apply(
+                shown, [_Round(partial(keep_allowed, self.jobs, shown, self.stats), lambda _: fault)], scores, lost
+            )
 
     def process(self, tokens: Tensor, scores: Tensor, lost: Tensor | None) -> None:
         """Run the logits processors on `scores` [jobs, scored, vocab].
@@ -190,51 +190,10 @@ class Callbacks:
                 continue
             index = None if len(entries) == len(values) else upload({"": entries}, values.device)[""]
             with users_time(self.stats):
-                states = self._states(tokens, processor, shown.job[entries], shown.place[entries])
+                states = self.paths.states(processor, self.jobs, tokens, shown.job[entries], shown.place[entries])
                 result = _checked(processor, states, values if index is None else values[index])
             values = result.to(values.device) if index is None else values.index_copy(0, index, result.to(values))
         return values
-
-    def _states(self, tokens: Tensor, processor: Processor, job: np.ndarray, row: np.ndarray) -> list[Any]:
-        jobs, states, on_host = self.jobs, [], None
-        columns = jobs.owner[job], jobs.lines[job], jobs.rows.node[job, row], jobs.rows.length[job, row]
-        entries = enumerate(zip(*(column.tolist() for column in columns), strict=True))
-        for owner, own in itertools.groupby(entries, lambda entry: entry[1][0]):
-            processors = stateful(request := jobs.requests[owner])
-            which = [one is processor for one in processors].index(True)
-            for entry, (_, line, node, length) in own:
-                path = self.paths.at(line, node)
-                if path.length < length:  # the strategy has extended the row
-                    on_host = tokens.cpu().numpy() if on_host is None else on_host
-                    for token in on_host[job[entry], row[entry], path.length + 1 : length + 1].tolist():
-                        path = self.paths.after(path, token)
-                states.append(path.states(request, processors)[which])
-        return states
-
-    def _allowed(self, shown: Shown, values: Tensor) -> Tensor:
-        """An entry for which the function gives an id outside the vocabulary becomes NaN."""
-        jobs, vocab, places, faulty = self.jobs, values.shape[1], [np.zeros(0, np.int64)], []
-        rows = [row for ids in shown.ids() for row in ids.unbind()]
-        with users_time(self.stats):
-            for entry in np.flatnonzero(shown.job >= 0).tolist():
-                request = jobs.requests[jobs.owner[shown.job[entry]]]
-                allowed: Any = request.options.prefix_allowed_tokens_fn
-                tokens = _listed(allowed(_number_of(request), rows[entry]))
-                if ((tokens >= 0) & (tokens < vocab)).all():
-                    places.append(entry * vocab + tokens)
-                else:
-                    faulty.append(entry)
-        # As in HF, the function prevails where earlier bans would leave a sample, or all of a search, nothing.
-        search = np.arange(len(values))
-        if not jobs.requests[0].bounds.lanes:
-            search = shown.job.clip(min=0) if self.whole_batch else np.arange(len(shown.sizes)).repeat(shown.sizes)
-        plan = upload({"places": np.concatenate(places), "faulty": np.array(faulty), "search": search}, values.device)
-        mask = torch.full_like(values, -torch.inf)
-        mask.view(-1).index_fill_(0, plan["places"], 0)
-        values = values + mask.index_fill_(0, plan["faulty"], torch.nan)
-        open_rows = ~values.amax(1).isneginf()
-        is_open = torch.zeros_like(plan["search"]).index_add_(0, plan["search"], open_rows.long())[plan["search"]] > 0
-        return values.where(is_open[:, None], mask)
 
 
 def _checked(processor: Callable, first: object, scores: Tensor) -> Tensor:
@@ -242,15 +201,6 @@ def _checked(processor: Callable, first: object, scores: Tensor) -> Tensor:
     if not isinstance(result, Tensor) or result.shape != shape:
         raise ValueError(f"the logits processor {name_of(processor)} must return a tensor of the shape {list(shape)}")
     return result
-
-
-def _listed(tokens: Any) -> np.ndarray:
-    return np.array(tokens.tolist() if isinstance(tokens, Tensor) else list(tokens), np.int64)
-
-
-def _number_of(request: RequestSpec) -> int:
-    """Its prompt's position in the call."""
-    return request.request.prompt_number if isinstance(request.request, BatchRow) else request.index
 
 
 def _nan_fault(processors: Sequence[Any], call: int) -> str:

@@ -1,19 +1,24 @@
 """The states of `Processor`s. Each hangs on a path, which grows with its row on the host and dies with it."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.processors.processor import Processor
+from decodelab.engine.processors.views import Jobs
 from decodelab.kernels.row_table import Status
 
 _PARKED = int(Status.PARKED)
 
 
-def stateful(spec: RequestSpec) -> list[Processor]:
+def _stateful(spec: RequestSpec) -> list[Processor]:
     return [one for one in spec.options.logits_processor if isinstance(one, Processor)]
 
 
@@ -31,7 +36,7 @@ class Path:
         self._states: list[Any] | None = None
 
     def states(self, spec: RequestSpec, processors: Sequence[Processor]) -> list[Any]:
-        """One for each of `processors`, which are the request's `stateful` ones."""
+        """One for each of `processors`, which are all that the request has."""
         path, later = self, []
         while path._before is not None:
             later.append(path)
@@ -53,7 +58,7 @@ class Paths:
         self._made: dict[tuple[Path, int], Path] = {}  # since the last step was read, so that equal paths are one
 
     def start(self, line: int, spec: RequestSpec) -> None:
-        if stateful(spec):
+        if _stateful(spec):
             self._held[line], self._nodes[line] = {-1: spec.memory.setdefault(Path, Path(None, KEEP))}, 0
 
     def follow(self, lines: Sequence[int], links: np.ndarray) -> None:
@@ -66,7 +71,7 @@ class Paths:
             held = self._held[line] = {}
             for node, (parent, token, status) in enumerate(branches, self._nodes[line]):
                 if status <= _PARKED and (path := before.get(parent) or held.get(parent)):
-                    held[node] = path if token == KEEP else self.after(path, token)
+                    held[node] = path if token == KEEP else self._after(path, token)
             self._nodes[line] += len(branches)
         self._made = {}
 
@@ -74,10 +79,23 @@ class Paths:
         self._held.pop(line, None)
         self._nodes.pop(line, None)
 
-    def at(self, line: int, node: int) -> Path:
-        return self._held[line][node]
+    def states(self, processor: Processor, jobs: Jobs, tokens: Tensor, job: np.ndarray, row: np.ndarray) -> list[Any]:
+        """Its state for each `row` of a `job`. `tokens` is as in the jobs' `RowTable`."""
+        states, on_host = [], functools.cache(lambda: tokens.cpu().numpy())
+        columns = jobs.owner[job], job, row, jobs.lines[job], jobs.rows.node[job, row], jobs.rows.length[job, row]
+        entries = zip(*(column.tolist() for column in columns), strict=True)
+        for owner, own in itertools.groupby(entries, operator.itemgetter(0)):
+            processors = _stateful(request := jobs.requests[owner])
+            which = [one is processor for one in processors].index(True)
+            for _, place, index, line, node, length in own:
+                path = self._held[line][node]
+                if path.length < length:  # the strategy has extended the row in this step
+                    further = on_host()[place, index, path.length + 1 : length + 1].tolist()
+                    path = functools.reduce(self._after, further, path)
+                states.append(path.states(request, processors)[which])
+        return states
 
-    def after(self, path: Path, token: int) -> Path:
+    def _after(self, path: Path, token: int) -> Path:
         if (longer := self._made.get((path, token))) is None:
             longer = self._made[path, token] = Path(path, token)
         return longer
