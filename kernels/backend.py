@@ -14,6 +14,7 @@ from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.linear import Linear, Packed
+from decodelab.kernels.lora import Adapter
 from decodelab.kernels.slots import Allocation, Space
 from decodelab.kernels.topk_topp import Cut, Warp
 
@@ -31,6 +32,8 @@ class Backend:
     project: Callable[..., Tensor]
     project_qkv: Callable[[Tensor, Linear, Linear, Linear, Packed | None], Sequence[Tensor]]
     project_gated: Callable[[Tensor, Linear, Linear, Packed | None], Tensor]
+    adapt: Callable[[Tensor, Sequence[Tensor], Sequence[Adapter]], None]
+    adapt_gated: Callable[[Tensor, Sequence[Tensor], Sequence[Adapter]], Tensor]
     logsumexp: Callable[[Tensor, Tensor], Tensor]
     shifted: Callable[[Tensor, Tensor, Tensor], Tensor]
     rank_and_entropy: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -59,6 +62,7 @@ _FILES = {
     "gate": ("silu_gate",),
     "softmax": ("logsumexp", "shifted", "rank_and_entropy", "jensen_shannon"),
     "project": ("project", "project_qkv", "project_gated"),
+    "lora": ("adapt", "adapt_gated"),
     "candidates": ("top_candidates",),
     "ends": ("ends", "completes"),
     "scores": ("move_rows", "keep_allowed"),

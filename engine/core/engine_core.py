@@ -37,8 +37,9 @@ _IMPORTED_BYTES = 2**32  # of idle blocks, for which a pool grows at most
 class EngineCore:
     """The runner, its loops and their lock.
 
-    All calls share one loop, with two exceptions. A call from inside a step, such as a scorer's, gets a second loop on
-    the same cache. And a model that has changed gets a new runner, while the open calls go on with the old one.
+    All calls share one loop, with three exceptions. A call from inside a step, such as a scorer's, gets a second loop
+    on the same cache. A model that has changed gets a new runner, while the open calls go on with the old one. And a
+    hooked model's call through the drop-in shares its runner with no other.
     """
 
     def __init__(
@@ -200,6 +201,10 @@ class EngineCore:
         if not requests:
             return
         runner = requests[0].runner
+        if self._needs_own_runner(call, runner):
+            runner = self._make_runner(support.unwrapped(self.model))
+            for request in requests:
+                request.runner = runner
         size = runner.cache.block_size
         keyed = any(one.source or len(one.ids) + one.options.max_new_tokens > size for one in requests)
         with self._working_on(runner):
@@ -216,6 +221,13 @@ class EngineCore:
                     if set(loop.calls) <= {call}:
                         loop.abandon(error)
                     raise
+
+    def _needs_own_runner(self, call: Call, runner: Runner) -> bool:
+        """The hooks of a batch in lockstep must see no other call's rows, and no pass that computes its own again."""
+        others = [other for loop in self.loops if loop.runner is runner for other in loop.calls]
+        if not (others and runner.model.sees_shapes):
+            return False
+        return any(request.lockstep for one in (call, *others) for request in one.requests.values())
 
     def _loop_for(self, runner: Runner) -> Loop:
         loop = next((loop for loop in self.loops if loop.runner is runner and not loop.stepping), None)

@@ -1,6 +1,5 @@
 """The attention function that HF's model classes call, and the context that reaches it as a forward argument."""
 
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -83,8 +82,14 @@ class ForwardContext:
     def __init__(
         self, backend: Backend, views: Sequence[View], places: Sequence[tuple[int, int]], only_writes: bool
     ) -> None:
-        self._backend, self._views, self._places, self._only_writes = backend, views, deque(places), only_writes
+        self._backend, self._views, self._places, self._only_writes = backend, views, places, only_writes
+        self.calls = 0
         self._attend = [backend.Attention(view.layout) for view in views]
+
+    @property
+    def tokens(self) -> int:
+        """With any padding."""
+        return len(self._views[0].layout.slot)
 
     def attend(
         self,
@@ -98,8 +103,9 @@ class ForwardContext:
         index: Index | None = None,
     ) -> Tensor:
         """Write `kv` to the next layer's pool, and attend from it. Each tensor is [tokens, heads, dim]."""
-        pool, layer = self._places.popleft()
+        pool, layer = self._places[self.calls]
         view, sparse = self._views[pool], {}
+        self.calls += 1
         entries = view.entries[layer]
         if kv is not None:
             self._backend.store(q, *kv, rotary, entries, view.layout.slot, view.layout.guesses)
@@ -110,7 +116,7 @@ class ForwardContext:
             kept.entries[layer].index_copy_(1, kept.slot, entries)
             if index is not None:
                 kept.index_keys[layer].index_copy_(0, kept.slot, view.index_keys[layer])
-        if self._only_writes and not self._places:
+        if self._only_writes and self.calls == len(self._places):
             raise Written
         return self._attend[pool](q, entries[0], entries[1], scale, softcap, sinks, **sparse)
 
@@ -145,9 +151,12 @@ def _paged_attention(
         return q.new_zeros(shape), None
     if (size := v.shape[2]) < k.shape[2]:
         v = pad(v, (0, k.shape[2] - size))
+    tokens = len(q)
+    if isinstance(paged, ForwardContext) and tokens < paged.tokens:  # a patched layer is not shown the padding
+        q, k, v = (pad(x, (0, 0, 0, 0, 0, paged.tokens - tokens)) for x in (q, k, v))
     kv: Any = None if cross else (k, v)
     attended = paged.attend(q, kv, scaling, softcap=softcap, sinks=s_aux, index=index)
-    return attended[..., :size].view(shape), None
+    return attended[:tokens, :, :size].view(shape), None
 
 
 def _probing_mask(

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from decodelab.engine.models.patches import STOCK, Code
 from decodelab.kernels.backend import Backend
 
 _PLAIN = {int, float, bool, str}
+_PLAIN_TENSORS = {Tensor, nn.Parameter}
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 # These say where a config came from or how to call the model, and change no key.
 _INCIDENTAL = {"transformers_version", "architectures", "dtype", "use_cache", "return_dict"}
@@ -27,29 +28,35 @@ def structure(model: Any, code: Code) -> list[object]:
         settings = [value for name, value in state.items() if type(value) in _PLAIN and name != "training"]
         functions = [state[name] for name in code.attributes.intersection(state) if callable(state[name])]
         parts.append((id(module), module.__class__, settings, functions, hooks.kinds(state), _adapter_state(module)))
-        parts += [(type(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in _tensors(state)]
+        for tensor in _tensors(state):
+            place = tensor.data_ptr() if type(tensor) in _PLAIN_TENSORS else id(tensor)  # it may have no memory
+            parts.append((type(tensor), place, tensor.dtype, tensor.shape))
     return parts
 
 
-def custom_code(model: Any, code: Code, known: tuple[str, ...] = ()) -> str | None:
-    """What there is in the model, besides its modules' hooks, that may run any code at any point of a pass.
+class Custom(NamedTuple):
+    """Something besides a module's hooks that may run any code."""
 
-    Modules and tensors from the `known` packages do not count.
-    """
-    if code.patches:
-        return f"a patch ({code.patches[0]})"
+    name: str
+    module: nn.Module | None  # None if it may be anywhere
+
+
+def custom_code(model: Any, code: Code, known: tuple[str, ...] = ()) -> list[Custom]:
+    """Modules and tensors from the `known` packages do not count."""
+    modules = dict(model.named_modules())
+    found = [Custom(f"a patch ({name})", modules.get(code.instances.get(name))) for name in code.patches]
     if _has_global_hooks():
-        return "a global forward hook"
+        found.append(Custom("a global forward hook", None))
     for module, state in _modules(model):
         name = module.__class__.__name__
+        kinds = {type(tensor) for tensor in _tensors(state)} - _PLAIN_TENSORS
         if not module.__class__.__module__.startswith((*STOCK, *known)):
-            return f"a custom module ({name})"
-        if isinstance(state.get("weight"), Tensor) and any(hooks.kinds(state)):
-            return f"a weight that a hook computes (in a {name})"
-        kinds = {type(tensor) for tensor in _tensors(state)} - {Tensor, nn.Parameter}
-        if not all(kind.__module__.startswith(known) for kind in kinds):
-            return f"a custom kind of tensor (in a {name})"
-    return None
+            found.append(Custom(f"a custom module ({name})", module))
+        elif isinstance(state.get("weight"), Tensor) and any(hooks.kinds(state)):
+            found.append(Custom(f"a weight that a hook computes (in a {name})", module))
+        elif not all(kind.__module__.startswith(known) for kind in kinds):
+            found.append(Custom(f"a custom kind of tensor (in a {name})", module))
+    return found
 
 
 def settings(model: Any, code: Code) -> dict[str, list[float]]:

@@ -1,8 +1,8 @@
-"""Running the caller's forward hooks on the engine's copy of a model.
+"""Running the caller's forward hooks and custom layers in the engine's copy of a model.
 
-A hooked module stays fused and captured, and only its hooks run between two graphs. They get copies of the real part
-of each tensor, since a batch may be padded and its memory is soon overwritten. What they return or edit is written
-back.
+A hooked module stays fused and captured, and only its hooks run between two graphs. A decoder layer with a patch or a
+custom module runs there whole. Either gets copies of the real part of each tensor, since a batch may be padded and its
+memory is soon overwritten. What it returns or edits is written back.
 """
 
 import time
@@ -17,8 +17,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torch.utils.hooks import RemovableHandle
 
 from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.models.attention import ForwardContext
 from decodelab.engine.models.patches import STOCK
 from decodelab.engine.models.shallow_copy import at_rest, original_of
+from decodelab.engine.models.support import unsupported
 
 _OURS = "paged"  # the forward argument that carries the engine's context
 _TRIAL = 2, 7  # a batch and a length that a model seldom has as sizes of its own
@@ -91,16 +93,16 @@ class Hooks:
 
     def __init__(self) -> None:
         self.seconds = 0.0  # that the host has spent in them
-        self._real: _Real = None
+        self.real: _Real = None
 
     @contextmanager
     def showing(self, batch: int, length: int) -> Iterator[None]:
         """Whatever lies beyond so many rows and positions is padding."""
-        self._real = slice(batch), slice(length)
+        self.real = slice(batch), slice(length)
         try:
             yield
         finally:
-            self._real = None
+            self.real = None
 
     def attach(self, copy: nn.Module, sites: Sequence[Site], may_pad: bool) -> None:
         """Let the modules that now stand at `sites` run their hooks. With `may_pad`, `by_token` holds for them."""
@@ -121,14 +123,14 @@ class Hooks:
         passed = [_Values(tree_map_only(Tensor, torch.clone, values.tree)) for values in given]
 
         def run() -> bool:
-            real, with_kwargs = self._real if may_pad else None, site.state["_forward_pre_hooks_with_kwargs"]
+            real, with_kwargs = self.real if may_pad else None, site.state["_forward_pre_hooks_with_kwargs"]
             count = 2 if with_kwargs else 1
             copies = [values.copies(real) for values in given[:count]]
             trees = [values.assembled(own) for values, own in zip(given, copies, strict=False)]
             for key, hook in list(site.state["_forward_pre_hooks"].items()):
                 if key in with_kwargs:
-                    trees = list(self._timed(hook, site.original, *trees) or trees)
-                elif (result := self._timed(hook, site.original, trees[0])) is not None:
+                    trees = list(self.timed(hook, site.original, *trees) or trees)
+                elif (result := self.timed(hook, site.original, trees[0])) is not None:
                     trees[0] = result if isinstance(result, tuple) else (result,)
             for values, own in zip(given, copies, strict=False):
                 values.take_edits(own, real)
@@ -145,23 +147,49 @@ class Hooks:
         passed = _Values(tree_map_only(Tensor, lambda x: x.clone() if _memory(x) in inputs else x, output))
 
         def run() -> bool:
-            real, with_kwargs = self._real if may_pad else None, site.state["_forward_hooks_with_kwargs"]
+            real, with_kwargs = self.real if may_pad else None, site.state["_forward_hooks_with_kwargs"]
             shown = [values.assembled(values.copies(real)) for values in (positional, named)[: 2 if with_kwargs else 1]]
             tree = passed.assembled(passed.copies(real))
             for key, hook in list(site.state["_forward_hooks"].items()):
-                result = self._timed(hook, site.original, *shown[: 2 if key in with_kwargs else 1], tree)
+                result = self.timed(hook, site.original, *shown[: 2 if key in with_kwargs else 1], tree)
                 tree = tree if result is None else result
             return passed.take(tree, real)
 
         between_graphs(run)
         return passed.tree
 
-    def _timed(self, hook: Callable, *given: Any) -> Any:
-        start = time.perf_counter()
+    def timed(self, function: Callable, *given: Any) -> Any:
+        earlier, start = self.seconds, time.perf_counter()
         try:
-            return hook(*given)
+            return function(*given)
         finally:
-            self.seconds += time.perf_counter() - start
+            self.seconds = earlier + time.perf_counter() - start  # it may have run hooks itself
+
+
+class CustomLayer(nn.Module):
+    """Stands in for the copy `layer`, which `call` runs. Fusion does not see that, and trials pass it by."""
+
+    def __init__(self, layer: nn.Module, call: Callable, hooks: Hooks) -> None:
+        super().__init__()
+        vars(self)["layer"] = layer
+        self._call, self._hooks = partial(call), hooks  # not as a child, if it is the layer itself
+
+    def forward(self, hidden_states: Tensor, *args: Any, paged: Any, **kwargs: Any) -> Any:
+        if not isinstance(paged, ForwardContext):
+            return hidden_states
+        given, passed, earlier = _Values(((hidden_states, *args), kwargs)), _Values(hidden_states), paged.calls
+
+        def run() -> bool:
+            real, paged.calls = self._hooks.real, earlier
+            positional, named = given.assembled(given.copies(real))
+            output = self._hooks.timed(partial(self._call, *positional, **named, paged=paged))
+            if (calls := paged.calls - earlier) != 1:
+                raise unsupported(f"a patched {type(self.layer).__name__} called its paged attention {calls} times")
+            return passed.take(output, real)
+
+        between_graphs(run)
+        paged.calls = earlier + 1
+        return passed.tree
 
 
 class _Values:

@@ -24,7 +24,7 @@ from decodelab.engine.models.attention import (
 from decodelab.engine.models.deepseek_indexer import replace_indexers
 from decodelab.engine.models.fusion import FusionContext, Projection, fuse, unfused_adapters
 from decodelab.engine.models.hidden_states import decoder_layers, tapped
-from decodelab.engine.models.hooks import Hooks, by_token, detach, hooked_modules, hooks_made
+from decodelab.engine.models.hooks import CustomLayer, Hooks, by_token, detach, hooked_modules, hooks_made
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.seq2seq import Seq2Seq
 from decodelab.engine.models.shallow_copy import at_rest, in_place, refresh, shallow_copy
@@ -52,7 +52,7 @@ class Model:
         self.has_encoder: bool = model.config.is_encoder_decoder
         self.backend: Backend = backend.TORCH
         self.shapes: list[KVSpec] = []  # of its pools
-        self.fused = False  # whether its code is the libraries' own, hooks aside, so that its modules may be replaced
+        self.fused = False  # whether those of its modules that have no custom code may be replaced
         self.capturable = False  # whether its passes may be padded and run from CUDA graphs
         self.sees_shapes = False  # whether the caller's code runs in its paged passes, and must see each prompt whole
         self.hashable = False  # whether its keys depend only on its tokens and its fingerprint, so that they are shared
@@ -101,12 +101,15 @@ class Model:
 
     def catch_up(self) -> bool:
         """Within a call, take up a new hook, or a patch that has been made or undone. Returns whether there was one."""
-        if not self.fused:
-            refresh(self._plain)
+        self._refresh()
         if self._code.unchanged() and not self._has_new_hooks():
             return False
         self._read_code()
         return True
+
+    def _refresh(self) -> None:
+        """Let custom code read the attributes that have been set on the caller's modules."""
+        refresh(self._plain)
 
     def _has_new_hooks(self) -> bool:
         """Where the copies would not run them."""
@@ -125,6 +128,17 @@ class Model:
             )
 
 
+def _layers_with(custom: Sequence[fingerprint.Custom], model: Any) -> list[int]:
+    """The decoder's layers that hold all of `custom`. None if it lies elsewhere too, or in every layer."""
+    if not custom or model.config.is_encoder_decoder:
+        return []
+    layers = decoder_layers(model)
+    homes = {id(part): index for index, layer in enumerate(layers) for part in layer.modules()}
+    found = {homes.get(id(one.module), -1) for one in custom}
+    shared = len(homes) < sum(len(list(layer.modules())) for layer in layers)
+    return [] if -1 in found or shared or len(found) == len(layers) else sorted(found)
+
+
 def _worth_packing(model: Any) -> bool:
     size = sum(weight.nbytes for weight in model.parameters())
     return size <= min(_PACKED_BYTES, psutil.virtual_memory().total / 4) and any(map(packs, model.parameters()))
@@ -136,13 +150,30 @@ def _caller(module: Any, code: Code) -> Any:
 
 
 class _RowModel:
-    """A shallow copy of a model whose attention is paged. Without `hooks`, it only probes."""
+    """A shallow copy of a model whose attention is paged. Without `hooks`, it only probes.
 
-    def __init__(self, model: Any, code: Code, fusion: FusionContext | None, hooks: Hooks | None) -> None:
+    With `fusion`, all the model's custom code must lie in the decoder's `custom_layers`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        code: Code,
+        fusion: FusionContext | None,
+        hooks: Hooks | None,
+        custom_layers: Sequence[int] = (),
+    ) -> None:
         self.module = shallow_copy(model, PROBING if hooks is None else IMPLEMENTATION)
-        self._forward = _caller(self.module, code)
+        self._forward = self.module if fusion else _caller(self.module, code)
         encoder = shallow_copy(model.get_encoder()) if model.config.is_encoder_decoder else None
         replace_indexers(self.module)
+        self.unfused = [] if fusion else [self.module]  # the copies in which custom code runs
+        for index in custom_layers:
+            assert hooks is not None
+            layers = decoder_layers(self.module)
+            self.unfused.append(layer := layers[index])
+            hooks.attach(layer, detach(layer), may_pad=False)
+            layers[index] = CustomLayer(layer, _caller(layer, code), hooks)
         copies = [self.module] if encoder is None else [self.module, encoder]
         sites = [detach(copy) for copy in copies]
         if fusion:
@@ -197,17 +228,21 @@ class PagedModel(Model):
     def _build(self) -> None:
         """Make the copy that runs the passes, as fast as the model's present code allows."""
         model, custom = self._model, fingerprint.custom_code(self._model, self._code)
-        self.fused = not custom
+        layers = _layers_with(custom, model)
+        self.fused = not custom or bool(layers)
         self.hashable = not (custom or self._hooked or self._changed_in_a_call)
         self.sees_shapes |= bool(self._hooked or (custom and fingerprint.custom_code(model, self._code, _TOKENWISE)))
         self.packed_weights: Packed | None = {} if self.fused and _worth_packing(model) else None
         fusion = FusionContext(self.backend, self.packed_weights) if self.fused else None
-        self._row_model = _RowModel(model, self._code, fusion, self.hooks)
+        self._row_model = _RowModel(model, self._code, fusion, self.hooks, layers)
         self.seq2seq = self._row_model.seq2seq
         self.capturable = self.backend.static and self.fused and self._row_model.may_pad
-        self._structure = fingerprint.structure(model, self._code) if self.fused else None
+        self._structure = fingerprint.structure(model, self._code)
 
-        found = [f"{custom}: no fused layers or graphs"] if custom else []
+        found = []
+        if custom:
+            cost = "its layer runs unfused between graphs" if layers else "no fused layers or graphs"
+            found.append(f"{custom[0].name}{f' and {len(custom) - 1} more' if custom[1:] else ''}: {cost}")
         if self._hooked:
             first, others = next(iter(self._hooked)) or self.name, len(self._hooked) - 1
             cost = "run between graphs" if self._row_model.may_pad else "no graphs"
@@ -217,9 +252,10 @@ class PagedModel(Model):
         self.slow_paths += [phrase for phrase in found if phrase not in self.slow_paths]
 
     def follows(self, model: Any) -> bool:
-        if not self.fused or self._changed_in_a_call:
-            return False
-        return self._code.unchanged() and self._structure == fingerprint.structure(model, self._code)
+        with at_rest():
+            same = self._code.unchanged() and self._structure == fingerprint.structure(model, self._code)
+        self._refresh()
+        return same and not self._changed_in_a_call
 
     def catch_up(self) -> bool:
         if changed := super().catch_up():
@@ -227,9 +263,13 @@ class PagedModel(Model):
                 raise ValueError(f"a patch in the middle of a call has changed what {self.name} keeps in its cache")
             self._changed_in_a_call = True  # the cache now holds the keys of two models
             self._build()
-        elif not self.fused:
-            refresh(self._row_model.module)
         return changed
+
+    def _refresh(self) -> None:
+        for copy in self._row_model.unfused:
+            refresh(copy)
+        if self._row_model.unfused:
+            super()._refresh()
 
     def head(self, hidden: Tensor) -> Tensor:
         """A strategy may call this from its graph, which must not hold the caller's code."""
@@ -298,7 +338,7 @@ class PagedModel(Model):
         layers = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
         layers, served = layers or config.num_hidden_layers, sum(call.window != SOURCE for call in probe.calls)
         if served != layers:
-            cause = fingerprint.custom_code(model, self._code) or "an unusual structure"
+            cause = next((one.name for one in fingerprint.custom_code(model, self._code)), "an unusual structure")
             raise support.unsupported(
                 f"{self.name} has {cause}, and its {layers} layers called the paged attention {served} times"
             )

@@ -35,6 +35,7 @@ class Code:
 
     def __init__(self, model: Any) -> None:
         self.patches: list[str] = []  # the engine runs these
+        self.instances: dict[str, str] = {}  # the module's path, for each of those that is on one module alone
         self.attention_patches: list[str] = []  # paged attention takes their place
         self.cache_patches: list[str] = []  # no backend has HF's cache
         self.attributes = {"forward"}  # that the modules' methods read from `self`
@@ -93,6 +94,7 @@ class Code:
             if callable(value) and (shadows or isinstance(value, MethodType) or not is_shipped(value)):
                 replaced = self._is_replaced(name) or path.endswith(".indexer")
                 (self.attention_patches if replaced else self.patches).append(f"{path}.{name}")
+                self.instances[f"{path}.{name}"] = path
 
     def _follow_method(self, kind: type, name: str, patches: list[str]) -> None:
         self.attributes.add(name)

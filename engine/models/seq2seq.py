@@ -85,19 +85,20 @@ class Seq2Seq:
         for batch in _batches([len(source) for source in sources], budget):
             lengths = np.array([len(sources[i]) for i in batch])
             mask = np.arange(lengths.max()) < lengths[:, None]
-            ids = np.zeros(mask.shape, np.int64)
-            ids[mask] = np.concatenate([sources[i] for i in batch])
-            self.encode_padded(ids, mask, np.concatenate([slots[i] for i in batch]), entries)
+            ids, slot = np.zeros((2, *mask.shape), np.int64)
+            ids[mask], slot[mask] = (np.concatenate([each[i] for i in batch]) for each in (sources, slots))
+            self.encode_padded(ids, mask, slot, entries)
 
     def encode_padded(self, ids: np.ndarray, mask: np.ndarray, slot: np.ndarray, entries: Tensor) -> None:
-        """One pass over `ids` [batch, length], with a `slot` for each token that `mask` keeps."""
-        plan = upload({"ids": ids, "mask": mask, "real": np.flatnonzero(mask), "slot": slot}, entries.device)
+        """One pass over `ids` [batch, length]. If `slot` has several entries for each, its states are repeated."""
+        plan = upload({"ids": ids, "mask": mask, "slot": slot.ravel()}, entries.device)
         with sdpa_kernel(SDPA_BACKENDS):
             states = self._encoder(input_ids=plan["ids"], attention_mask=None if mask.all() else plan["mask"])[0]
+        if slot.size > ids.size:
+            states = states.repeat_interleave(slot.size // ids.size, 0)
         for layer, projections in zip(entries, self._projections, strict=True):
             for half, project in zip(layer, projections, strict=True):
-                projected = project(states).view(-1, *half.shape[1:])
-                half.index_copy_(0, plan["slot"], projected if mask.all() else projected[plan["real"]])
+                half.index_copy_(0, plan["slot"], project(states).view(-1, *half.shape[1:]))
 
 
 def _batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:

@@ -4,6 +4,8 @@ import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import padded, power_of_two
+from decodelab.engine.inputs.batch_row import Batch
+from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.generated import recall
 from decodelab.engine.runner import whole_prompts
@@ -23,15 +25,22 @@ class Prefill:
         self._chunks: list[tuple[SequenceBlocks, Run]] = []
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []  # tokens and slots
         self._whole: list[whole_prompts.Planned] = []
+        self._batches: dict[tuple[Batch, int], dict[int, whole_prompts.Planned]] = {}  # as `compute_batch` takes them
         self._room = chunk_size
 
-    def add(self, sequence: SequenceBlocks, prompt_length: int = 0) -> int:
+    def add(self, sequence: SequenceBlocks, request: RequestSpec | None = None, prompt_length: int = 0) -> int:
         """`sequence` is open, and the pools have the blocks that it `wanted`.
 
-        If it goes on with generated tokens, it needs its `prompt_length`.
+        It is the prompt of `request`, or else has generated tokens after the first `prompt_length`.
 
         Returns how many of its tokens need no computing because an earlier request has generated them.
         """
+        if request and request.lockstep and sequence.prefix.last is not None:
+            if sequence.source is not None:
+                sequence.source.extend(0, sequence.source.length, reuse=False)
+            rows = self._batches.setdefault((request.lockstep, request.bounds.rows), {})
+            rows[request.index] = whole_prompts.planned(sequence, len(request.prompt))
+            return 0
         recalled = recall(sequence)
         if (source := sequence.source) is not None and not source.stop:
             self._sources.append((sequence.prefix.source, source.extend(0, source.length, sequence.reuse)))
@@ -55,8 +64,11 @@ class Prefill:
         """Run what is planned. Returns whether there was anything."""
         runner, chunks, sources, whole = self._runner, self._chunks, self._sources, self._whole
         self._chunks, self._sources, self._whole, self._room = [], [], [], self._size
+        batches, self._batches = self._batches, {}
         if not isinstance(runner, PagedRunner):
             return False
+        for (batch, width), prompts in batches.items():
+            whole_prompts.compute_batch(runner, batch, width, prompts)
         if sources and runner.model.seq2seq:
             tokens, slots = zip(*sources, strict=True)
             budget = 0 if runner.model.sees_shapes else self._size
@@ -68,7 +80,7 @@ class Prefill:
         for sequence, run in chunks:
             for table in sequence.tails:
                 table.slide(min(run.position + len(run.tokens), sequence.keep_from))
-        return bool(chunks or sources or whole)
+        return bool(chunks or sources or whole or batches)
 
 
 def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: Graphs | None) -> None:

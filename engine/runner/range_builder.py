@@ -50,7 +50,7 @@ class RangeBuilder:
         with self._opening(sequence, sequence.wanted(spans)):
             sequence.open(spans)
             prefill = Prefill(self.runner, self.chunk_size)
-            prefill.add(sequence, len(request.prompt))
+            prefill.add(sequence, prompt_length=len(request.prompt))
             prefill.flush()
         return self._range(sequence)
 

@@ -4,7 +4,7 @@ Such a pass cannot be cut, and a sliding pool may have no room for it. Its layer
 memory, from which the pools get the keys that they keep.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import Tensors, power_of_two, stacked
+from decodelab.engine.inputs.batch_row import Batch
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.models.attention import Kept, View
 from decodelab.engine.runner.runner import PagedRunner, tiles_for
@@ -54,6 +55,28 @@ def compute(runner: PagedRunner, prompts: Sequence[Planned], graphs: Graphs | No
                 runner, [sequence], stacked([tokens], width), real, kept, graphs if captured else None
             )
         runner.ends.put(line, logits[0], None if hidden is None else hidden[0])
+
+
+def compute_batch(runner: PagedRunner, batch: Batch, width: int, prompts: Mapping[int, Planned]) -> None:
+    """The pass that HF would make over `batch`, with `width` beams for each of its rows. `prompts` are by row.
+
+    Only the first beam's results are kept, since in HF all beams descend from it.
+    """
+    model, real, some = runner.model, ~batch.padding, next(iter(prompts.values()))
+    if model.seq2seq and batch.sources is not None and batch.source_padding is not None:
+        mask, slots = ~batch.source_padding, np.zeros((len(real), width, batch.sources.shape[1]), np.int64)
+        for row, prompt in prompts.items():
+            slots[row, 0, mask[row]] = prompt.sequence.block_tables[-1].slots()
+        once, entries = slice(None, None, batch.copies), runner.cache.pools[-1].entries
+        model.seq2seq.encode_padded(batch.sources[once], mask[once], slots, entries)
+
+    kept = np.zeros((len(some.slots), len(real), width, real.shape[1]), np.int64)
+    for row, prompt in prompts.items():
+        kept[:, row, 0][:, real[row]] = prompt.slots
+    sequences = [prompts.get(row, some).sequence for row in range(len(real)) for _ in range(width)]
+    logits, hidden = _run(runner, sequences, batch.ids.repeat(width, 0), real.repeat(width, 0), list(kept), None)
+    for row, line in zip(prompts, runner.ends.assign([one.sequence for one in prompts.values()]), strict=True):
+        runner.ends.put(line, logits[row * width], None if hidden is None else hidden[row * width])
 
 
 def _run(

@@ -365,7 +365,7 @@ class Scheduler:
         for blocks, (pool, count) in zip(job.blocks(), tails.items(), strict=True):
             blocks.extend(pool.blocks.take() for _ in range(count))
         for place, (runner, prompt, _) in enumerate(new):
-            found[place] += prefills.setdefault(runner, self._prefill(runner)).add(prompt)
+            found[place] += prefills.setdefault(runner, self._prefill(runner)).add(prompt, request)
         if new:
             computed = len(request.source) + len(request.prompt) - 1 - found[0]
             request.stats.prefill_tokens += computed

@@ -63,6 +63,9 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
         "tiles": tiles_for(counts, each),
         **runner.plan([request.prompts[0] for request in requests], max(one.prompt_width for one in requests)),
     }
+    if model.sees_shapes and len(parts) == 1 and requests[0].lockstep:
+        by_row, by_tile["tiles"] = _as_in_hf(parts[0], len(requests[0].lockstep.ids), tile_size)
+        rows = by_row["rows"]
     if model.capturable:
         by_row = padded(by_row, padded_size(len(rows)))
         by_tile = padded(by_tile, power_of_two(len(by_tile["tiles"])))
@@ -82,6 +85,10 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
         states, out = (None if buffer is None else buffer[:count] for buffer in (hidden, kept))
         batch = Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses, at_prompt)
         logits = runner.score(plan, batch)
+        if "place" in plan:
+            logits = logits[plan["place"]]
+            if states is not None:
+                states.copy_(states[plan["place"]])
         return logits if out is None or out.data_ptr() == logits.data_ptr() else out.copy_(logits)
 
     captured = model.capturable and at_prompt is not AtPrompt.ALL
@@ -89,6 +96,24 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
     with model.hooks.showing(len(rows), 1) if model.sees_shapes else nullcontext():
         logits = buffers.graphs.run(model.name, key, score, by_row | by_tile)
     return Scored(logits if kept is None else kept, hidden)
+
+
+def _as_in_hf(part: Part, requests: int, tile_size: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The rows and tiles of a batch of so many `requests` in lockstep, with padding for each row that only HF has.
+
+    If there is any, "place" tells where each of the part's rows stands.
+    """
+    width, present = part.roster.bounds.rows, [request.index for request in part.requests]
+    counts, request = np.zeros((2, requests), np.int64)
+    counts[present], request[present] = part.request_counts, range(len(present))
+    place = np.flatnonzero(np.arange(width) < counts[:, None])
+    by_row = {"rows": np.zeros(requests * width, np.int64), "request": request.repeat(width)}
+    by_row["rows"][place] = part.rows()
+    if len(place) < requests * width:
+        by_row |= padded({"place": place}, requests * width)
+    tiles = tiles_for(np.full(requests, width), tile_size)
+    tiles[:, 2] = request[tiles[:, 2]]
+    return by_row, tiles
 
 
 def _at_prompt(parts: Sequence[Part]) -> AtPrompt:

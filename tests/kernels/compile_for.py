@@ -24,6 +24,7 @@ from triton.runtime.jit import JITFunction
 
 from decodelab import BeamHF, Engine, Sampling, Speculative
 from decodelab.kernels import backend, card_triton
+from decodelab.kernels.lora import Adapter
 from tests.models import tiny
 
 NEEDS = {}
@@ -72,6 +73,15 @@ def use_both(everything):
     backend.choose = lambda device: dataclasses.replace(theirs, static=True, **kernels)
 
 
+def adapt(dtype):
+    """LoRA's kernels, for few rows and for many."""
+    for rows, rank, own in ((8, 16, torch.float32), (8, 64, torch.float32), (600, 64, torch.float32), (8, 4, dtype)):
+        x = torch.zeros(rows, 1536, dtype=dtype)
+        adapter = Adapter(torch.zeros(rank, 1536, dtype=own), torch.zeros(1536, rank, dtype=own), 2.0)
+        backend.triton_backend().adapt(x, [x] * 3, [adapter] * 3)
+        backend.triton_backend().adapt_gated(x, [x] * 2, [adapter] * 2)
+
+
 def main(capability, shared_bytes, shape, *families):
     compile_only(int(capability), int(shared_bytes))
     use_both(everything=bool(families))
@@ -87,6 +97,8 @@ def main(capability, shared_bytes, shape, *families):
             engine.generate([[1] * 9], Sampling(top_k=50, top_p=0.9), max_new_tokens=2, forced_eos_token_id=1, **rules)
             engine.generate([[1] * 9], BeamHF(6), max_new_tokens=2)
             engine.generate([[1] * 9], Speculative(branching=[2]), max_new_tokens=4)
+    if families:
+        adapt(getattr(torch, dtype))
     print(json.dumps(NEEDS))
 
 

@@ -4,6 +4,7 @@ import torch
 import decodelab
 from decodelab import BeamHF, Engine, Request
 from decodelab.engine.models.fusion import _Layer
+from decodelab.kernels import backend
 from tests.models import DEVICE, tiny
 from tests.references import assert_matches, assert_right, right_outputs
 
@@ -71,6 +72,14 @@ def test_plain_lora_runs_fused_and_may_be_trained_between_calls(family, config, 
         optimizer.step()
     assert len(scores) == 3
     assert engine._core.runner.model is ours
+
+
+def test_tritons_kernels_serve_an_adapted_layer(triton, monkeypatch):
+    monkeypatch.setattr(backend, "choose", lambda device: triton)
+    engine = Engine(peft.get_peft_model(tiny("qwen2"), lora()).eval())
+    request = Request([1, 2, 3], BeamHF(2), max_new_tokens=2)
+    assert_right(engine.model, request, engine.generate(request)[0])
+    assert fused_layers(engine) == 2
 
 
 def with_two_active(model):

@@ -9,6 +9,8 @@ import torch
 from decodelab import BeamHF, ContrastiveSearch, DoLa, Engine, Greedy, Request, Sampling, Speculative
 from decodelab.engine.models.attention import ForwardContext
 from decodelab.engine.models.fusion import _Attention, _GatedMLP, _Layer
+from decodelab.engine.models.hidden_states import decoder_layers
+from decodelab.kernels import backend
 from tests.models import DEVICE, SEQ2SEQ, VOCAB, blurred, tiny
 from tests.references import assert_matches, assert_right, assert_same, close, right_outputs
 
@@ -311,3 +313,80 @@ def test_a_hook_counts_from_the_step_after_it_is_put_on_until_it_is_taken_off(ho
     request = Request(PROMPTS[0], Greedy(), max_new_tokens=10, logits_processor=[processor])
     plain = right_outputs(model, Request(PROMPTS[0], Greedy(), max_new_tokens=10))
     assert assert_all_right(Engine(model), [request]) != [plain[0][0]]
+
+
+class Steered(torch.nn.Module):
+    """A wrapper, as steering libraries make them."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.change = inner, prompt_only
+
+    def forward(self, *args, **kwargs):
+        return self.change(self.inner(*args, **kwargs))
+
+
+def wrapped(layers):
+    layers[1] = Steered(layers[1])
+
+
+def patched(layers):
+    forward = layers[1].forward
+    layers[1].forward = lambda *args, **kwargs: prompt_only(forward(*args, **kwargs))
+
+
+def patched_and_hooked_within(layers):
+    patched(layers)
+    steer(layers[1].self_attn.q_proj, last_position)
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("qwen3", wrapped),
+        ("llama", patched_and_hooked_within),
+        ("gpt2", patched),
+        ("gemma2", patched),
+        ("opt", patched),
+    ],
+)
+def test_only_a_custom_layer_leaves_the_fused_layers_and_the_graphs(family, edit, pace, monkeypatch):
+    model = tiny(family, num_hidden_layers=3, **{"layer_types": None} if family == "gemma2" else {})
+    edit(decoder_layers(model))
+    engine, attend, calls = Engine(model), ForwardContext.attend, set()
+    for _ in range(2):  # the first one grows the pool
+        assert_all_right(engine, REQUESTS[:5])
+    monkeypatch.setattr(ForwardContext, "attend", lambda one, *a, **k: calls.add(one.calls) or attend(one, *a, **k))
+    assert_all_right(engine, REQUESTS[:5])
+    assert calls == ({1} if pace == "ahead" else {0, 1, 2})
+    ours = engine._core.runner.model
+    assert sum(type(part) is _Layer for part in ours._row_model.module.modules()) == 2 * (family in ("qwen3", "llama"))
+    assert ours.slow_paths[0].endswith("its layer runs unfused between graphs")
+
+
+def test_a_custom_layer_reads_what_is_set_on_it_between_calls(pace):
+    model = tiny(num_hidden_layers=3)
+    wrapped(model.model.layers)
+    engine, layer = Engine(model), model.model.layers[1]
+    layer.settings = [1]
+    layer.change = lambda states: states * layer.settings[0]
+    before, layer.settings = assert_all_right(engine, REQUESTS[:3]), [-1]
+    assert assert_all_right(engine, REQUESTS[:3]) != before
+
+
+def test_a_patch_that_skips_its_attention_now_and_then_is_refused():
+    model = tiny()
+    forward = model.model.layers[0].forward
+    model.model.layers[0].forward = lambda x, **given: x if x.shape[1] > 1 else forward(x, **given)
+    with pytest.raises(ValueError, match="a patched LlamaDecoderLayer called its paged attention 0 times"):
+        Engine(model).generate(REQUESTS)
+
+
+def test_tritons_kernels_serve_whole_prompts(triton, all_are_preempted, monkeypatch):
+    monkeypatch.setattr(backend, "choose", lambda device: triton)
+    model = tiny("gemma2")
+    steer(model.model.layers[0], prompt_only)
+    patched(model.model.layers)
+    requests = [Request(PROMPTS[0], BeamHF(2), max_new_tokens=4), Request(PROMPTS[1], Greedy(), max_new_tokens=4)]
+    all_are_preempted()
+    assert_all_right(Engine(model, block_size=4), requests)

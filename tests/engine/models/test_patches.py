@@ -133,7 +133,7 @@ def test_a_patch_counts_from_when_it_is_made_until_it_is_undone(name, backend, u
         patched = from_hf(model)
         assert assert_equals_hf(engine, patched) == assert_equals_hf(Engine(model, backend=backend), patched) != before
     assert assert_equals_hf(engine) == before
-    assert engine._core.runner.model.fused == (backend == "paged")
+    assert engine._core.runner.model.hashable == (backend == "paged")
 
 
 @pytest.mark.parametrize("name", ["layer 2 by identity", "mlp", "instance, closure"])
