@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 from decodelab.decoding.beam_hf import BeamHF
 from decodelab.decoding.phrases import Phrase, check_field, checked_phrases, phrases_in, spelt
 from decodelab.engine.base import checks
-from decodelab.engine.base.staging import power_of_two
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Settings, identity
+from decodelab.kernels.sizes import power_of_two
 
 _NOTHING, _OUTSIDE = -1, -2  # in place of a token: past the end of a phrase, and past either end of a row
 _LEAST_SIZE = 8  # of both axes of a request's phrases

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from decodelab.kernels.card_triton import early, roomy, tile_values, wait
 from decodelab.kernels.layout import Layout
+from decodelab.kernels.sizes import ceil_div, power_of_two
 from decodelab.kernels.tree_mask_triton import MOST_TOKENS, list_nodes
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -24,7 +25,7 @@ _PROGRAMS = 256  # about two for each multiprocessor of a large card; with fewer
 def tile_size(rows: int, group: int, dim: int, dtype: torch.dtype, prefill: bool) -> int:
     """Tokens in a tile: enough for `rows` if the registers allow, and filling a power of two of matrix rows."""
     most = 32 if dtype == torch.float32 else 128 if prefill and dim <= 64 else 64
-    wanted = most if prefill else max(16, triton.next_power_of_2(rows * group))
+    wanted = most if prefill else max(16, power_of_two(rows * group))
     size = max(1, min(most, wanted) // group)
     return size if prefill else min(size, MOST_TOKENS)
 
@@ -73,7 +74,7 @@ def _accumulate(
     return new_peak, mass * decay + tl.sum(weights, 1), total
 
 
-@triton.jit(do_not_specialize=["blocks_stride"])
+@triton.jit(do_not_specialize=["blocks_stride", "splits"])
 def _attend(
     query: tl.tensor,
     keys: tl.tensor,
@@ -93,6 +94,7 @@ def _attend(
     head_stride: tl.tensor,
     blocks_stride: tl.tensor,
     nodes_stride: tl.tensor,
+    splits: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -106,13 +108,13 @@ def _attend(
     EARLY: tl.constexpr,
 ) -> None:
     wait(EARLY)
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    split, splits = tl.program_id(1), tl.num_programs(1)
+    piece, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    tile, split = piece // splits, piece % splits  # the oldest requests come first, and tend to take longest
     first = tl.load(tiles + tile * 3)
     count = tl.load(tiles + tile * 3 + 1).to(tl.int32)
     prompt = blocks + tl.load(tiles + tile * 3 + 2) * blocks_stride
 
-    line = tl.program_id(2) * M + tl.arange(0, M)
+    line = tl.program_id(1) * M + tl.arange(0, M)
     member, head = line // GROUP, kv_head * GROUP + line % GROUP
     token, present = first + member, member < count
     dim = tl.arange(0, D)[None, :]
@@ -204,16 +206,17 @@ class Tuning(NamedTuple):
     stages: int
 
 
-def tuning(programs: int, m: int, d: int, like: Tensor, prefill: bool) -> Tuning:
+def tuning(programs: int, m: int, d: int, like: Tensor, layout: Layout) -> Tuning:
     """For so many `programs` that each have `m` matrix rows of the size `d`: the fastest on an H100, cut to fit."""
     wanted = _PROGRAMS // 2 if d == 128 or m * d >= 64 * 128 else _PROGRAMS  # such a program fills a multiprocessor
-    splits = 1 if prefill else max(1, min(_MAX_SPLITS, wanted // programs))
+    # No piece of the longest context should take longer than the card needs for all of them together.
+    splits = 1 if layout.prefill else max(1, min(_MAX_SPLITS, wanted * layout.skew // programs))
     if d > 128 or like.dtype == torch.float32:
         n, stages = 32, 2
-    elif prefill or not roomy(like.device):
+    elif layout.prefill or not roomy(like.device):
         n, stages = 64, 3 if d <= 64 else 2
     else:  # a shallow pipeline leaves room for a second program, where there is one
-        n, stages = 128, 5 if m == 64 or (d == 128 and programs <= wanted) else 3
+        n, stages = 128, 5 if m == 64 or (d == 128 and programs * splits <= wanted) else 3
 
     # Shared memory holds the queries, a chunk's keys and values, and its weights. No matmul is smaller than 16.
     room = tile_values(like.device, like.dtype)
@@ -242,16 +245,16 @@ class Attention:
         layout = self._layout
         tokens, heads, dim = query.shape
         tiles, kv_heads = len(layout.tiles), keys.shape[1]
-        m = max(16, triton.next_power_of_2(layout.tile_size * heads // kv_heads))
-        d = max(16, triton.next_power_of_2(dim))
-        splits, matrix_rows, chunk, warps, stages = tuning(tiles * kv_heads, m, d, query, layout.prefill)
+        m = max(16, power_of_two(layout.tile_size * heads // kv_heads))
+        d = max(16, power_of_two(dim))
+        splits, matrix_rows, chunk, warps, stages = tuning(tiles * kv_heads, m, d, query, layout)
 
         out = parts = query.new_empty(query.shape)
         log_mass = None
         if splits > 1:
             parts = query.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
             log_mass = query.new_empty((tokens, heads, splits), dtype=torch.float32)
-        _attend[tiles * kv_heads, splits, m // matrix_rows](
+        _attend[tiles * splits * kv_heads, m // matrix_rows](
             query,
             keys,
             values,
@@ -269,6 +272,7 @@ class Attention:
             query.stride(1),
             layout.blocks.stride(0),
             self._nodes.entries.stride(1) if self._nodes else 0,
+            splits,
             KV_HEADS=kv_heads,
             GROUP=heads // kv_heads,
             DIM=dim,
@@ -286,5 +290,5 @@ class Attention:
         if splits > 1:
             rows, each = tokens * heads, 4 if splits > 4 else 16
             sizes = {"DIM": dim, "R": each, "S": 64 // each, "D": d}
-            _merge[(triton.cdiv(rows, each),)](parts, log_mass, out, rows, splits, **sizes, **early(query.device))
+            _merge[(ceil_div(rows, each),)](parts, log_mass, out, rows, splits, **sizes, **early(query.device))
         return out

@@ -15,6 +15,7 @@ from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.linear import Linear, Packed
 from decodelab.kernels.lora import Adapter
+from decodelab.kernels.row_table import RowTable
 from decodelab.kernels.slots import Allocation, Space
 from decodelab.kernels.topk_topp import Cut, Warp
 
@@ -53,6 +54,7 @@ class Backend:
     allocate: Callable[[Space, Tensor, Tensor], Allocation]
     checksum: Callable[[Sequence[Tensor]], Tensor]
     fork: Callable[..., Forked]
+    read_rows: Callable[[RowTable, Tensor], RowTable]
 
 
 _FILES = {
@@ -75,6 +77,7 @@ _FILES = {
     "slots": ("allocate",),
     "checksum": ("checksum",),
     "fork": ("fork",),
+    "row_table": ("read_rows",),
 }
 
 

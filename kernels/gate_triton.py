@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from decodelab.kernels.card_triton import early, wait
+from decodelab.kernels.sizes import ceil_div
 
 _CHUNK = 1024
 
@@ -24,7 +25,7 @@ def _silu_gate(
 def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
     """See the torch version."""
     size, out = gate.shape[-1], gate.new_empty(gate.shape)
-    _silu_gate[out.numel() // size, triton.cdiv(size, _CHUNK)](
+    _silu_gate[out.numel() // size, ceil_div(size, _CHUNK)](
         gate.contiguous(), up.contiguous(), out, SIZE=size, N=_CHUNK, **early(gate.device)
     )
     return out

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from decodelab.kernels.card_triton import early, wait
+from decodelab.kernels.sizes import power_of_two
 
 
 @triton.jit
@@ -30,7 +31,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """See the torch version."""
     size = x.shape[-1]
     out = x.new_empty(x.shape)
-    n = triton.next_power_of_2(size)
+    n = power_of_two(size)
     _rms_norm[(x.numel() // size,)](
         x.contiguous(), weight, out, eps, SIZE=size, N=n, num_warps=min(8, n // 256 or 1), **early(x.device)
     )

@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 from decodelab.kernels.card_triton import early, roomy, wait
 from decodelab.kernels.gate_triton import silu_gate
 from decodelab.kernels.linear import Linear, Packed
+from decodelab.kernels.sizes import ceil_div, power_of_two
 
 
 class Tiling(NamedTuple):
@@ -77,7 +78,7 @@ def qkv_tiling(rows: int, outputs: int, dtype: torch.dtype) -> Tiling | None:
 
 def _waves(tile: Tiling, rows: int, outputs: int) -> float:
     """The programs for each multiprocessor."""
-    return triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs) / _MULTIPROCESSORS
+    return ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs) / _MULTIPROCESSORS
 
 
 def _in_one_wave(tiles: Sequence[Tiling], rows: int, outputs: int) -> Tiling | None:
@@ -190,7 +191,7 @@ def _suits(x: Tensor, *layers: Linear) -> bool:
 
 def _settings(x: Tensor, tile: Tiling) -> dict[str, Any]:
     inputs = x.shape[1]
-    sizes = {"INPUTS": inputs, "M": tile.rows, "N": tile.outputs, "K": min(tile.inputs, triton.next_power_of_2(inputs))}
+    sizes = {"INPUTS": inputs, "M": tile.rows, "N": tile.outputs, "K": min(tile.inputs, power_of_two(inputs))}
     return sizes | {"num_warps": tile.warps, "num_stages": tile.stages, **early(x.device)}
 
 
@@ -204,7 +205,7 @@ def project(x: Tensor, layer: Linear, packed: Packed | None, out: Tensor | None 
             return out.addmm_(x, layer.weight.T) if add else torch.mm(x, layer.weight.T, out=out)
         return out.add_(linear(x, *layer)) if add else out.copy_(linear(x, *layer))
     out = x.new_empty(rows, outputs) if out is None else out
-    grid = triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
+    grid = ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)
     _project[grid](x.contiguous(), *layer, None, None, out, rows, outputs, add, **_settings(x, tile))
     return out
 
@@ -217,7 +218,7 @@ def project_qkv(x: Tensor, query: Linear, key: Linear, value: Linear, packed: Pa
     if not (alike and _suits(x, *layers) and (tile := qkv_tiling(rows, sum(sizes), x.dtype))):
         return [linear(x, *layer) for layer in layers]
     outs = [x.new_empty(rows, size) for size in sizes]
-    grid = triton.cdiv(rows, tile.rows), sum(triton.cdiv(size, tile.outputs) for size in sizes)
+    grid = ceil_div(rows, tile.rows), sum(ceil_div(size, tile.outputs) for size in sizes)
     _project_qkv[grid](x.contiguous(), *query, *key, *value, *outs, rows, *sizes, **_settings(x, tile))
     return outs
 
@@ -228,6 +229,6 @@ def project_gated(x: Tensor, gate: Linear, up: Linear, packed: Packed | None) ->
     if not (_suits(x, gate, up) and (tile := gated_tiling(rows, outputs, inputs, x.dtype))):
         return silu_gate(linear(x, *gate), linear(x, *up))
     out = x.new_empty(rows, outputs)
-    grid = triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
+    grid = ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)
     _project[grid](x.contiguous(), *gate, *up, out, rows, outputs, False, **_settings(x, tile))
     return out

@@ -58,9 +58,6 @@ class RowTable(NamedTuple):
         """A view with fewer pools and shorter paths."""
         return self._replace(tokens=self.tokens[..., :span], slots=self.slots[..., :pools, :span])
 
-    def read(self, rows: Tensor) -> "RowTable":
-        return RowTable(*(column[rows] for column in self))
-
     def write(self, rows: Tensor, values: "RowTable") -> None:
         for column, value in zip(self, values, strict=True):
             column[rows] = value
@@ -75,6 +72,11 @@ class RowTable(NamedTuple):
         self.slots[first, : slot.shape[1], 0] = slot
         self.status.index_fill_(0, first, Status.LIVE)
         self.score.index_fill_(0, first, 0.0)
+
+
+def read_rows(table: RowTable, rows: Tensor) -> RowTable:
+    """A copy of those `rows` [...] of the engine's table."""
+    return RowTable(*(column[rows] for column in table))
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

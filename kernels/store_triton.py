@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from decodelab.kernels.card_triton import early, wait
+from decodelab.kernels.sizes import power_of_two
 
 
 @triton.jit
@@ -102,9 +103,9 @@ def store(
         HEADS=heads,
         KV_HEADS=key.shape[1],
         DIM=dim,
-        H=triton.next_power_of_2(heads),
-        KV=triton.next_power_of_2(key.shape[1]),
-        D=triton.next_power_of_2(dim),
+        H=power_of_two(heads),
+        KV=power_of_two(key.shape[1]),
+        D=power_of_two(dim),
         GUESSES=guesses,
         **early(query.device),
     )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from decodelab.engine.base import checks
-from decodelab.engine.base.staging import power_of_two
+from decodelab.kernels.sizes import power_of_two
 
 EOS, UNKNOWN = "<eos>", "<unk>"
 _POSITIONS = 256

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from decodelab.engine.base.staging import power_of_two
+from decodelab.kernels.sizes import power_of_two
 
 
 class Lines:

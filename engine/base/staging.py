@@ -18,10 +18,6 @@ def padded_size(n: int) -> int:
     return next((size for size in _SIZES if size >= n), -(-n // 64) * 64)
 
 
-def power_of_two(n: int) -> int:
-    return 1 << max(0, n - 1).bit_length()
-
-
 def padded(arrays: Arrays, lines: int) -> dict[str, np.ndarray]:
     """Each of `arrays` with zeros added, up to `lines` along its first axis."""
     result = dict(arrays)

@@ -5,11 +5,11 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from decodelab.engine.base.staging import power_of_two
 from decodelab.engine.inputs.options import Word
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.processors.stop_strings import StopAutomaton
 from decodelab.kernels.history import pack_words
+from decodelab.kernels.sizes import power_of_two
 
 NONE = -1
 WORD_LISTS = ("sequence_bias", "bad_words", "min_new_tokens", "suppress_tokens", "begin_suppress_tokens")

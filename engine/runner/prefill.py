@@ -3,13 +3,14 @@
 import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.base.staging import padded, power_of_two
+from decodelab.engine.base.staging import padded
 from decodelab.engine.inputs.batch_row import Batch
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.generated import recall
 from decodelab.engine.runner import whole_prompts
 from decodelab.engine.runner.runner import PagedRunner, Run, Runner, packed_runs
+from decodelab.kernels.sizes import power_of_two
 
 CHUNK_SIZE = {"cuda": 4096, "cpu": 1024}  # tokens in one pass, which bounds the activations
 _CAPTURED = 512  # a pass of so few tokens would wait for the host's launches, so it is padded and runs from a graph

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.graphs import between_graphs
-from decodelab.engine.base.staging import power_of_two
 from decodelab.engine.kv.block_table import SequenceBlocks
+from decodelab.kernels.sizes import power_of_two
 
 
 class PromptEnds:

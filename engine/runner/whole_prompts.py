@@ -11,11 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.base.staging import Tensors, power_of_two, stacked
+from decodelab.engine.base.staging import Tensors, stacked
 from decodelab.engine.inputs.batch_row import Batch
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.models.attention import Kept, View
 from decodelab.engine.runner.runner import PagedRunner, tiles_for
+from decodelab.kernels.sizes import power_of_two
 
 _CAPTURED = 2048  # a shorter prompt's pass would wait for the host's launches, so it is padded and runs from a graph
 

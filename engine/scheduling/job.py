@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from decodelab.engine.base.staging import power_of_two
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.allocator import blocks_for
 from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
 from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
+from decodelab.kernels.sizes import power_of_two
 
 
 @dataclass(eq=False, kw_only=True)

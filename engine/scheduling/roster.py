@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from decodelab.engine.base.lines import Lines
-from decodelab.engine.base.staging import power_of_two
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.protocol.strategy import batches
 from decodelab.engine.scheduling.job import Job, OpenRequest
+from decodelab.kernels.sizes import power_of_two
 
 # The columns of "counts", which are those of `Forked.counts` as of the latest step that was read back. A job's
 # longest row is the longest that it ever had.

@@ -4,12 +4,15 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.base.staging import padded_size, power_of_two
+from decodelab.engine.base.staging import padded_size
 from decodelab.engine.models.model import Model
 from decodelab.engine.processors.params import ProcessorParams
 from decodelab.kernels.row_table import RowTable
+from decodelab.kernels.sizes import power_of_two
 
 LEAST_TOKEN_BUFFER = 2**16
+# On a GPU the table starts with room for long paths, within 64 MiB, or a long run would drop its graphs many times.
+_SPARE_SPAN, _SPARE_ENTRIES = 2**13, 2**22
 
 
 class GraphBuffers:
@@ -22,16 +25,19 @@ class GraphBuffers:
         self.token_buffer = torch.zeros(LEAST_TOKEN_BUFFER, dtype=torch.int32, device=model.device)
         self._logits = torch.empty((0, model.vocab), dtype=model.dtype, device=model.device)
         self._hidden: Tensor | None = None
+        self._span = 1  # the longest that was asked for
 
     def fit_table(self, rows: int = 0, pools: int = 0, span: int = 0) -> None:
         """`rows` does not count row 0."""
-        old, (capacity, old_pools, old_span) = self.table, self.table.slots.shape
-        if rows < capacity and pools <= old_pools and span <= old_span:
+        old, (capacity, old_pools, room) = self.table, self.table.slots.shape
+        used, self._span = self._span, max(self._span, span)
+        if rows < capacity and pools <= old_pools and span <= room:
             return
         self.graphs.clear()
         grown = max(capacity, power_of_two(rows) + 1)
-        table = RowTable.empty(grown, max(pools, old_pools), max(span, old_span), self.model.device)
-        for column, values in zip(table.narrow(old_pools, old_span), old, strict=True):
+        spare = min(_SPARE_SPAN, _SPARE_ENTRIES // (grown - 1)) + 1 if self.model.device.type == "cuda" else 0
+        table = RowTable.empty(grown, max(pools, old_pools), max(self._span, spare), self.model.device)
+        for column, values in zip(table.narrow(old_pools, used), old.narrow(old_pools, used), strict=True):
             column[:capacity] = values
         self.table, self.finished = table, lengthened(self.finished, grown)
 

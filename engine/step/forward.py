@@ -1,5 +1,6 @@
 """A step's forward pass: the live rows of all running jobs, whatever their strategies."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -7,17 +8,20 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from decodelab.engine.base.staging import Tensors, padded, padded_size, power_of_two
+from decodelab.engine.base.staging import Tensors, padded, padded_size
 from decodelab.engine.runner.runner import AtPrompt, Batch, Runner, tiles_for
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.scheduling.roster import LIVE, LONGEST, SHORTEST, Roster
 from decodelab.engine.step.buffers import GraphBuffers
 from decodelab.kernels.row_table import Status
+from decodelab.kernels.sizes import power_of_two
 
 # Samples share a tile in order to read their prompt once, but then also score each other's own tokens, only to mask
 # them. A tile takes as many samples as keep that waste within so many times the prompt; a GPU has work to spare.
 _WASTE = {"cuda": 4, "cpu": 1}
 _EXPECTED_ROWS = 1024  # at most, before they exist
+_SHORT = 513  # a span of up to so many tokens, after a prompt of twice as many, holds up no shorter one
+_MOST_SKEW = 16
 
 
 class Part:
@@ -35,6 +39,11 @@ class Part:
     def rows(self) -> np.ndarray:
         rows = self.roster["rows"][self.lines, : self.roster.bounds.rows]
         return rows[np.arange(rows.shape[1]) < self.counts[:, None]]
+
+    def contexts(self) -> np.ndarray:
+        """For each job, the tokens that its longest row sees."""
+        prompts = np.array([len(request.ids) for request in self.requests])
+        return prompts[self.begins.cumsum() - 1] + self.roster["counts"][self.lines, LONGEST]
 
     def rows_in_a_tile(self, device_type: str) -> int:
         most = int(self.request_counts.max())
@@ -59,10 +68,8 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
     tile_size, span = max(sizes), max(part.span for part in parts)
     each = tile_size if len(parts) == 1 else np.repeat(sizes, [len(part.requests) for part in parts])
     by_row = {"rows": rows, "request": np.repeat(np.arange(len(requests)), counts)}
-    by_tile = {
-        "tiles": tiles_for(counts, each),
-        **runner.plan([request.prompts[0] for request in requests], max(one.prompt_width for one in requests)),
-    }
+    width = max(request.prompt_width for request in requests)
+    by_tile = {"tiles": tiles_for(counts, each), **runner.plan([request.prompts[0] for request in requests], width)}
     if model.sees_shapes and len(parts) == 1 and requests[0].lockstep:
         by_row, by_tile["tiles"] = _as_in_hf(parts[0], len(requests[0].lockstep.ids), tile_size)
         rows = by_row["rows"]
@@ -78,12 +85,13 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
     hidden = buffers.hidden(room) if any(one.reads_hidden for one in bounds) else None
     guesses = any(one._guesses for one in bounds)
     at_prompt = _at_prompt(parts) if model.sees_shapes else AtPrompt.NONE
+    skew = _skew(parts) if static and (span > _SHORT or width * runner.cache.block_size > 2 * _SHORT) else 1
 
     def score(plan: Tensors) -> Tensor:
-        table, rows = buffers.table.narrow(len(runner.cache.tails), span), plan["rows"]
-        paths = table.tokens[rows], table.slots[rows], table.length[rows], table.status[rows] == Status.LIVE
+        table = model.backend.read_rows(buffers.table.narrow(len(runner.cache.tails), span), plan["rows"])
+        paths = table.tokens, table.slots, table.length, table.status == Status.LIVE
         states, out = (None if buffer is None else buffer[:count] for buffer in (hidden, kept))
-        batch = Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses, at_prompt)
+        batch = Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses, at_prompt, skew)
         logits = runner.score(plan, batch)
         if "place" in plan:
             logits = logits[plan["place"]]
@@ -92,10 +100,16 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
         return logits if out is None or out.data_ptr() == logits.data_ptr() else out.copy_(logits)
 
     captured = model.capturable and at_prompt is not AtPrompt.ALL
-    key = (tile_size, span, hidden is None, guesses, at_prompt) if captured else None
+    key = (tile_size, span, hidden is None, guesses, at_prompt, skew) if captured else None
     with model.hooks.showing(len(rows), 1) if model.sees_shapes else nullcontext():
         logits = buffers.graphs.run(model.name, key, score, by_row | by_tile)
     return Scored(logits if kept is None else kept, hidden)
+
+
+def _skew(parts: Sequence[Part]) -> int:
+    """As in `Layout`. It is a power of two, so that steps share their graphs."""
+    contexts = np.concatenate([part.contexts() for part in parts])
+    return min(_MOST_SKEW, 2 ** round(math.log2(contexts.max() / contexts.mean()) + 0.1))
 
 
 def _as_in_hf(part: Part, requests: int, tile_size: int) -> tuple[dict[str, np.ndarray], np.ndarray]:

@@ -24,6 +24,7 @@ from decodelab.engine.scheduling.job import Job
 from decodelab.engine.scheduling.recompute import free_slots, slots_in_use
 from decodelab.engine.scheduling.roster import IN_USE, LIVE, LONGEST, Roster
 from decodelab.engine.scheduling.scheduler import Scheduler
+from decodelab.engine.state.logits import Logits
 from decodelab.engine.step import details
 from decodelab.engine.step.buffers import GraphBuffers
 from decodelab.kernels.fork import Fault
@@ -186,8 +187,8 @@ def _scores(
             normaliser = model.backend.logsumexp(logits, line)
             found = {"raw_logprob": logits[line, token] - normaliser, "normaliser": normaliser}
             if options.logprobs is not None:
-                logprobs = model.backend.shifted(logits, line, normaliser)
-                described = details.described(logprobs[None], line[None], token[None], options.logprobs)
+                scored = Logits(model.backend, logits, line[None])
+                described = details.described(scored, line[None], token[None], options.logprobs)
                 found |= {name: values[0] for name, values in described.items()}
             yield found
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decodelab.engine.base.staging import Tensors, padded, padded_size, power_of_two, upload
+from decodelab.engine.base.staging import Tensors, padded, padded_size, upload
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.processors import host_rows, params
 from decodelab.engine.processors.callbacks import Callbacks, NanCheck
@@ -37,6 +37,7 @@ from decodelab.engine.step.forward import Part, Scored
 from decodelab.engine.step.given_tokens import append_given
 from decodelab.kernels.fork import Target
 from decodelab.kernels.row_table import RowTable
+from decodelab.kernels.sizes import power_of_two
 from decodelab.kernels.slots import Space
 
 _SHOWN = "logprobs", "logprobs_of", "output_scores", "output_logits"  # the options that a step reads itself
@@ -186,7 +187,7 @@ class Group:
     def _step(self, plan: Tensors, span: int, output: Scored, jobs: Sequence[Job] | None) -> StepOutput:
         buffers, roster, (row_state, request_state) = self._buffers, self.roster, self._state
         model, index = buffers.model, plan["rows"]
-        before = buffers.table.narrow(len(roster.pools), span).read(index)
+        before = model.backend.read_rows(buffers.table.narrow(len(roster.pools), span), index)
         spaces = [
             Space(plan[f"tail {place}"], pool.block_size, pool.entries.shape[2], window)
             for place, (pool, window) in enumerate(zip(roster.pools, roster.windows, strict=True))
@@ -254,7 +255,7 @@ class Group:
         added = torch.from_numpy(roster.rows(np.array(list(roster.jobs)))[:, rows.width :]).to(device)
         buffers.table.clear(added.flatten())
         index = torch.from_numpy(roster.rows(np.array([job.line for job in jobs]))).to(device)
-        empty = buffers.table.narrow(*old.slots.shape[2:]).read(index[:, rows.width :])
+        empty = buffers.model.backend.read_rows(buffers.table.narrow(*old.slots.shape[2:]), index[:, rows.width :])
         table = RowTable(*(torch.cat(parts, 1) for parts in zip(old, empty, strict=True)))
         state = {name: values[index] for name, values in self._state[0].items()}
         for name, values in rows.row_state.items():  # the strategy may have edited them in place

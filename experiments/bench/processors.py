@@ -12,13 +12,13 @@ import transformers as hf
 from torch import Tensor
 
 from decodelab import Warp
-from decodelab.engine.base.staging import power_of_two
 from decodelab.experiments.bench.report import Cells, outputs_cell
 from decodelab.experiments.bench.workloads import VOCAB, bad_words
 from decodelab.experiments.runs.timing import time_calls, timed_by_events
 from decodelab.kernels import backend
 from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.history import History, pack_words
+from decodelab.kernels.sizes import power_of_two
 
 _ROWS, _PROMPT, _GENERATED = 256, 512, 128
 _PENALTY, _NGRAM = 1.2, 3

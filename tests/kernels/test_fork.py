@@ -9,7 +9,7 @@ import torch
 
 from decodelab import KEEP, Bounds, Branches, Engine, Greedy, Speculative, Strategy
 from decodelab.kernels import backend, fork
-from decodelab.kernels.row_table import RowTable, Status
+from decodelab.kernels.row_table import RowTable, Status, read_rows
 from decodelab.kernels.slots import Space
 from tests.models import DEVICE, VOCAB, shared
 from tests.references import assert_same
@@ -106,7 +106,7 @@ def faults(triton, monkeypatch):
         return forked
 
     def outcome(forked, target):
-        table = target.table.read(target.rows)
+        table = read_rows(target.table, target.rows)
         table.tokens[table.status == Status.DROPPED] = 0
         return *forked, *table, target.finished[target.rows[:, 0]]
 

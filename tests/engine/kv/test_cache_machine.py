@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from decodelab import BeamHF, CacheError, Engine, Greedy, Request, Sampling, Speculative
 from decodelab.engine.kv.allocator import BlockAllocator
-from decodelab.kernels.row_table import Status
+from decodelab.kernels.row_table import Status, read_rows
 from tests.models import shared
 from tests.references import assert_same
 from tests.strategies import Interjecting
@@ -130,7 +130,7 @@ class CacheMachine(RuleBasedStateMachine):
     @invariant()
     def rows_stand_on_their_own_blocks(self):
         for job in self.loop.scheduler.running if self.loop else ():
-            table = self.loop.buffers.table.read(torch.tensor(job.rows))
+            table = read_rows(self.loop.buffers.table, torch.tensor(job.rows))
             for pool, blocks in enumerate(job.blocks()):
                 slots = table.slots[table.status == Status.LIVE][:, pool]
                 assert set((slots[slots > 0] // 2).tolist()) <= set(blocks)
