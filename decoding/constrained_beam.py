@@ -16,7 +16,6 @@ from decodelab.engine.base import checks
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Settings, identity
-from decodelab.kernels.sizes import power_of_two
 
 _NOTHING, _OUTSIDE = -1, -2  # in place of a token: past the end of a phrase, and past either end of a row
 _LEAST_SIZE = 8  # of both axes of a request's phrases
@@ -58,7 +57,7 @@ class ConstrainedBeam(BeamHF):
         phrases = self.constraints if self.field is None else phrases_in(request.record, self.field, self.pattern)
         distinct = list(dict.fromkeys(tuple(spelt(phrase, tokenizer)) for phrase in phrases or ()))
         shape = len(distinct), max(map(len, distinct), default=0)
-        table = np.full([power_of_two(max(_LEAST_SIZE, size)) for size in shape], _NOTHING)
+        table = np.full([2 ** math.ceil(math.log2(max(_LEAST_SIZE, size))) for size in shape], _NOTHING)
         for line, phrase in zip(table, distinct, strict=False):
             line[: len(phrase)] = phrase
         return Settings(phrases=table)
