@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -72,6 +74,17 @@ def test_plain_lora_runs_fused_and_may_be_trained_between_calls(family, config, 
         optimizer.step()
     assert len(scores) == 3
     assert engine._core.runner.model is ours
+
+
+def test_a_float32_adapter_on_a_half_precision_model_is_fused_and_as_exact_as_pefts_code(pace):
+    model, given = peft.get_peft_model(tiny("qwen2").bfloat16(), lora(r=16)).eval(), [[7, 2, 9, 4, 0, 6]]
+    engines = Engine(model), Engine(model, backend="reference"), Engine(copy.deepcopy(model).float())
+    ours, pefts, exact = (
+        torch.tensor([result.outputs[0].token_logprobs for result in one.score([[i, 3] for i in range(8)], given * 8)])
+        for one in engines
+    )
+    assert fused_layers(engines[0]) == 2
+    assert (ours - exact).norm() < 2 * (pefts - exact).norm()
 
 
 def test_tritons_kernels_serve_an_adapted_layer(triton, monkeypatch):
