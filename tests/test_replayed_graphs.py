@@ -1,5 +1,6 @@
 """The stand-in for CUDA graphs shows each fault that real ones would."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +51,25 @@ def test_python_between_two_graphs_runs_once_in_each_run_and_may_ask_the_host(ru
 
     assert [run(function, value).tolist() for value in (1, 2, 3)] == [[104], [108], [112]]
     assert (seen, len(outer)) == ([[2], [4], [6]], 2)
+
+
+def test_waits_are_noted_around_an_interlude_and_not_within_it(run, monkeypatch, caplog):
+    watching = []
+
+    @contextmanager
+    def noting_waits():
+        watching.append([])
+        yield watching[-1]
+        watching.pop()
+
+    def function(x):
+        between_graphs(lambda: not watching)
+        watching[-1].append("its last line")
+        return x
+
+    monkeypatch.setattr("decodelab.engine.base.graphs._noting_waits", noting_waits)
+    assert [run(function, value).tolist() for value in (1, 2)] == [[1], [2]]
+    assert "its last line makes the host wait" in caplog.text
 
 
 @pytest.mark.parametrize("unfit_at", [1, 3])

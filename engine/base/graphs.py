@@ -101,17 +101,9 @@ class Graphs:
 
         # The first run is a plain one, which also compiles the kernels. The capture after it executes nothing.
         inputs = packed.to(self._device, non_blocking=True)
-        fits: list[bool] = []
-
-        def run_interlude(interlude: Interlude) -> None:
-            earlier = len(waits)
-            fits.append(_run_plainly(interlude))
-            del waits[earlier:]
-
-        with _noting_waits() as waits, _interrupting(run_interlude):
-            output = function(unpack(inputs, arrays))
+        output, waits, fits = _watched(lambda: function(unpack(inputs, arrays)))
         # A wait would break a capture beyond a clean end. The first may only have set something up.
-        if not all(fits):
+        if not fits:
             self._refuse(name, _UNFIT)
         elif waits and key in self._waited:
             self._refuse(name, f"{waits[0]} makes the host wait for the device")
@@ -160,6 +152,24 @@ class Graphs:
             finally:
                 if torch.cuda.is_current_stream_capturing():
                     graph.capture_end()
+
+
+def _watched(function: Callable[[], T]) -> tuple[T, list[str], bool]:
+    """Its output, the lines at which it has waited for the device, and whether graphs could follow its interludes.
+
+    An interlude runs unwatched and without the lock, since it may wait for the device or for another thread.
+    """
+    noting, waits, fits = ExitStack(), list[list[str]](), list[bool]()
+
+    def interrupt(interlude: Interlude) -> None:
+        noting.close()
+        fits.append(_run_plainly(interlude))
+        waits.append(noting.enter_context(_noting_waits()))
+
+    with noting, _interrupting(interrupt):
+        waits.append(noting.enter_context(_noting_waits()))
+        output = function()
+    return output, [line for lines in waits for line in lines], all(fits)
 
 
 @contextmanager
