@@ -167,6 +167,8 @@ class _RowModel:
         self._forward = self.module if fusion else _caller(self.module, code)
         encoder = shallow_copy(model.get_encoder()) if model.config.is_encoder_decoder else None
         replace_indexers(self.module)
+        # GPT-2 would look for pads among the tokens, which makes the host wait.
+        self.module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         self.unfused = [] if fusion else [self.module]  # the copies in which custom code runs
         for index in custom_layers:
             assert hooks is not None
