@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.core import accounting
 from decodelab.engine.core.call import Call, Outcome, Progress
 from decodelab.engine.core.groups import Groups
 from decodelab.engine.core.read_back import Transfer
@@ -22,6 +21,7 @@ from decodelab.engine.scheduling.pool_sizing import Sizing
 from decodelab.engine.scheduling.recompute import recompute
 from decodelab.engine.scheduling.roster import Roster
 from decodelab.engine.scheduling.scheduler import MOST_ROWS, Scheduler
+from decodelab.engine.step import accounting
 from decodelab.engine.step.buffers import GraphBuffers
 from decodelab.engine.step.forward import Scored, forward
 from decodelab.engine.step.given_tokens import skip_ahead
@@ -58,7 +58,7 @@ class Loop:
 
     def submit(self, call: Call) -> None:
         self._groups.repack()
-        call.earlier_hook_seconds = accounting.hook_seconds(call)
+        call.earlier_hook_seconds = accounting.hook_seconds(call.requests.values())
         for request in call.requests.values():
             if request.error:
                 call.news.append(Outcome(request))
@@ -289,7 +289,8 @@ class Loop:
             del self.calls[call]
             self._streams -= call.streams
             self._watched.discard(call)
-            accounting.close(call, [self.buffers.graphs, self._prefill_graphs])
+            graphs = self.buffers.graphs, self._prefill_graphs
+            accounting.close(call.stats, call.requests.values(), graphs, call.earlier_hook_seconds)
         if not self._open:
             self._in_flight.clear()
 

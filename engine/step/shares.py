@@ -26,7 +26,7 @@ class Share(NamedTuple):
 
 
 def shares_of(groups: Iterable[Group]) -> list[Share]:
-    """For the next step, in the order of its forward pass. The rows that callbacks need leave for the host before it."""
+    """In the order of the next forward pass. The rows that callbacks need leave for the host before that pass."""
     shares, first = [], 0
     for group in groups:
         for lines in filter(len, _alike(group)):

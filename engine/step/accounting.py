@@ -1,10 +1,10 @@
 """What the loop writes into its calls' `Stats`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.core.call import Call
 from decodelab.engine.kv.pool import Pool
+from decodelab.engine.results.result import Stats
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.step.forward import Part
 from decodelab.engine.step.group import graph_name
@@ -28,16 +28,15 @@ def count_step(parts: Sequence[Part], pools: Sequence[Pool]) -> None:
             stats.peak_cache_tokens = stats.peak_by_window[pool.shape.window]
 
 
-def hook_seconds(call: Call) -> float:
-    """What the hooks of its models have ever taken."""
-    runners = {runner for request in call.requests.values() for runner in request.runners}
-    return sum(runner.model.user_seconds for runner in runners)
+def hook_seconds(requests: Iterable[OpenRequest]) -> float:
+    """What the hooks of their models have ever taken."""
+    return sum(runner.model.user_seconds for runner in {one for request in requests for one in request.runners})
 
 
-def close(call: Call, graphs: Sequence[Graphs]) -> None:
-    """Its last request has ended, in a loop that has those `graphs`."""
-    call.stats.graphs, call.stats.slow_paths = sum(map(len, graphs)), _slow_paths(call.requests.values(), graphs)
-    call.stats.user_seconds += hook_seconds(call) - call.earlier_hook_seconds
+def close(stats: Stats, requests: Collection[OpenRequest], graphs: Sequence[Graphs], earlier: float) -> None:
+    """The last of a call's `requests` has ended, beside those `graphs`. `earlier` was their `hook_seconds`."""
+    stats.graphs, stats.slow_paths = sum(map(len, graphs)), _slow_paths(requests, graphs)
+    stats.user_seconds += hook_seconds(requests) - earlier
 
 
 def _slow_paths(requests: Iterable[OpenRequest], graphs: Sequence[Graphs]) -> list[str]:
