@@ -141,7 +141,7 @@ def test_a_later_call_finds_the_graphs_and_never_waits_for_its_forward_pass(pace
         requests = [Request(PROMPTS[0]), *(Request(prompt, logits_processor=[processor]) for prompt in PROMPTS[1:])]
         return engine.generate(requests, Sampling(2), seed=0, max_new_tokens=9, repetition_penalty=1.2)
 
-    engine, step = Engine(shared()), Group.step
+    engine, step = Engine(shared(), reuse=False), Group.step
     first = run(as_function)
     assert run(unchanged) != first
     graphs = engine.stats.graphs
