@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,13 +21,16 @@ from decodelab.kernels import backend
 
 # With free whitespace, a weak model can write it for ever. A schema's "x-guidance" key overrides these.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Copies of a matcher share its lexer, and a lock on it. So only matchers of different families work in parallel.
+_FAMILIES = min(16, os.cpu_count() or 1)
 
 
 class _Reader(NamedTuple):
-    """A matcher, which only ever reads on, and the tokens that it has read."""
+    """A matcher, which only ever reads on, and the tokens that it has been given."""
 
     matcher: Any
     tokens: list[int]
+    family: int
 
 
 class _Place:
@@ -48,7 +52,8 @@ class _Grammar(Processor):
     # Of the copy that `for_tokenizer` makes:
     _stops: tuple[int, ...]
     _tokens: Any  # llguidance's view of the tokenizer
-    _first: Any  # a matcher that has read nothing
+    _firsts: list[Any]  # for each family so far, a matcher that has read nothing
+    _turns: Iterator[int]  # whose turn it is to give the next reader
 
     def __init__(self, what: str, grammar: str, tokenizer: Any) -> None:
         if reason := _llguidance().LLMatcher.validate_grammar(grammar):
@@ -67,26 +72,37 @@ class _Grammar(Processor):
         ready._stops = stop_token_ids
         eos = stop_token_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         ready._tokens = _tokens(tokenizer, version_of(tokenizer), eos)
-        ready._first = ready._sound(_llguidance().LLMatcher(ready._tokens, self._grammar, log_level=0))
-        ready._first.compute_bitmask()  # this builds states of its lexer, which every copy then has
+        ready._firsts, ready._turns = [ready._compiled()], itertools.cycle(range(_FAMILIES))
         return ready
 
     def start(self, prompt_ids: list[int]) -> Any:
-        return _Place(_Reader(self._first.deep_copy(), []))
+        return _Place(self._new_reader())
 
     def advance(self, state: Any, token: int) -> Any:
-        if state is None or token >= self._tokens.vocab_size:
-            return None
-        reader = self._reader_at(state)
-        if not reader.matcher.try_consume_tokens([token]):
-            return None
-        reader.tokens.append(token)
-        return _Place(reader)
+        return self.advance_all([state], [token])[0]
+
+    def advance_all(self, states: list[Any], tokens: list[int]) -> list[Any]:
+        size, taken, readers = self._tokens.vocab_size, set(), {}
+        for row, (place, token) in enumerate(zip(states, tokens, strict=True)):
+            if place and token < size:
+                readers[row] = self._copy_at(place) if place in taken else self._reader_at(place)
+                taken.add(place)
+        rows = sorted(readers, key=lambda row: readers[row].family)
+        pairs = [(readers[row].matcher, tokens[row]) for row in rows]
+        places: list[_Place | None] = [None] * len(states)
+        for row, fits in zip(rows, _executor(os.getpid()).consume_token_par(pairs) if pairs else (), strict=True):
+            readers[row].tokens.append(tokens[row])
+            if fits:
+                places[row] = _Place(readers[row])
+        return places
 
     def __call__(self, states: list[Any], scores: Tensor) -> Tensor:
-        places = {place: line for line, place in enumerate(dict.fromkeys(filter(None, states)), 1)}
-        masks = self._masks([self._reader_at(place).matcher for place in places], pinned=scores.is_cuda)
-        lines = upload({"lines": np.array([places.get(state, 0) for state in states])}, scores.device)["lines"]
+        # Each thread takes a run of the matchers, and so keeps to one family.
+        readers = {place: self._reader_at(place) for place in states if place}
+        places = sorted(readers, key=lambda place: readers[place].family)
+        masks = self._masks([readers[place].matcher for place in places], pinned=scores.is_cuda)
+        line_of = {None: 0} | dict(zip(places, itertools.count(1)))
+        lines = upload({"lines": np.array([line_of[state] for state in states])}, scores.device)["lines"]
         backend.choose(scores.device).keep_allowed(scores, masks.to(scores.device, non_blocking=True), lines)
         return scores
 
@@ -102,22 +118,37 @@ class _Grammar(Processor):
             masks = torch.nn.functional.pad(masks, (0, missing))
 
         bits, eos = masks.numpy().view(np.uint32)[1:], self._tokens.eos_token
-        complete = np.array([self._sound(matcher).is_accepting() for matcher in matchers], np.uint32)
-        for token in (eos, *self._stops):  # the tokenizer's EOS may not be the request's
+        for failed in [matcher for matcher in matchers if matcher.is_error()]:
+            self._sound(failed)
+        complete = np.array([matcher.is_accepting() for matcher in matchers], np.uint32)
+        for token in {eos, *self._stops}:  # the tokenizer's EOS may not be the request's
             word, bit = token // 32, np.uint32(1 << token % 32)
             bits[:, word] = bits[:, word] & ~bit | bit * complete * (token in self._stops)
         return masks
 
     def _reader_at(self, place: _Place) -> _Reader:
         """One that has read just its tokens."""
-        matcher, tokens = place.reader
-        if len(tokens) > place.length:
-            matcher = matcher.deep_copy()
-            if not matcher.rollback(len(tokens) - place.length):  # it has met a dead end since
-                matcher = self._first.deep_copy()
-                matcher.consume_tokens(tokens[: place.length])
-            place.reader = _Reader(matcher, tokens[: place.length])
+        if len(place.reader.tokens) > place.length:
+            place.reader = self._copy_at(place)
         return place.reader
+
+    def _copy_at(self, place: _Place) -> _Reader:
+        if not place.length:
+            return self._new_reader()
+        matcher, tokens, family = place.reader
+        matcher = matcher.deep_copy()
+        if len(tokens) > place.length and not matcher.rollback(len(tokens) - place.length):  # it has failed since
+            matcher = self._firsts[family].deep_copy()
+            matcher.consume_tokens(tokens[: place.length])
+        return _Reader(matcher, tokens[: place.length], family)
+
+    def _new_reader(self) -> _Reader:
+        if (family := next(self._turns)) == len(self._firsts):
+            self._firsts.append(self._compiled())
+        return _Reader(self._firsts[family].deep_copy(), [], family)
+
+    def _compiled(self) -> Any:
+        return self._sound(_llguidance().LLMatcher(self._tokens, self._grammar, log_level=0))
 
     def _sound(self, matcher: Any) -> Any:
         """llguidance raises nothing: a matcher that has met a limit looks like one at a dead end."""

@@ -95,7 +95,7 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: boo
     sees_rows = (
         not all(stateful) or processors.options["prefix_allowed_tokens_fn"] or stopping.options["stopping_criteria"]
     )
-    lockstep = hooked or bool(sees_rows and (strategy is base or not alone))
+    lockstep = bool(hooked or sees_rows) and (strategy is base or not alone)
     drops_draft, copies = lockstep and strategy is not base, each if lockstep and beams == 1 else 1
     if lockstep:
         strategy = base if beams > 1 else _one_row(model, settings, base, stopping, any(stateful), prompt_ids.shape[1])

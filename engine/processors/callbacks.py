@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decodelab.engine.base.staging import upload
+from decodelab.engine.base.staging import Tensors, upload
 from decodelab.engine.processors.allowed_tokens import keep_allowed
 from decodelab.engine.processors.criteria import Verdicts, name_of
 from decodelab.engine.processors.host_rows import HostRows
@@ -137,22 +137,24 @@ class Callbacks:
             return self.whole_batch.rows(self.jobs, tokens)
         return self.by_request.rows(self.jobs, tokens, wanted)
 
-    def _gathered(self, scores: Tensor, lines: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Those `lines` of `scores` [jobs, scored, vocab] as a new tensor, and whether each holds NaN."""
-        plan = upload({"lines": lines, "entries": np.arange(len(lines))}, scores.device)
+    def _gathered(self, scores: Tensor, lines: np.ndarray, **more: np.ndarray) -> tuple[Tensor, Tensor, Tensors]:
+        """Those `lines` of `scores` [jobs, scored, vocab] as a new tensor, and whether each holds NaN.
+
+        Also the numbers of these "entries", and `more` arrays, which go to the device in the same copy.
+        """
+        plan = upload({"lines": lines, "entries": np.arange(len(lines)), **more}, scores.device)
         values = scores.new_empty((len(lines), scores.shape[2]))
-        return values, self.backend.move_rows(scores.flatten(0, 1), plan["lines"], values, plan["entries"])
+        return values, self.backend.move_rows(scores.flatten(0, 1), plan["lines"], values, plan["entries"]), plan
 
     def _apply(self, shown: Shown, rounds: Sequence[_Round], scores: Tensor, lost: Tensor | None) -> None:
         lines = shown.flat(scores.shape[1])
-        values, has_nan = self._gathered(scores, lines)
+        places, real = np.where(shown.real, lines, -1), np.flatnonzero(shown.real)
+        values, has_nan, plan = self._gathered(scores, lines, places=places, real=real)
         flags = [has_nan]
         for earlier in rounds[:-1]:
             values = earlier.apply(values)
             flags.append(values.amax(1).isnan())
         values = rounds[-1].apply(values)
-        arrays = {"entries": np.arange(len(lines)), "places": np.where(shown.real, lines, -1)}
-        plan = upload(arrays | {"real": np.flatnonzero(shown.real)}, scores.device)
         flags.append(self.backend.move_rows(values, plan["entries"], scores.flatten(0, 1), plan["places"]))
         if lost is None:
             self.checks.append(NanCheck(torch.stack(flags), _blamer(self.jobs, shown, [one.fault for one in rounds])))

@@ -24,6 +24,10 @@ class Processor:
         """A new state: that after one more token."""
         return state
 
+    def advance_all(self, states: list[Any], tokens: list[int]) -> list[Any]:
+        """`advance` for many rows, which is how the engine asks. Override it if they can share the work."""
+        return list(map(self.advance, states, tokens))
+
     def __call__(self, states: list[Any], scores: Tensor) -> Tensor:
         """`scores` [rows, vocab] processed, given each row's state. The rows may be those of many requests."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(states, scores)")

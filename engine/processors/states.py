@@ -1,9 +1,8 @@
 """The states of `Processor`s. Each hangs on a path, which grows with its row on the host and dies with it."""
 
-import functools
 import itertools
-import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -28,25 +27,26 @@ class Path:
     They are computed when they are asked for, since a processor may have none for a guess that it has banned.
     """
 
-    __slots__ = ("_before", "_states", "_token", "length")
+    __slots__ = ("before", "length", "states", "token")
 
     def __init__(self, before: "Path | None", token: int) -> None:
-        self._before, self._token = before, token
+        self.before, self.token = before, token
         self.length: int = 0 if before is None else before.length + 1
-        self._states: list[Any] | None = None
+        self.states: tuple[Any, ...] = ()  # one for each `Processor` of its request
 
-    def states(self, spec: RequestSpec, processors: Sequence[Processor]) -> list[Any]:
-        """One for each of `processors`, which are all that the request has."""
-        path, later = self, []
-        while path._before is not None:
-            later.append(path)
-            path = path._before
-        if (states := path._states) is None:
-            states = path._states = [processor.start(list(spec.prompt)) for processor in processors]
-        for path in reversed(later):
-            states = [one.advance(state, path._token) for one, state in zip(processors, states, strict=True)]
-            path._states, path._before = states, None
-        return states
+
+def _advance(paths: Sequence[Any], processors: Sequence[Processor]) -> None:
+    """Give `paths` their states, a token at a time for all of them together. Their first paths have theirs."""
+    levels = []
+    while paths := [path for path in dict.fromkeys(paths) if path.before]:
+        levels.append(paths)
+        paths = [path.before for path in paths]
+    for level in reversed(levels):
+        due = [path for path in level if path.before]  # one may also be the ancestor of another
+        tokens, before = [path.token for path in due], zip(*[path.before.states for path in due], strict=True)
+        after = [processor.advance_all(list(own), tokens) for processor, own in zip(processors, before, strict=False)]
+        for path, states in zip(due, zip(*after, strict=True), strict=True):
+            path.states, path.before = states, None
 
 
 class Paths:
@@ -58,7 +58,8 @@ class Paths:
         self._made: dict[tuple[Path, int], Path] = {}  # since the last step was read, so that equal paths are one
 
     def start(self, line: int, spec: RequestSpec) -> None:
-        if _stateful(spec):
+        if processors := _stateful(spec):
+            spec.memory[Paths] = tuple(map(id, processors))
             self._held[line], self._nodes[line] = {-1: spec.memory.setdefault(Path, Path(None, KEEP))}, 0
 
     def follow(self, lines: Sequence[int], links: np.ndarray) -> None:
@@ -80,19 +81,28 @@ class Paths:
         self._nodes.pop(line, None)
 
     def states(self, processor: Processor, jobs: Jobs, tokens: Tensor, job: np.ndarray, row: np.ndarray) -> list[Any]:
-        """Its state for each `row` of a `job`. `tokens` is as in the jobs' `RowTable`."""
-        states, on_host = [], functools.cache(lambda: tokens.cpu().numpy())
-        columns = jobs.owner[job], job, row, jobs.lines[job], jobs.rows.node[job, row], jobs.rows.length[job, row]
-        entries = zip(*(column.tolist() for column in columns), strict=True)
-        for owner, own in itertools.groupby(entries, operator.itemgetter(0)):
-            processors = _stateful(request := jobs.requests[owner])
-            which = [one is processor for one in processors].index(True)
-            for _, place, index, line, node, length in own:
-                path = self._held[line][node]
-                if path.length < length:  # the strategy has extended the row in this step
-                    further = on_host()[place, index, path.length + 1 : length + 1].tolist()
-                    path = functools.reduce(self._after, further, path)
-                states.append(path.states(request, processors)[which])
+        """Its state for each `row` of a `job`, in the order of their requests. `tokens` is as in a `RowTable`."""
+        held, nodes = self._held, zip(jobs.lines[job].tolist(), jobs.rows.node[job, row].tolist(), strict=True)
+        paths, lengths = [held[line][node] for line, node in nodes], jobs.rows.length[job, row].tolist()
+        if [path.length for path in paths] != lengths:  # the strategy has extended its rows in this step
+            rows = zip(paths, tokens.cpu().numpy()[job, row], lengths, strict=True)
+            paths = [
+                reduce(self._after, ids[path.length + 1 : length + 1].tolist(), path) for path, ids, length in rows
+            ]
+
+        # Neighbours that have the same processors advance together.
+        owners, counts = np.unique(jobs.owner[job], return_counts=True)
+        requests = zip(map(jobs.requests.__getitem__, owners.tolist()), counts.tolist(), strict=True)
+        states: list[Any] = []
+        for key, alike in itertools.groupby(requests, lambda pair: pair[0].memory[Paths]):
+            size = 0
+            for request, count in alike:
+                size += count
+                if not (first := request.memory[Path]).states:
+                    first.states = tuple(one.start(list(request.prompt)) for one in _stateful(request))
+            own, which = paths[len(states) : len(states) + size], key.index(id(processor))
+            _advance(own, _stateful(request))
+            states += [path.states[which] for path in own]
         return states
 
     def _after(self, path: Path, token: int) -> Path:

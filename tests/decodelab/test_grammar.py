@@ -221,3 +221,19 @@ def test_a_grammar_works_through_the_drop_in(beside, settings, pace):
     custom = model.generate(ids, custom_generate=generate, logits_processor=own, **settings)
     texts = tokenizer().batch_decode([*direct[:, 3:], *custom[:, 3:]], skip_special_tokens=True)
     assert [text for text in texts if not re.fullmatch(PATTERN, text)] == []
+
+
+@pytest.mark.parametrize("prompts", [1, 8])
+def test_rows_are_spread_over_matchers_that_share_no_lock(prompts, monkeypatch):
+    made, families, kind, call = [], [], llguidance.LLMatcher, Regex.__call__
+
+    def noting(self, states, scores):
+        families.append({state.reader.family for state in states})
+        return call(self, states, scores)
+
+    grammar = Regex("[a-z]{9}")
+    monkeypatch.setattr(grammars, "_FAMILIES", 4)
+    monkeypatch.setattr(llguidance, "LLMatcher", lambda *args, **kwargs: made.append(1) or kind(*args, **kwargs))
+    monkeypatch.setattr(Regex, "__call__", noting)
+    engine().generate(["no"] * prompts, Sampling(16 // prompts), seed=0, logits_processor=[grammar])
+    assert (len(made), families[5]) == (4, {0, 1, 2, 3})
