@@ -20,6 +20,7 @@ from decodelab.kernels.tree_mask_triton import MOST_TOKENS, list_nodes
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _MAX_SPLITS = 16
 _PROGRAMS = 256  # about two for each multiprocessor of a large card; with fewer, the context is split
+_RAGGED_PIECES = 8  # times as many, so that the card does not end up waiting for the longest context
 
 
 def tile_size(rows: int, group: int, dim: int, dtype: torch.dtype, prefill: bool) -> int:
@@ -209,8 +210,8 @@ class Tuning(NamedTuple):
 def tuning(programs: int, m: int, d: int, like: Tensor, layout: Layout) -> Tuning:
     """For so many `programs` that each have `m` matrix rows of the size `d`: the fastest on an H100, cut to fit."""
     wanted = _PROGRAMS // 2 if d == 128 or m * d >= 64 * 128 else _PROGRAMS  # such a program fills a multiprocessor
-    # No piece of the longest context should take longer than the card needs for all of them together.
-    splits = 1 if layout.prefill else max(1, min(_MAX_SPLITS, wanted * layout.skew // programs))
+    pieces = _RAGGED_PIECES * wanted if layout.ragged else wanted
+    splits = 1 if layout.prefill else max(1, min(_MAX_SPLITS, pieces // programs))
     if d > 128 or like.dtype == torch.float32:
         n, stages = 32, 2
     elif layout.prefill or not roomy(like.device):

@@ -28,4 +28,4 @@ class Layout:
     bias: Tensor | None = None  # [heads, n]: added to a score, by the key's distance; the last serves all beyond
     prefill: bool = False
     guesses: bool = False  # whether some tokens may yet be rejected, so that their NaN must harm no other
-    skew: int = 1  # about how many times as much the longest context holds as the mean one
+    ragged: bool = False  # whether some contexts are much longer than most

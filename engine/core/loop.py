@@ -184,7 +184,7 @@ class Loop:
         for job, nodes in skip_ahead(group.roster, jobs, self.scheduler, self.buffers, self._chunk_size):
             flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in nodes.items()}
             self._groups.histories[group].nodes.extend(job.line, flat)
-            for links in nodes["links"]:
+            for links in nodes["links"] if group.calls_python or self._streams else ():
                 group.paths.follow([job.line], links[None])
                 if self._streams:
                     self._stream(job, links)

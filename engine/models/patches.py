@@ -8,10 +8,12 @@ of `self` that each one names.
 import dis
 import functools
 import inspect
+import operator
 import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import repeat
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -64,15 +66,17 @@ class Code:
             self._follow(kind, "update", None, self.cache_patches, enter=False)
         for path, module in modules.items():
             self._follow_instance(path or module.__class__.__name__, module)
+        (self._owners, self._names), self._values = zip(*self._found, strict=True), list(self._found.values())
 
     def unchanged(self) -> bool:
         """Quick enough to ask at every step."""
-        same = all(getattr(owner, name, None) == value for (owner, name), value in self._found.items())
+        same = list(map(getattr, self._owners, self._names, repeat(None))) == self._values
         return same and self._registered == self._in_registries() and self._own_forwards == self._on_instances()
 
-    def _on_instances(self) -> list[int]:
+    def _on_instances(self) -> list[int | None]:
         """Identities alone: a wrapper is bound to its module, and would keep that alive."""
-        return [id(getattr(module(), "__dict__", {}).get("forward")) for module in self._modules]
+        states = map(getattr, map(operator.call, self._modules), repeat("__dict__"), repeat({}))
+        return [id(state["forward"]) if "forward" in state else None for state in states]
 
     def _in_registries(self) -> dict[tuple[str, str], Any]:
         found = {}

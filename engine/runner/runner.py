@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     logits: Tensor | None = None  # [rows, vocab]: where the logits may be left
     guesses: bool = False  # as in `Layout`
     at_prompt: AtPrompt = AtPrompt.SOME
-    skew: int = 1  # as in `Layout`
+    ragged: bool = False  # as in `Layout`
 
 
 class Runner:
@@ -145,7 +145,7 @@ class PagedRunner(Runner):
             whole = (end > 0).long()
             tails = pad(tails[..., 1:], (0, 1)).where(end[:, None, None] > 0, tails)
             shared, own = shared + whole, own - whole
-        common = {"shared": shared, "tail_length": own, "guesses": batch.guesses, "skew": batch.skew}
+        common = {"shared": shared, "tail_length": own, "guesses": batch.guesses, "ragged": batch.ragged}
         tables = [{"slot": slot, "tails": path, **common} for slot, path in zip(slots, tails.unbind(1), strict=True)]
         views = self.views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
         logits = self.model(tokens, positions, views, keep, batch.hidden, batch.logits)

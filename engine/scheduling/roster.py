@@ -1,5 +1,6 @@
 """The progress of the jobs that step together, in columns, so that a step costs the host little for each job."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,8 +23,9 @@ class Roster:
     """A line for each job that has started. Line 0 is padding.
 
     Besides "counts", the table has each job's "serial", which is 0 in a free line; that of its "request"; its "rows";
-    its "steps" launched, those still "in_flight" and the rows "scored" in the others; its count of "nodes"; its
-    "limit"; and for each pool the blocks that it has "owned", the "most" that it may own, and their numbers.
+    its "steps" launched, those still "in_flight" and the rows "scored" in the others; its count of "nodes"; the
+    length of its "prompt"; its "limit"; and for each pool the blocks that it has "owned", the "most" that it may own,
+    and their numbers.
     """
 
     def __init__(self, request: OpenRequest, room_for_reuse: float) -> None:
@@ -74,6 +76,7 @@ class Roster:
             "request": np.array([job.serial - job.sample for job in jobs]),
             **dict.fromkeys(("steps", "in_flight", "scored", "nodes"), zeros),
             "counts": zeros[:, None] + [1, 0, 0, 0, *[1] * len(self.pools)],
+            "prompt": np.array([len(job.request.ids) for job in jobs]),
             "limit": limit,
             "most": -(-slots // self.block_size),
             "owned": np.zeros(slots.shape, np.int64),
@@ -117,12 +120,12 @@ class Roster:
     def add_blocks(self, lines: np.ndarray, pool: int, counts: np.ndarray) -> None:
         """Give each of `lines` so many more blocks, which the pool has."""
         owned, take = self["owned"][lines, pool], self.pools[pool].blocks.take
-        column = self._blocks(pool, int((owned + counts).max()))
-        for line, count in zip(lines.tolist(), counts.tolist(), strict=True):
-            blocks = [*self.jobs[line].blocks()][pool]
-            for _ in range(count):
-                column[line, len(blocks)] = block = take()
-                blocks.append(block)
+        ends = counts.cumsum()
+        new = [take() for _ in range(ends[-1])]
+        places = np.arange(len(new)) + (owned + counts - ends).repeat(counts)
+        self._blocks(pool, int(places.max()) + 1)[lines.repeat(counts), places] = new
+        for line, (start, stop) in zip(lines.tolist(), itertools.pairwise([0, *ends.tolist()]), strict=True):
+            [*self.jobs[line].blocks()][pool].extend(new[start:stop])
         self["owned"][lines, pool] = owned + counts
 
     def blocks(self, lines: np.ndarray, pool: int, span: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """A step's forward pass: the live rows of all running jobs, whatever their strategies."""
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -20,8 +19,8 @@ from decodelab.kernels.sizes import power_of_two
 # them. A tile takes as many samples as keep that waste within so many times the prompt; a GPU has work to spare.
 _WASTE = {"cuda": 4, "cpu": 1}
 _EXPECTED_ROWS = 1024  # at most, before they exist
-_SHORT = 513  # a span of up to so many tokens, after a prompt of twice as many, holds up no shorter one
-_MOST_SKEW = 16
+_SHORT = 1024  # tokens of context, which are read too quickly to hold up the others
+_RAGGED = 1.35  # the longest context over the mean one
 
 
 class Part:
@@ -42,14 +41,13 @@ class Part:
 
     def contexts(self) -> np.ndarray:
         """For each job, the tokens that its longest row sees."""
-        prompts = np.array([len(request.ids) for request in self.requests])
-        return prompts[self.begins.cumsum() - 1] + self.roster["counts"][self.lines, LONGEST]
+        return self.roster["prompt"][self.lines] + self.roster["counts"][self.lines, LONGEST]
 
     def rows_in_a_tile(self, device_type: str) -> int:
         most = int(self.request_counts.max())
         if self.requests[0].samples == 1:
             return most
-        prompt = power_of_two(max(len(request.ids) for request in self.requests))
+        prompt = power_of_two(int(self.roster["prompt"][self.lines].max()))
         own = self.span - 1 if device_type == "cuda" else int(self.roster["counts"][self.lines, LONGEST].max())
         return min(most, self.roster.bounds.rows * max(1, _WASTE[device_type] * prompt // power_of_two(own)))
 
@@ -85,13 +83,13 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
     hidden = buffers.hidden(room) if any(one.reads_hidden for one in bounds) else None
     guesses = any(one._guesses for one in bounds)
     at_prompt = _at_prompt(parts) if model.sees_shapes else AtPrompt.NONE
-    skew = _skew(parts) if static and (span > _SHORT or width * runner.cache.block_size > 2 * _SHORT) else 1
+    ragged = static and len(by_tile["tiles"]) > 1 and _is_ragged(parts)
 
     def score(plan: Tensors) -> Tensor:
         table = model.backend.read_rows(buffers.table.narrow(len(runner.cache.tails), span), plan["rows"])
         paths = table.tokens, table.slots, table.length, table.status == Status.LIVE
         states, out = (None if buffer is None else buffer[:count] for buffer in (hidden, kept))
-        batch = Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses, at_prompt, skew)
+        batch = Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses, at_prompt, ragged)
         logits = runner.score(plan, batch)
         if "place" in plan:
             logits = logits[plan["place"]]
@@ -100,16 +98,15 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
         return logits if out is None or out.data_ptr() == logits.data_ptr() else out.copy_(logits)
 
     captured = model.capturable and at_prompt is not AtPrompt.ALL
-    key = (tile_size, span, hidden is None, guesses, at_prompt, skew) if captured else None
+    key = (tile_size, span, hidden is None, guesses, at_prompt, ragged) if captured else None
     with model.hooks.showing(len(rows), 1) if model.sees_shapes else nullcontext():
         logits = buffers.graphs.run(model.name, key, score, by_row | by_tile)
     return Scored(logits if kept is None else kept, hidden)
 
 
-def _skew(parts: Sequence[Part]) -> int:
-    """As in `Layout`. It is a power of two, so that steps share their graphs."""
+def _is_ragged(parts: Sequence[Part]) -> bool:
     contexts = np.concatenate([part.contexts() for part in parts])
-    return min(_MOST_SKEW, 2 ** round(math.log2(contexts.max() / contexts.mean()) + 0.1))
+    return bool(contexts.max() > max(_SHORT, _RAGGED * contexts.mean()))
 
 
 def _as_in_hf(part: Part, requests: int, tile_size: int) -> tuple[dict[str, np.ndarray], np.ndarray]:

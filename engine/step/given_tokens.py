@@ -32,7 +32,7 @@ from decodelab.kernels.row_table import Status
 
 _LEAST_SKIP = 3  # fewer steps cost less than a pass of their own
 _LEAST_SLIDE = 64  # steps that are skipped at once under a small window, whose slots then come free for the next ones
-_LOGITS_BYTES = 2**30  # in one pass; a much shorter one would wait for the host's launches
+_LOGITS_BYTES = 3 * 2**29  # in one pass; a much shorter one would wait for the host's launches
 
 
 def append_given(rows: Rows, jobs: Sequence[Job]) -> Branches:

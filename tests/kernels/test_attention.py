@@ -61,7 +61,7 @@ def check(
     softcap=None,
     sinks=False,
     bias=False,
-    skew=1,
+    ragged=False,
 ):
     torch.manual_seed(0)
     tile_size = kernels.tile_size(max(count for _, count in requests), group, dim, dtype, not decoding)
@@ -71,7 +71,7 @@ def check(
         torch.randn(shape, device=DEVICE).to(dtype) if on else None
         for shape, on in [(heads, sinks), ((heads, 9), bias)]
     )
-    layout = dataclasses.replace(layout, window=window, bias=bias, skew=skew)
+    layout = dataclasses.replace(layout, window=window, bias=bias, ragged=ragged)
     seen = [slots[-(window or 999) :] for slots in seen]
     # Every slot that nobody may read is NaN, and the query is a slice, as it is of a joined projection.
     pool = torch.full((2, (first_block + 700) * block_size, kv_heads, dim), torch.nan, dtype=dtype, device=DEVICE)
@@ -142,8 +142,8 @@ def test_many_requests_need_no_split_of_the_context(kernels):
 
 
 def test_one_long_context_among_short_ones_is_split_further(triton, monkeypatch):
-    monkeypatch.setattr("decodelab.kernels.attention_triton._PROGRAMS", 10)
-    check(triton, [(400, 2), (3, 1), (20, 2), (5, 1)], 16, 2, 4, torch.float32, decoding=True, skew=4)
+    monkeypatch.setattr("decodelab.kernels.attention_triton._PROGRAMS", 5)
+    check(triton, [(400, 2), (3, 1), (20, 2), (5, 1)], 16, 2, 4, torch.float32, decoding=True, ragged=True)
 
 
 def test_a_group_may_be_larger_than_a_tile(kernels):
