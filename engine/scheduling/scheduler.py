@@ -1,28 +1,24 @@
 """Which jobs run, and the rows and blocks that each holds."""
 
-import itertools
 import math
-import operator
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from decodelab.engine.kv.allocator import blocks_for
-from decodelab.engine.kv.block_hash import Prefix
 from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.runner.prefill import Prefill
 from decodelab.engine.runner.runner import Runner
-from decodelab.engine.scheduling.forecast import Demand, Forecast
+from decodelab.engine.scheduling.forecast import Forecast
 from decodelab.engine.scheduling.job import Job, OpenRequest
+from decodelab.engine.scheduling.needs import Needs
 from decodelab.engine.scheduling.pool_sizing import Sizing
-from decodelab.engine.scheduling.roster import IN_USE, LONGEST, Roster
+from decodelab.engine.scheduling.roster import LONGEST, Roster
 
 MOST_ROWS = {"cuda": 1024, "cpu": 256}  # at once, unless one job is wider; more would not use the device better
 _SLACK = 1.25  # new prompts grow a pool a little early, so that they do not evict what their neighbours will reuse
 _REPLAN_STEPS = 16
-_REFILL_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
 
 
 class Scheduler:
@@ -41,7 +37,7 @@ class Scheduler:
         self.evicted: list[Job] = []  # they have lent their blocks, and must be preempted before the next step
         self._sizing, self._reuse, self._most_rows, self._prefill = sizing, reuse, most_rows, prefill
         self._serials, self._free_rows = 0, list[int]()
-        self._prefixes: dict[OpenRequest, list[Prefix]] = {}  # of the requests that are about to be admitted
+        self._needs = Needs(self.rosters, reuse)
         self._short: set[Pool] = set()
         self._suspects = 0  # the jobs up to this serial run one call at a time
         self._forecast, self._replan_in = Forecast(), 0.0
@@ -67,7 +63,7 @@ class Scheduler:
             return []
         wave = self._next_in_line()
         if wave and not self._short:
-            self._short.update(self._sizing.provide(self._wanted_by(wave), _SLACK))
+            self._short.update(self._sizing.provide(self._needs.of_wave(wave), _SLACK))
         if self._short:
             wave = self._replan(wave)
             if not self.paused and len(wave) == len(self.waiting):
@@ -84,7 +80,7 @@ class Scheduler:
                 if alone:
                     self._refuse(job.request, pool)
                 break
-            self._prefixes.pop(job.request, None)
+            self._needs.forget(job.request)
             admitted.append(job)
         _flush(prefills)
         return admitted
@@ -163,7 +159,7 @@ class Scheduler:
         del request.jobs[job]
         if not request.jobs:
             request.close_prompts()
-            self._prefixes.pop(request, None)
+            self._needs.forget(request)
             del self.rosters[request]
 
     def preempt_evicted(self) -> None:
@@ -253,59 +249,6 @@ class Scheduler:
             wave.append(job)
         return wave
 
-    def _prefixes_of(self, request: OpenRequest) -> list[Prefix]:
-        """One for each of its runners."""
-        if request not in self._prefixes:
-            prefixes = []
-            for runner in request.runners:
-                # A companion may lack the padding.
-                source, prompt = (np.minimum(ids, runner.model.input_vocab - 1) for ids in request.input_of(runner))
-                generated = request.options.max_new_tokens if runner is request.runner else 0
-                fills_a_block = len(source) > 0 or len(prompt) + generated > runner.cache.block_size
-                keyed = fills_a_block and (self._reuse or request.options.keep_cache)
-                prefixes.append(runner.prefix(source, prompt, keyed))
-            self._prefixes[request] = prefixes
-        return self._prefixes[request]
-
-    def _prompt_blocks(self, request: OpenRequest, counted: set[object]) -> Counter[Pool]:
-        """What its prompts would take of each pool. Blocks that are held, or among those `counted`, cost nothing."""
-        wanted = Counter[Pool]()
-        for runner, prefix in zip(request.runners, self._prefixes_of(request), strict=True):
-            for pool in runner.cache.pools:
-                tokens, hashes = (
-                    (prefix.source, prefix.source_hashes) if pool.is_source else (prefix.tokens, prefix.hashes)
-                )
-                wanted[pool] = pool.prompt_blocks(len(tokens))
-                if self._reuse and not pool.window:
-                    new = set(zip(itertools.repeat(pool), hashes)) - counted
-                    cached = filter(None, (pool.blocks.by_hash.get(key) for _, key in new))
-                    wanted[pool] -= len(hashes) - len(new) + pool.blocks.count_held(cached)
-                    counted |= new
-        return wanted
-
-    def _wanted_by(self, wave: Sequence[Job]) -> Counter[Pool]:
-        wanted, counted = Counter[Pool](), set[object]()
-        for request, jobs in itertools.groupby(wave, operator.attrgetter("request")):
-            if not request.prompts:
-                wanted.update(self._prompt_blocks(request, counted))
-            roster = self.rosters[request]
-            first_step = blocks_for(1 + roster.bounds.rows, roster.block_size)
-            tails = [self._tail_blocks(job) if job.line else [first_step] * len(roster.pools) for job in jobs]
-            wanted.update(dict(zip(roster.pools, map(sum, zip(*tails, strict=True)), strict=True)))
-        return wanted
-
-    def _tail_blocks(self, job: Job, least: bool = False) -> list[int]:
-        """What it needs in each pool to start, or to be computed again. A sliding pool is quicker with more."""
-        roster = self.rosters[job.request]
-        if not roster.has_stepped(job):
-            return [1] * len(roster.pools)
-        counts, wanted = roster["counts"][job.line], []
-        for slots, window in zip(counts[IN_USE].tolist(), roster.windows, strict=True):
-            if window and not least:
-                slots = max(slots, roster.width * min(counts.item(LONGEST) + 1, window + _REFILL_DEPTH))
-            wanted.append(blocks_for(max(1, slots), roster.block_size))
-        return wanted
-
     def _replan(self, wave: Sequence[Job], resume: bool = True) -> list[Job]:
         """Let as many of the oldest jobs run as the forecast allows. Returns those of `wave` that are among them."""
         self._replan_in = _REPLAN_STEPS
@@ -314,9 +257,9 @@ class Scheduler:
         counted = set[object]()
         for place, job in enumerate(jobs):
             first = not job.request.prompts and not (place and jobs[place - 1].request is job.request)
-            prompts = self._prompt_blocks(job.request, counted) if first else Counter[Pool]()
+            prompts = self._needs.prompt_blocks(job.request, counted) if first else Counter[Pool]()
             for pool in self._short.intersection([*prompts, *self.rosters[job.request].pools]):
-                demands[pool].append(self._demand(job, pool, prompts[pool]))
+                demands[pool].append(self._needs.demand(job, pool, prompts[pool]))
                 places[pool].append(place)
         count = len(jobs) if resume else len(self.running)
         for pool, own in demands.items():
@@ -327,33 +270,22 @@ class Scheduler:
             self.rosters[job.request].set_running(job, job in self.running)
         return jobs[len(holders) : count]
 
-    def _demand(self, job: Job, pool: Pool, prompt_blocks: int) -> Demand:
-        roster, limit, size = self.rosters[job.request], job.request.options.max_new_tokens, pool.block_size
-        if pool.is_source:
-            return Demand(0, limit, 0, 0, 0, prompt_blocks * size)
-        index, age, in_use = roster.pools.index(pool), 0, max(1, roster.bounds.rows // roster.bounds.chain)
-        if roster.has_stepped(job):
-            age, in_use = roster["counts"].item(job.line, LONGEST), roster["counts"][job.line, IN_USE].item(index)
-        owned = roster["owned"].item(job.line, index) if job.tails else 0
-        ceiling = roster.width * (roster.windows[index] or math.inf)
-        return Demand(age, limit, in_use, ceiling, owned * size, prompt_blocks * size)
-
     def _open(self, job: Job, prefills: dict[Runner, Prefill], alone: bool) -> Pool | None:
         """Give it rows and blocks, and plan its prompts' passes. Returns a pool instead if that has too little room."""
         request, roster = job.request, self.rosters[job.request]
-        tails = dict(zip(roster.pools, self._tail_blocks(job, least=alone), strict=True))
+        tails = dict(zip(roster.pools, self._needs.tail_blocks(job, least=alone), strict=True))
         needed, new = Counter(tails), []
         if not request.prompts or (any(roster.windows) and any(prompt.has_slid for prompt in request.prompts)):
             if not request.holders:
                 request.close_prompts()
-            for runner, prefix in zip(request.runners, self._prefixes_of(request), strict=True):
+            for runner, prefix in zip(request.runners, self._needs.prefixes(request), strict=True):
                 prompt = SequenceBlocks(runner.cache, prefix, self._reuse)
                 new.append((runner, prompt, spans := prompt.match()))
                 needed.update(dict(zip(runner.cache.pools, prompt.wanted(spans), strict=True)))
         if short := self._sizing.provide(needed):
             return short[0]
         if alone:
-            for pool, wish in zip(roster.pools, self._tail_blocks(job), strict=True):
+            for pool, wish in zip(roster.pools, self._needs.tail_blocks(job), strict=True):
                 tails[pool] = min(wish, tails[pool] + pool.blocks.available - needed[pool])
 
         if new:
@@ -386,8 +318,8 @@ class Scheduler:
     def _refuse(self, request: OpenRequest, pool: Pool) -> None:
         job = next(iter(request.jobs))
         request.close_prompts()
-        tails = dict(zip(self.rosters[request].pools, self._tail_blocks(job, least=True), strict=True))
-        tokens = (self._prompt_blocks(request, set())[pool] + tails.get(pool, 0)) * pool.block_size
+        tails = dict(zip(self.rosters[request].pools, self._needs.tail_blocks(job, least=True), strict=True))
+        tokens = (self._needs.prompt_blocks(request, set())[pool] + tails.get(pool, 0)) * pool.block_size
         request.fail(self._sizing.shortage(f"the request needs {tokens} tokens of cache", pool, 0))
 
 

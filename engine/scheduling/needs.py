@@ -1,0 +1,94 @@
+"""How many blocks a job would take of each pool. The scheduler decides by these figures; nothing is taken here."""
+
+import itertools
+import math
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from decodelab.engine.kv.allocator import blocks_for
+from decodelab.engine.kv.block_hash import Prefix
+from decodelab.engine.kv.pool import Pool
+from decodelab.engine.scheduling.forecast import Demand
+from decodelab.engine.scheduling.job import Job, OpenRequest
+from decodelab.engine.scheduling.roster import IN_USE, LONGEST, Roster
+
+_REFILL_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
+
+
+class Needs:
+    def __init__(self, rosters: Mapping[OpenRequest, Roster], reuse: bool) -> None:
+        self._rosters, self._reuse = rosters, reuse
+        self._prefixes: dict[OpenRequest, list[Prefix]] = {}  # of the requests that are about to be admitted
+
+    def forget(self, request: OpenRequest) -> None:
+        """It has been admitted, or has ended."""
+        self._prefixes.pop(request, None)
+
+    def prefixes(self, request: OpenRequest) -> list[Prefix]:
+        """One for each of its runners."""
+        if request not in self._prefixes:
+            prefixes = []
+            for runner in request.runners:
+                # A companion may lack the padding.
+                source, prompt = (np.minimum(ids, runner.model.input_vocab - 1) for ids in request.input_of(runner))
+                generated = request.options.max_new_tokens if runner is request.runner else 0
+                fills_a_block = len(source) > 0 or len(prompt) + generated > runner.cache.block_size
+                keyed = fills_a_block and (self._reuse or request.options.keep_cache)
+                prefixes.append(runner.prefix(source, prompt, keyed))
+            self._prefixes[request] = prefixes
+        return self._prefixes[request]
+
+    def prompt_blocks(self, request: OpenRequest, counted: set[object]) -> Counter[Pool]:
+        """What its prompts would take of each pool. Blocks that are held, or among those `counted`, cost nothing."""
+        wanted = Counter[Pool]()
+        for runner, prefix in zip(request.runners, self.prefixes(request), strict=True):
+            for pool in runner.cache.pools:
+                tokens, hashes = (
+                    (prefix.source, prefix.source_hashes) if pool.is_source else (prefix.tokens, prefix.hashes)
+                )
+                wanted[pool] = pool.prompt_blocks(len(tokens))
+                if self._reuse and not pool.window:
+                    new = set(zip(itertools.repeat(pool), hashes)) - counted
+                    cached = filter(None, (pool.blocks.by_hash.get(key) for _, key in new))
+                    wanted[pool] -= len(hashes) - len(new) + pool.blocks.count_held(cached)
+                    counted |= new
+        return wanted
+
+    def of_wave(self, wave: Sequence[Job]) -> Counter[Pool]:
+        """What admitting all of `wave` would take, up to the end of their first step."""
+        wanted, counted = Counter[Pool](), set[object]()
+        for request, jobs in itertools.groupby(wave, operator.attrgetter("request")):
+            if not request.prompts:
+                wanted.update(self.prompt_blocks(request, counted))
+            roster = self._rosters[request]
+            first_step = blocks_for(1 + roster.bounds.rows, roster.block_size)
+            tails = [self.tail_blocks(job) if job.line else [first_step] * len(roster.pools) for job in jobs]
+            wanted.update(dict(zip(roster.pools, map(sum, zip(*tails, strict=True)), strict=True)))
+        return wanted
+
+    def tail_blocks(self, job: Job, least: bool = False) -> list[int]:
+        """What it needs in each pool to start, or to be computed again. A sliding pool is quicker with more."""
+        roster = self._rosters[job.request]
+        if not roster.has_stepped(job):
+            return [1] * len(roster.pools)
+        counts, wanted = roster["counts"][job.line], []
+        for slots, window in zip(counts[IN_USE].tolist(), roster.windows, strict=True):
+            if window and not least:
+                slots = max(slots, roster.width * min(counts.item(LONGEST) + 1, window + _REFILL_DEPTH))
+            wanted.append(blocks_for(max(1, slots), roster.block_size))
+        return wanted
+
+    def demand(self, job: Job, pool: Pool, prompt_blocks: int) -> Demand:
+        """How it stands in `pool`, for the forecast."""
+        roster, limit, size = self._rosters[job.request], job.request.options.max_new_tokens, pool.block_size
+        if pool.is_source:
+            return Demand(0, limit, 0, 0, 0, prompt_blocks * size)
+        index, age, in_use = roster.pools.index(pool), 0, max(1, roster.bounds.rows // roster.bounds.chain)
+        if roster.has_stepped(job):
+            age, in_use = roster["counts"].item(job.line, LONGEST), roster["counts"][job.line, IN_USE].item(index)
+        owned = roster["owned"].item(job.line, index) if job.tails else 0
+        ceiling = roster.width * (roster.windows[index] or math.inf)
+        return Demand(age, limit, in_use, ceiling, owned * size, prompt_blocks * size)
