@@ -49,7 +49,7 @@ def test_finished_beams_cost_no_rows_and_no_memory(pace):
 
     engine.generate([[4]], BeamLegacy(4), max_new_tokens=60, eos_token_id=[1, 2, 3])
     assert engine.stats.rows == 60 + (3 if pace == "ahead" else 0)  # a host that is ahead learns of them a step late
-    assert engine.stats.peak_cache_tokens <= 64
+    assert engine.stats.peak_cache_tokens <= 64 + 4  # a custom model's prompt is computed whole, into a block
 
 
 def test_what_finished_beams_do_not_need_is_left_to_other_requests(pace):
