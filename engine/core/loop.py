@@ -123,7 +123,7 @@ class Loop:
                 self.scheduler.start_over(one_by_one=culprit is None)
                 return self.cancel(culprit, error) if culprit else None
             if scored is not None:
-                if self._in_flight and any(share.rows for share in shares):
+                if self._in_flight and any(share.rows or share.part.roster.bounds.calls_host for share in shares):
                     # Callbacks need the step before. The host reads it, and runs them, beside this forward pass.
                     self._read_back_to(0)
                     shares = list(filter(None, map(Share.remaining, shares)))

@@ -34,13 +34,15 @@ class Bounds:
     """Whether it uses `rows.prompt`."""
     reads_hidden: bool = False
     """Whether it uses `rows.hidden`."""
+    calls_host: bool = False
+    """Whether it uses `rows.on_host`. Only a capturable strategy must say so."""
 
     def __post_init__(self) -> None:
         for name, least in ("rows", 1), ("outputs", 1), ("parked", 0), ("chain", 1):
             object.__setattr__(self, name, checks.integer(f"Bounds.{name}", getattr(self, name), least))
         if self.nodes is not None:
             object.__setattr__(self, "nodes", checks.integer("Bounds.nodes", self.nodes, 0))
-        for name in ("shrinks", "lanes", "independent", "lockstep", "reads_prompt", "reads_hidden"):
+        for name in ("shrinks", "lanes", "independent", "lockstep", "reads_prompt", "reads_hidden", "calls_host"):
             checks.boolean(f"Bounds.{name}", getattr(self, name))
         object.__setattr__(self, "lanes", self.lanes or self.independent)
         if (self.lanes and self.parked) or (self.lockstep and (self.parked or self.chain > 1)):

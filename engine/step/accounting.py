@@ -54,6 +54,8 @@ def _causes(request: OpenRequest) -> Iterator[str]:
         yield f"{type(request.strategy).__name__} is not capturable, so its steps run without a graph"
     elif not request.capturable:
         yield f"{type(request.strategy).__name__} makes guesses, so with callbacks its steps run without a graph"
+    elif request.bounds.calls_host:
+        yield f"{type(request.strategy).__name__} calls Python in every step"
     for name in _CALLBACKS:
         if getattr(request.options, name):
             yield f"{name} calls Python in every step"
