@@ -1,5 +1,6 @@
 """The stand-in for CUDA graphs shows each fault that real ones would."""
 
+import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -51,6 +52,18 @@ def test_python_between_two_graphs_runs_once_in_each_run_and_may_ask_the_host(ru
 
     assert [run(function, value).tolist() for value in (1, 2, 3)] == [[104], [108], [112]]
     assert (seen, len(outer)) == ([[2], [4], [6]], 2)
+
+
+def test_graphs_do_not_hold_the_tensors_that_they_give_an_interlude(run):
+    made = []
+
+    def function(x):
+        made.append(weakref.ref(doubled := 2 * x))
+        between_graphs(lambda given: given["whole"].add_(given["last"]) is not None, {"whole": doubled, "last": x[1:]})
+        return doubled + 1
+
+    assert [run(function, 1, last).tolist() for last in (1, 2, 3)] == [[4, 4], [5, 7], [6, 10]]
+    assert [tensor() for tensor in made] == [None, None]
 
 
 def test_waits_are_noted_around_an_interlude_and_not_within_it(run, monkeypatch, caplog):

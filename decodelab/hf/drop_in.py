@@ -106,7 +106,6 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: boo
         filler=filler,
         tokenizer=settings.get("tokenizer"),
         lockstep=lockstep,
-        hooked=hooked,
     )
     if settings.get("remove_invalid_values"):
         strategy = _InvalidLogits(base=strategy)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from decodelab.engine.base.staging import Arrays, Tensors, pack, unpack, upload
 
@@ -19,27 +20,30 @@ T = TypeVar("T")
 
 _DEVICE_TYPES = {"cuda"}  # that have graphs; the tests add the CPU, with a stand-in for them
 _WAIT = "called a synchronizing CUDA operation"  # torch's warning
-_UNFIT = "a hook returns values of other types or shapes than those that they replace"
+_UNFIT = "a hook returns values of other types or shapes than it was given, or changes its module's settings"
 _checking = threading.RLock()  # torch's check and the warning filters belong to the whole process
 
 
-Interlude = Callable[[], bool]
-"""Python that runs between two graphs, on tensors that stay in place. Returns whether the second may go on."""
+Interlude = functools.partial[bool]
+"""Python that runs between two graphs, with its arguments. Returns whether the second may go on."""
+
+_Interrupt = Callable[[Interlude], object]
 
 
 class _Thread(threading.local):
-    interrupt: Callable[[Interlude], object] | None = None  # while a function has its first run, or is captured
+    interrupt: _Interrupt | None = None  # while a function has its first run, or is captured
 
 
 _thread = _Thread()
 
 
-def between_graphs(interlude: Interlude) -> None:
-    """Run `interlude` at this point of a function, also when that is replayed. A capture does not run it.
+def between_graphs(interlude: Callable[..., bool], *values: Any) -> None:
+    """Call `interlude` with `values` at this point of a function, also when that is replayed. A capture does not.
 
+    Its tensors belong among `values`. Every graph would keep memory of its own for one that `interlude` holds itself.
     If the graph cannot go on, the function runs again from its start, so what it has done so far must be repeatable.
     """
-    (_thread.interrupt or _run_plainly)(interlude)
+    (_thread.interrupt or _run_plainly)(functools.partial(interlude, *values))
 
 
 def _run_plainly(interlude: Interlude) -> bool:
@@ -48,7 +52,7 @@ def _run_plainly(interlude: Interlude) -> bool:
 
 
 @contextmanager
-def _interrupting(interrupt: Callable[[Interlude], object] | None) -> Iterator[None]:
+def _interrupting(interrupt: _Interrupt | None) -> Iterator[None]:
     outer, _thread.interrupt = _thread.interrupt, interrupt
     try:
         yield
@@ -120,7 +124,8 @@ class Graphs:
             """The graphs share their memory and are replayed in this order, so the next may read what this one left."""
             capture.close()
             self._graphs.append(graphs[-1])
-            interludes.append(interlude)
+            values = tree_map_only(Tensor, self._unowned, interlude.args)
+            interludes.append(functools.partial(interlude.func, *values, **interlude.keywords))
             graphs.append(torch.cuda.CUDAGraph())
             capture.enter_context(self._capturing(graphs[-1]))
 
@@ -135,6 +140,14 @@ class Graphs:
         else:
             self._graphs.append(graphs[-1])
             self._captured[key] = _Captured(graphs[0], list(zip(interludes, graphs[1:], strict=True)), inputs, output)
+
+    def _unowned(self, tensor: Tensor) -> Tensor:
+        """`tensor` as a graph knows it: by an address, which leaves its memory to the scratch that all graphs share."""
+        if tensor.device.type != self._device.type:
+            return tensor
+        own = tensor.untyped_storage()
+        storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), tensor.device, own.nbytes())
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def _refuse(self, name: str, cause: str) -> None:
         self.refused[name] = cause

@@ -138,7 +138,8 @@ class Loop:
     def _schedule(self) -> list[Share]:
         """Decide which jobs take the step, and give them all that they need for it."""
         scheduler = self.scheduler
-        if self._watched and sum(runner.model.catch_up() for runner in self.runners):
+        watched = self._watched or self.runner.model.may_have_new_hooks
+        if watched and sum(runner.model.catch_up() for runner in self.runners):
             self._sizing.drop_graphs()
         self.runner.cache.release_dropped()
         for pool in self.runner.cache.pools:
@@ -222,10 +223,13 @@ class Loop:
         return ahead
 
     def _may_run_ahead(self, request: OpenRequest) -> bool:
-        """A stream's reader gets each step before the callbacks get the next, and no hook sees a step too many."""
-        if not (request.stepper.capturable and request.runs_users_code):
-            return request.stepper.capturable
-        return not (self._open[request][0].streams or (request.lockstep and request.lockstep.hooked))
+        """A stream's reader gets each step before callbacks or hooks get the next.
+
+        The hooks of a batch in lockstep must not see a step too many.
+        """
+        if not request.stepper.capturable or (self.runner.model.sees_shapes and (self._streams or request.lockstep)):
+            return False
+        return not (request.runs_users_code and self._open[request][0].streams)
 
     def _read_back_to(self, steps: int) -> None:
         """Until only so many are in flight."""

@@ -20,7 +20,6 @@ class Batch:
     filler: int  # what follows a row that has ended
     tokenizer: Any  # for stop strings and grammars
     lockstep: bool  # whether its rows start, step and wait together, so that Python can see them as HF would show them
-    hooked: bool  # whether the model's own modules see them
     memory: dict[type, Any] = field(default_factory=dict)  # what callbacks keep between steps
 
 

@@ -116,9 +116,12 @@ class ForwardContext:
             kept.entries[layer].index_copy_(1, kept.slot, entries)
             if index is not None:
                 kept.index_keys[layer].index_copy_(0, kept.slot, view.index_keys[layer])
+        self.end_if_written()
+        return self._attend[pool](q, entries[0], entries[1], scale, softcap, sinks, **sparse)
+
+    def end_if_written(self) -> None:
         if self._only_writes and self.calls == len(self._places):
             raise Written
-        return self._attend[pool](q, entries[0], entries[1], scale, softcap, sinks, **sparse)
 
 
 def _paged_attention(

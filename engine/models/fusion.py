@@ -6,7 +6,7 @@ positions, and the code alone a difference in what it calls, such as another rot
 """
 
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ from decodelab.kernels.lora import Adapter
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
+_Hooked = Mapping[nn.Module, bool]  # for each module with hooks, whether some are pre-hooks
+
 
 class FusionContext(NamedTuple):
     """What the replacements compute with."""
@@ -30,14 +32,15 @@ class FusionContext(NamedTuple):
     packed: Packed | None
 
 
-def fuse(module: nn.Module, fusion: FusionContext, hooked: Container[nn.Module], trial: Callable[[], object]) -> None:
+def fuse(module: nn.Module, fusion: FusionContext, hooked: _Hooked, trial: Callable[[], object]) -> None:
     """Replace parts of `module`, which must have no custom code. `trial` runs it on a few tokens.
 
-    The modules around a hooked one are left as they are, since their replacements would not call it.
+    The modules around a hooked one are left as they are, since their replacements would not call it. So is one with
+    a pre-hook, which may set its attributes.
     """
     known = _replacements()
     by_class = {kind: known.get(_code(kind)) for kind in {type(part) for part in module.modules()}}
-    candidates = {part: ours for part in module.modules() if (ours := by_class[type(part)])}
+    candidates = {part: ours for part in module.modules() if (ours := by_class[type(part)]) and not hooked.get(part)}
     calls: dict[nn.Module, tuple[tuple, dict, Any]] = {}
 
     def note(part: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
@@ -62,12 +65,10 @@ def fuse(module: nn.Module, fusion: FusionContext, hooked: Container[nn.Module],
     _replace(module, fusion, chosen, hooked)
 
 
-def _replace(
-    module: nn.Module, fusion: FusionContext, chosen: dict[nn.Module, Any], hooked: Container[nn.Module]
-) -> None:
+def _replace(module: nn.Module, fusion: FusionContext, chosen: dict[nn.Module, Any], hooked: _Hooked) -> None:
     for name, child in list(module.named_children()):
         own = fusion._replace(packed=None) if child in hooked else fusion  # a hook may edit its module's weights
-        if _is_linear(child, hooked):
+        if _is_linear(child, hooked) and not hooked.get(child):
             setattr(module, name, Projection(child, own))
         elif child in chosen:
             setattr(module, name, chosen[child](child, own))
@@ -111,7 +112,7 @@ def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
     return bool((ours.float() - theirs.float()).norm() <= max(1e-4, 8 * torch.finfo(dtype).eps) * theirs.float().norm())
 
 
-def _is_linear(layer: Any, hooked: Container[nn.Module]) -> bool:
+def _is_linear(layer: Any, hooked: _Hooked) -> bool:
     """Whether a `Projection` computes what it does: a linear layer, perhaps with one active adapter of plain LoRA."""
     if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return type(layer) in (nn.Linear, Conv1D)

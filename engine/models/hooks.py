@@ -1,13 +1,13 @@
 """Running the caller's forward hooks and custom layers in the engine's copy of a model.
 
-A hooked module stays fused and captured, and only its hooks run between two graphs. A decoder layer with a patch or a
-custom module runs there whole. Either gets copies of the real part of each tensor, since a batch may be padded and its
+A hooked module stays captured, and only its hooks run between two graphs. A decoder layer with a patch or a custom
+module runs there whole. Either gets copies of the real part of each tensor, since a batch may be padded and its
 memory is soon overwritten. What it returns or edits is written back.
 """
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torch.utils.hooks import RemovableHandle
 
 from decodelab.engine.base.graphs import between_graphs
-from decodelab.engine.models.attention import ForwardContext
+from decodelab.engine.models.attention import ForwardContext, Written
 from decodelab.engine.models.patches import STOCK
-from decodelab.engine.models.shallow_copy import at_rest, original_of
+from decodelab.engine.models.shallow_copy import at_rest, original_of, refresh
 from decodelab.engine.models.support import unsupported
 
 _OURS = "paged"  # the forward argument that carries the engine's context
@@ -65,7 +65,8 @@ def detach(copy: nn.Module) -> list[Site]:
     """Take the caller's hooks off the modules of `copy`. Returns where they were."""
     with at_rest():
         hooked = [(path, part) for path, part in copy.named_modules() if has_hooks(part)]
-        sites = [Site(path, part, original_of(part), vars(original_of(part))) for path, part in hooked]
+        originals = [next(original_of(part).modules()) for _, part in hooked]  # the drop-in's model is a proxy
+        sites = [Site(path, part, own, vars(own)) for (path, part), own in zip(hooked, originals, strict=True)]
     for site in sites:
         site.copy._forward_pre_hooks.clear()
         site.copy._forward_hooks.clear()
@@ -94,6 +95,8 @@ class Hooks:
     def __init__(self) -> None:
         self.seconds = 0.0  # that the host has spent in them
         self.real: _Real = None
+        self.settings = set[str]()  # the attributes that the modules' methods read
+        self._change_settings = False  # whether a pre-hook ever has; a graph would go on with the old values
 
     @contextmanager
     def showing(self, batch: int, length: int) -> Iterator[None]:
@@ -118,45 +121,59 @@ class Hooks:
 
     def _before(self, site: Site, may_pad: bool, _: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         """An edit in place also reaches whoever else holds the tensor, and a returned one only this module."""
-        ours = {name: value for name, value in kwargs.items() if name == _OURS}
-        given = [_Values(args), _Values(_without_ours(kwargs))]
-        passed = [_Values(tree_map_only(Tensor, torch.clone, values.tree)) for values in given]
+        misfits: dict[int, Any] = {}
 
-        def run() -> bool:
+        def run(given: tuple[tuple, dict], passed: tuple[tuple, dict]) -> bool:
             real, with_kwargs = self.real if may_pad else None, site.state["_forward_pre_hooks_with_kwargs"]
-            count = 2 if with_kwargs else 1
-            copies = [values.copies(real) for values in given[:count]]
-            trees = [values.assembled(own) for values, own in zip(given, copies, strict=False)]
+            shown = [_Copies(tree, real) for tree in given[: 2 if with_kwargs else 1]]
+            trees = [copies.tree for copies in shown]
             for key, hook in list(site.state["_forward_pre_hooks"].items()):
                 if key in with_kwargs:
                     trees = list(self.timed(hook, site.original, *trees) or trees)
                 elif (result := self.timed(hook, site.original, trees[0])) is not None:
                     trees[0] = result if isinstance(result, tuple) else (result,)
-            for values, own in zip(given, copies, strict=False):
-                values.take_edits(own, real)
-            fits = [values.take(tree, real) for values, tree in zip(passed, trees, strict=False)]
-            return all(fits)
+            for copies in shown:
+                copies.write_back()
+            for index, tree in enumerate(trees):
+                if not _written(tree, passed[index], real):
+                    misfits[index] = _padded_like(tree, passed[index], real)
+            self._change_settings |= not self.settings.isdisjoint(refresh(site.copy))
+            return not (misfits or self._change_settings)
 
-        between_graphs(run)
-        return passed[0].tree, passed[1].tree | ours
+        given = args, _without_ours(kwargs)
+        passed = tree_map_only(Tensor, torch.clone, given)
+        between_graphs(run, given, passed)
+        ours = {name: value for name, value in kwargs.items() if name == _OURS}
+        return misfits.get(0, passed[0]), misfits.get(1, passed[1]) | ours
 
     def _after(self, site: Site, may_pad: bool, _: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
-        positional, named = _Values(args), _Values(_without_ours(kwargs))
-        # A module may pass on its input, or a view of it, which must stay as it is.
-        inputs = {_memory(leaf) for leaf in (*positional.leaves, *named.leaves) if isinstance(leaf, Tensor)}
-        passed = _Values(tree_map_only(Tensor, lambda x: x.clone() if _memory(x) in inputs else x, output))
-
-        def run() -> bool:
+        def run(given: tuple[tuple, dict], output: Any) -> Any:
             real, with_kwargs = self.real if may_pad else None, site.state["_forward_hooks_with_kwargs"]
-            shown = [values.assembled(values.copies(real)) for values in (positional, named)[: 2 if with_kwargs else 1]]
-            tree = passed.assembled(passed.copies(real))
+            shown = [_Copies(tree, real).tree for tree in given[: 2 if with_kwargs else 1]]
+            output = _Copies(output, real).tree
             for key, hook in list(site.state["_forward_hooks"].items()):
-                result = self.timed(hook, site.original, *shown[: 2 if key in with_kwargs else 1], tree)
-                tree = tree if result is None else result
-            return passed.take(tree, real)
+                result = self.timed(hook, site.original, *shown[: 2 if key in with_kwargs else 1], output)
+                output = output if result is None else result
+            return output
 
-        between_graphs(run)
-        return passed.tree
+        # A module may pass on its input, or a view of it, which must stay as it is.
+        given = args, _without_ours(kwargs)
+        inputs = {_memory(leaf) for leaf in tree_leaves(given) if isinstance(leaf, Tensor)}
+        output = tree_map_only(Tensor, lambda x: x.clone() if _memory(x) in inputs else x, output)
+        return self.replacing(output, run, given, may_pad)
+
+    def replacing(self, output: Any, run: Callable[[Any, Any], Any], given: Any, may_pad: bool) -> Any:
+        """`run(given, output)`, between two graphs. It is written into the tensors of `output`, if it fits them."""
+        misfit = []
+
+        def interlude(given: Any, output: Any) -> bool:
+            real, result = self.real if may_pad else None, run(given, output)
+            if not _written(result, output, real):
+                misfit.append(_padded_like(result, output, real))
+            return not misfit
+
+        between_graphs(interlude, given, output)
+        return misfit[0] if misfit else output
 
     def timed(self, function: Callable, *given: Any) -> Any:
         earlier, start = self.seconds, time.perf_counter()
@@ -177,58 +194,66 @@ class CustomLayer(nn.Module):
     def forward(self, hidden_states: Tensor, *args: Any, paged: Any, **kwargs: Any) -> Any:
         if not isinstance(paged, ForwardContext):
             return hidden_states
-        given, passed, earlier = _Values(((hidden_states, *args), kwargs)), _Values(hidden_states), paged.calls
+        earlier = paged.calls
 
-        def run() -> bool:
+        def run(given: tuple[tuple, dict], output: Tensor) -> Any:
             real, paged.calls = self._hooks.real, earlier
-            positional, named = given.assembled(given.copies(real))
-            output = self._hooks.timed(partial(self._call, *positional, **named, paged=paged))
+            positional, named = _Copies(given, real).tree
+            output = _cut(output, real)
+            with suppress(Written):  # in a replay, nobody would catch it
+                output = self._hooks.timed(partial(self._call, *positional, **named, paged=paged))
             if (calls := paged.calls - earlier) != 1:
                 raise unsupported(f"a patched {type(self.layer).__name__} called its paged attention {calls} times")
-            return passed.take(output, real)
+            return output
 
-        between_graphs(run)
+        output = self._hooks.replacing(hidden_states, run, ((hidden_states, *args), kwargs), may_pad=True)
         paged.calls = earlier + 1
-        return passed.tree
+        paged.end_if_written()
+        return output
 
 
-class _Values:
-    """A module's arguments or output. A graph reads and writes their tensors where they are."""
+class _Copies:
+    """Of the real part of each tensor among a module's arguments or output."""
 
-    def __init__(self, tree: Any) -> None:
-        self.tree = tree
-        self.leaves, self._structure = tree_flatten(tree)
+    def __init__(self, tree: Any, real: _Real) -> None:
+        self._places, structure = _places(tree, real)
+        self._copies = [place.clone() if isinstance(place, Tensor) else place for place in self._places]
+        self.tree = tree_unflatten(self._copies, structure)
 
-    def copies(self, real: _Real) -> list[Any]:
-        return [_cut(leaf, real).clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+    def write_back(self) -> None:
+        for place, copy in zip(self._places, self._copies, strict=True):
+            if isinstance(place, Tensor) and _can_be_written(place):
+                place.copy_(copy)
 
-    def assembled(self, leaves: list[Any]) -> Any:
-        return tree_unflatten(leaves, self._structure)
 
-    def take_edits(self, copies: list[Any], real: _Real) -> None:
-        for leaf, copy in zip(self.leaves, copies, strict=True):
-            if isinstance(leaf, Tensor) and _can_be_written(leaf):
-                _cut(leaf, real).copy_(copy)
+def _places(tree: Any, real: _Real) -> tuple[list[Any], Any]:
+    """The real part of each of its leaves, and its structure."""
+    leaves, structure = tree_flatten(tree)
+    return [_cut(leaf, real) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure
 
-    def take(self, tree: Any, real: _Real) -> bool:
-        """Let `tree` replace the values. Returns whether it fitted into their tensors."""
-        leaves, structure = tree_flatten(tree)
-        places = [_cut(leaf, real) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
-        if fits := structure == self._structure and all(map(_fits, leaves, places)):
-            for place, leaf in zip(places, leaves, strict=True):
-                if isinstance(place, Tensor):
-                    place.copy_(leaf)
-        else:
-            self.tree = tree_map_only(Tensor, partial(self._padded_again, real), tree)
-        return fits
 
-    def _padded_again(self, real: _Real, tensor: Tensor) -> Tensor:
-        for leaf in self.leaves:
+def _written(tree: Any, target: Any, real: _Real) -> bool:
+    """Write `tree` into the tensors of `target`, and return whether it fitted."""
+    (leaves, structure), (places, wanted) = tree_flatten(tree), _places(target, real)
+    if fits := structure == wanted and all(map(_fits, leaves, places)):
+        for place, leaf in zip(places, leaves, strict=True):
+            if isinstance(place, Tensor):
+                place.copy_(leaf)
+    return fits
+
+
+def _padded_like(tree: Any, target: Any, real: _Real) -> Any:
+    """A copy of `tree` that can stand in for `target`."""
+
+    def padded(tensor: Tensor) -> Tensor:
+        for leaf in tree_leaves(target):
             if real and isinstance(leaf, Tensor) and leaf.ndim > 1 and _cut(leaf, real).shape[:2] == tensor.shape[:2]:
                 whole = tensor.new_zeros((*leaf.shape[:2], *tensor.shape[2:]))
                 whole[real] = tensor
                 return whole
-        return tensor.clone()
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    return tree_map_only(Tensor, padded, tree)
 
 
 def _cut(tensor: Tensor, real: _Real) -> Tensor:

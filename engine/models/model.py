@@ -24,7 +24,7 @@ from decodelab.engine.models.attention import (
 from decodelab.engine.models.deepseek_indexer import replace_indexers
 from decodelab.engine.models.fusion import FusionContext, Projection, fuse, unfused_adapters
 from decodelab.engine.models.hidden_states import decoder_layers, tapped
-from decodelab.engine.models.hooks import CustomLayer, Hooks, by_token, detach, hooked_modules, hooks_made
+from decodelab.engine.models.hooks import CustomLayer, Hooks, by_token, detach, hooked_modules, hooks_made, kinds
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.seq2seq import Seq2Seq
 from decodelab.engine.models.shallow_copy import at_rest, in_place, refresh, shallow_copy
@@ -33,6 +33,7 @@ from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Packed, packs
 
 _PACKED_BYTES = 2**32  # a larger model is not held twice, even on a CPU
+_SHOWN_ROWS = 1024  # in a pass that the caller's code sees, since each has its logits computed
 _TOKENWISE = ("peft.", "bitsandbytes.", "torchao.")  # their modules treat every token alike, so prompts may be packed
 
 
@@ -67,6 +68,15 @@ class Model:
         """The host's time in the caller's hooks so far."""
         return self.hooks.seconds
 
+    @property
+    def may_have_new_hooks(self) -> bool:
+        """A hook may register another, in a call that runs no other code of its caller's."""
+        return self.sees_shapes and self._hooks_made != hooks_made()
+
+    def chunk(self, size: int) -> int:
+        """How many known tokens to compute in one pass, if the engine's chunks have that `size`."""
+        return min(size, _SHOWN_ROWS) if self.sees_shapes else size
+
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
         """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`.
 
@@ -79,7 +89,7 @@ class Model:
         inputs = {name: torch.atleast_2d(ids) for name, ids in given.items()}
         mask = torch.ones_like(inputs["input_ids"])
         with tapped(module, hidden):
-            forward = _caller(module, self._code)
+            forward = _caller(module, self._code.patches)
             return forward(**inputs, **last, attention_mask=mask, use_cache=False, return_dict=True).logits[0, -1]
 
     def empty_hidden(self, tokens: int) -> Tensor:
@@ -93,7 +103,7 @@ class Model:
         return width == self._plain.config.get_text_config().hidden_size
 
     def head(self, hidden: Tensor) -> Tensor:
-        return _caller(self._plain.get_output_embeddings(), self._code)(hidden.to(self.dtype))
+        return _caller(self._plain.get_output_embeddings(), self._code.patches)(hidden.to(self.dtype))
 
     def follows(self, model: Any) -> bool:
         """Whether this is still a true view of `model`."""
@@ -109,7 +119,7 @@ class Model:
 
     def _refresh(self) -> None:
         """Let custom code read the attributes that have been set on the caller's modules."""
-        refresh(self._plain)
+        refresh(*self._plain.modules())
 
     def _has_new_hooks(self) -> bool:
         """Where the copies would not run them."""
@@ -119,7 +129,7 @@ class Model:
     def _read_code(self) -> None:
         with at_rest():
             self._code, self._plain = Code(self._model), shallow_copy(self._model)
-            self._hooked = hooked_modules(self._model)
+            self._hooked, self.hooks.settings = hooked_modules(self._model), self._code.attributes
             self.hooks.attach(self._plain, detach(self._plain), may_pad=False)
         if self._code.cache_patches:
             raise ValueError(
@@ -144,9 +154,9 @@ def _worth_packing(model: Any) -> bool:
     return size <= min(_PACKED_BYTES, psutil.virtual_memory().total / 4) and any(map(packs, model.parameters()))
 
 
-def _caller(module: Any, code: Code) -> Any:
-    """What runs the copy `module`."""
-    return functools.partial(in_place, module) if code.patches else module
+def _caller(module: Any, callers_code: Sequence[object]) -> Any:
+    """What runs the copy `module`. The caller's own code needs the caller's own modules."""
+    return functools.partial(in_place, module) if callers_code else module
 
 
 class _RowModel:
@@ -158,13 +168,13 @@ class _RowModel:
     def __init__(
         self,
         model: Any,
-        code: Code,
+        callers_code: Sequence[object],
         fusion: FusionContext | None,
         hooks: Hooks | None,
         custom_layers: Sequence[int] = (),
     ) -> None:
         self.module = shallow_copy(model, PROBING if hooks is None else IMPLEMENTATION)
-        self._forward = self.module if fusion else _caller(self.module, code)
+        self._forward = self.module if fusion else _caller(self.module, callers_code)
         encoder = shallow_copy(model.get_encoder()) if model.config.is_encoder_decoder else None
         replace_indexers(self.module)
         # GPT-2 would look for pads among the tokens, which makes the host wait.
@@ -175,11 +185,11 @@ class _RowModel:
             layers = decoder_layers(self.module)
             self.unfused.append(layer := layers[index])
             hooks.attach(layer, detach(layer), may_pad=False)
-            layers[index] = CustomLayer(layer, _caller(layer, code), hooks)
+            layers[index] = CustomLayer(layer, _caller(layer, callers_code), hooks)
         copies = [self.module] if encoder is None else [self.module, encoder]
         sites = [detach(copy) for copy in copies]
         if fusion:
-            hooked = {site.copy for own in sites for site in own}
+            hooked = {site.copy: kinds(site.state)[0] for own in sites for site in own}
             fuse(self.module, fusion, hooked, lambda: encoder is None and self._trial(1, 4))
             if encoder is not None:
                 fuse(encoder, fusion, hooked, lambda: None)
@@ -189,7 +199,7 @@ class _RowModel:
             if hooks:
                 hooks.attach(copy, own, self.may_pad)
         self.head = self.module.get_output_embeddings()
-        self.seq2seq = None if encoder is None else Seq2Seq(self.module, _caller(encoder, code))
+        self.seq2seq = None if encoder is None else Seq2Seq(self.module, _caller(encoder, callers_code))
 
     def __call__(
         self,
@@ -233,10 +243,11 @@ class PagedModel(Model):
         layers = _layers_with(custom, model)
         self.fused = not custom or bool(layers)
         self.hashable = not (custom or self._hooked or self._changed_in_a_call)
-        self.sees_shapes |= bool(self._hooked or (custom and fingerprint.custom_code(model, self._code, _TOKENWISE)))
+        callers_code = custom and fingerprint.custom_code(model, self._code, _TOKENWISE)
+        self.sees_shapes |= bool(self._hooked or callers_code)
         self.packed_weights: Packed | None = {} if self.fused and _worth_packing(model) else None
         fusion = FusionContext(self.backend, self.packed_weights) if self.fused else None
-        self._row_model = _RowModel(model, self._code, fusion, self.hooks, layers)
+        self._row_model = _RowModel(model, callers_code, fusion, self.hooks, layers)
         self.seq2seq = self._row_model.seq2seq
         self.capturable = self.backend.static and self.fused and self._row_model.may_pad
         self._structure = fingerprint.structure(model, self._code)
@@ -269,7 +280,7 @@ class PagedModel(Model):
 
     def _refresh(self) -> None:
         for copy in self._row_model.unfused:
-            refresh(copy)
+            refresh(*copy.modules())
         if self._row_model.unfused:
             super()._refresh()
 
@@ -280,11 +291,11 @@ class PagedModel(Model):
             return plain(hidden)
         logits = hidden.new_empty((*hidden.shape[:-1], self.vocab), dtype=self.dtype)
 
-        def run() -> bool:
+        def run(hidden: Tensor, logits: Tensor) -> bool:
             logits.view(-1, 1, self.vocab).copy_(plain(hidden.reshape(-1, 1, hidden.shape[-1])))
             return True
 
-        between_graphs(run)
+        between_graphs(run, hidden, logits)
         return logits
 
     def settings(self) -> dict[str, list[float]]:
@@ -306,12 +317,13 @@ class PagedModel(Model):
 
         All of them may be left in `out`, which saves a copy. The caller's code sees each token as a row of its own.
         """
-        context = self._context(views, out, only_writes=keep is not None and not len(keep))
-        try:
-            if not self.sees_shapes:
-                return self._row_model(tokens[None], positions[None], keep, context, hidden)[0]
+        if self.sees_shapes:  # one hook may count on the next, so the pass runs to its end
+            context = self._context(views, out, only_writes=False)
             logits = self._row_model(tokens[:, None], positions[:, None], None, context, hidden)[:, 0]
             return logits if keep is None else logits[keep]
+        try:
+            context = self._context(views, out, only_writes=keep is not None and not len(keep))
+            return self._row_model(tokens[None], positions[None], keep, context, hidden)[0]
         except Written:
             return tokens.new_empty((0, self.vocab), dtype=self.dtype)
 
@@ -335,7 +347,7 @@ class PagedModel(Model):
             )
         probe, token = Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
-            _RowModel(model, self._code, None, None)(token, token, None, probe, None)
+            _RowModel(model, self._code.patches, None, None)(token, token, None, probe, None)
         config = model.config.get_text_config()
         layers = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
         layers, served = layers or config.num_hidden_layers, sum(call.window != SOURCE for call in probe.calls)

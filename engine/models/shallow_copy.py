@@ -5,7 +5,8 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from decodelab.engine.models import wrappers
 
@@ -47,23 +48,28 @@ def shallow_copy(model: Any, attention: str | None = None) -> Any:
         return copied(model)
 
 
-def refresh(module: Any) -> None:
-    """Give the copy `module` the attributes that have since been set on its original, for custom code to read."""
+def refresh(*copies: Any) -> set[str]:
+    """Give each of these modules the attributes that have since been set on its original. Returns their names."""
+    names = set[str]()
     with at_rest():
-        for part in module.modules():
-            if (original := original_of(part)) is not part:
-                state, seen, now = vars(part), vars(part)[_SEEN], _settings(original)
-                state.update({name: value for name, value in now.items() if seen.get(name, seen) is not value})
-                state[_SEEN] = now
+        for part in copies:
+            if _ORIGINAL not in vars(original := original_of(part)) and original is not part:  # nor is it on loan
+                seen, now = vars(part)[_SEEN], _settings(original)
+                changed = {name: value for name, value in now.items() if seen.get(name, seen) is not value}
+                vars(part).update(changed | {_SEEN: now})
+                names.update(changed)
+    return names
 
 
 def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call the copy `module` through the objects that it was copied from, which have its attributes meanwhile.
 
-    A patch may tell the layers apart by identity, or call a method that is bound to the caller's own module.
+    The caller's code may tell the layers apart by identity, call a method that is bound to the caller's own module,
+    or leave something on a module.
     """
     with _lending, ExitStack() as loans:
-        for part in module.modules():
+        refresh(*(parts := list(module.modules())))
+        for part in parts:
             if (original := original_of(part)) is not part:
                 children = {name: original_of(child) for name, child in part._modules.items()}
                 lent = vars(part) | {"_modules": children}
@@ -87,8 +93,13 @@ def _settings(module: Any) -> dict[str, Any]:
 
 
 def _end_loan(original: Any, state: dict[str, Any], part: Any, lent: dict[str, Any]) -> None:
-    """What a patch has left on its module stays. A rotary embedding's length belongs with the copy's buffers."""
+    """What the pass has left on its module stays. A rotary embedding's length belongs with the copy's buffers."""
     original.__dict__ = state
-    for name, value in lent.items():
-        if name not in ("_modules", "max_seq_len_cached") and vars(part).get(name, lent) is not value:
-            state[name] = vars(part)[name] = value
+    own, kept_apart = vars(part), ("_modules", "max_seq_len_cached")
+    left = {name: value for name, value in lent.items() if name not in kept_apart and own.get(name, lent) is not value}
+    with torch.inference_mode(False):  # or the model could not be trained with them
+        left |= {
+            name: value.clone() for name, value in left.items() if isinstance(value, Tensor) and value.is_inference()
+        }
+    state.update(left)
+    own.update(left | {_SEEN: own[_SEEN] | left})

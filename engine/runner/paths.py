@@ -23,7 +23,7 @@ class Stretch(NamedTuple):
 
 def compute(runner: PagedRunner, stretches: Sequence[Stretch], chunk_size: int, guesses: bool = False) -> None:
     """Write their keys. A stretch may see those of the stretches before it."""
-    for parts in _passes(stretches, chunk_size):
+    for parts in _passes(stretches, runner.model.chunk(chunk_size)):
         _run(runner, parts, logits=False, guesses=guesses)
 
 

@@ -22,12 +22,12 @@ class Prefill:
     """
 
     def __init__(self, runner: Runner, chunk_size: int, graphs: Graphs | None = None) -> None:
-        self._runner, self._size, self._graphs = runner, chunk_size, graphs
+        self._runner, self._size, self._graphs = runner, runner.model.chunk(chunk_size), graphs
         self._chunks: list[tuple[SequenceBlocks, Run]] = []
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []  # tokens and slots
         self._whole: list[whole_prompts.Planned] = []
         self._batches: dict[tuple[Batch, int], dict[int, whole_prompts.Planned]] = {}  # as `compute_batch` takes them
-        self._room = chunk_size
+        self._room = self._size
 
     def add(self, sequence: SequenceBlocks, request: RequestSpec | None = None, prompt_length: int = 0) -> int:
         """`sequence` is open, and the pools have the blocks that it `wanted`.

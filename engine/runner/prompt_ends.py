@@ -58,12 +58,11 @@ class PromptEnds:
 
     def restore(self, lines: Tensor, logits: Tensor, hidden: Tensor | None) -> None:
         """After a pass: overwrite its results for the rows that have `lines` [rows]."""
+        between_graphs(self._overwrite, lines, {"logits": logits, "hidden": hidden})
 
-        def overwrite() -> bool:
-            for name, values in {"logits": logits, "hidden": hidden}.items():
-                if values is not None and name in self._tables:
-                    has_line = (lines > 0).view(-1, *[1] * (values.ndim - 1))
-                    torch.where(has_line, self._tables[name][lines], values, out=values)
-            return True
-
-        between_graphs(overwrite)
+    def _overwrite(self, lines: Tensor, results: dict[str, Tensor | None]) -> bool:
+        for name, values in results.items():
+            if values is not None and name in self._tables:
+                has_line = (lines > 0).view(-1, *[1] * (values.ndim - 1))
+                torch.where(has_line, self._tables[name][lines], values, out=values)
+        return True

@@ -123,6 +123,13 @@ def test_prompts_stay_packed_for_a_module_that_peft_saves_whole():
     assert not engine._core.runner.model.sees_shapes
 
 
+def test_a_module_that_peft_saves_whole_may_lie_in_the_last_layer(pace):
+    engine = Engine(peft.get_peft_model(tiny(), lora("q_proj", modules_to_save=["layers.1.mlp"])).eval())
+    for first in range(4):
+        request = Request([first, 2, 3], BeamHF(2), max_new_tokens=3)
+        assert_right(engine.model, request, engine.generate(request)[0])
+
+
 def test_an_export_belongs_to_the_adapters_state(tmp_path):
     engine = Engine(peft.get_peft_model(tiny(), lora("v_proj")), block_size=4)
     engine.generate(REQUEST, keep_cache=True)

@@ -5,7 +5,9 @@ import random
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
+import decodelab
 from decodelab import BeamHF, ContrastiveSearch, DoLa, Engine, Greedy, Request, Sampling, Speculative
 from decodelab.engine.models.attention import ForwardContext
 from decodelab.engine.models.fusion import _Attention, _GatedMLP, _Layer
@@ -196,6 +198,21 @@ def test_a_hook_has_all_the_effects_that_it_has_in_hf(edit, pace, unsteered):
     assert assert_all_right(Engine(model), REQUESTS[:5]) != unsteered[:5]
 
 
+def test_every_hook_of_a_pass_runs_also_for_recomputed_tokens(pace, all_are_preempted):
+    model, queue = tiny(), []
+    model.model.layers[1].register_forward_pre_hook(lambda _, args: queue.append(args[0]))
+    model.model.norm.register_forward_hook(lambda _, __, output: output - queue.pop(0))
+    all_are_preempted()
+    assert_all_right(Engine(model, block_size=4), REQUESTS[:4])
+
+
+def test_a_streams_reader_acts_before_a_hook_sees_the_next_step(pace):
+    model, calls = tiny(), []
+    model.model.layers[0].register_forward_hook(lambda *_: calls.append(None))
+    events = Engine(model).stream(PROMPTS[:1], Greedy(), max_new_tokens=5)
+    assert [len(calls) for event in events if event.token_ids] == [1, 2, 3, 4, 5]
+
+
 def test_a_hook_may_return_another_dtype(pace, caplog):
     model = tiny()
     model.lm_head.register_forward_hook(lambda _, __, logits: every_token(logits).double())
@@ -315,6 +332,50 @@ def test_a_hook_counts_from_the_step_after_it_is_put_on_until_it_is_taken_off(ho
     assert assert_all_right(Engine(model), [request]) != [plain[0][0]]
 
 
+def test_a_hook_may_register_another(pace):
+    model, calls, request = tiny(), [], Request(PROMPTS[0], Greedy(), max_new_tokens=10)
+
+    def hook(*_):
+        calls.append(len(calls) == 2 and steer(model.model.layers[0].mlp, lambda states: -9 * states))
+
+    model.model.norm.register_forward_hook(hook)
+    expected = right_outputs(model, request)
+    calls[2].remove()
+    calls.clear()
+    assert_matches(Engine(model).generate(request)[0], expected)
+
+
+@pytest.mark.parametrize(("family", "path"), [("llama", "model.layers.0.self_attn"), ("gpt2", "transformer.h.0.attn")])
+def test_a_pre_hook_may_set_its_modules_attributes(family, path, pace):
+    model = tiny(family)
+    engine, scales = Engine(model), [0.1, 2.0]
+    model.get_submodule(path).register_forward_pre_hook(
+        lambda module, _, given: setattr(module, "scaling", scales[len(given["position_ids"][0]) > 1]), with_kwargs=True
+    )
+    requests = [request for request in REQUESTS if len(request.prompt) > 1]
+    for request, result in zip(requests, engine.generate(requests), strict=True):
+        assert_right(model, request, result)
+
+
+@pytest.mark.parametrize("backend", ["paged", "reference"])
+def test_a_pruned_weight_may_be_trained_between_calls(backend, pace):
+    model = tiny()
+    engine, layer = (
+        Engine(model, backend=backend),
+        prune.l1_unstructured(model.model.layers[1].mlp.up_proj, "weight", 9),
+    )
+    before = assert_all_right(engine, REQUESTS[:3])
+    layer.weight_orig.data *= -2
+    assert assert_all_right(engine, REQUESTS[:3]) != before
+
+
+def test_a_hook_on_the_whole_model_gets_that_model_through_the_drop_in():
+    model, seen = tiny(), set()
+    model.register_forward_hook(lambda module, *_: seen.add(module))
+    decodelab.generate(model, torch.tensor(PROMPTS[:1], device=DEVICE), max_new_tokens=2)
+    assert seen == {model}
+
+
 class Steered(torch.nn.Module):
     """A wrapper, as steering libraries make them."""
 
@@ -323,7 +384,8 @@ class Steered(torch.nn.Module):
         self.inner, self.change = inner, prompt_only
 
     def forward(self, *args, **kwargs):
-        return self.change(self.inner(*args, **kwargs))
+        self.latest = self.inner(*args, **kwargs)
+        return self.change(self.latest)
 
 
 def wrapped(layers):
@@ -372,6 +434,37 @@ def test_a_custom_layer_reads_what_is_set_on_it_between_calls(pace):
     layer.change = lambda states: states * layer.settings[0]
     before, layer.settings = assert_all_right(engine, REQUESTS[:3]), [-1]
     assert assert_all_right(engine, REQUESTS[:3]) != before
+
+
+@pytest.mark.parametrize("places", [[1], [0, 1, 2]])
+def test_a_custom_module_shares_its_attributes_with_the_caller_and_the_hooks(places, pace):
+    model = tiny(num_hidden_layers=3)
+    layers = model.model.layers
+    for place in places:
+        layers[place] = Steered(layers[place])
+    layers[0].register_forward_hook(lambda _, __, early: setattr(layers[1], "change", lambda states: states - early))
+    request = Request(PROMPTS[0], Greedy(), max_new_tokens=6)
+    (result,), ours = Engine(model).generate(request), layers[1].latest
+    assert not ours.is_inference()
+    assert_right(model, request, result)
+    torch.testing.assert_close(ours, layers[1].latest, atol=1e-4, rtol=1e-4)
+
+
+def test_an_attribute_that_a_patch_has_set_may_be_set_back():
+    model, seen = tiny(), []
+    mlp, forward = model.model.layers[0].mlp, model.model.layers[0].mlp.forward
+
+    def patch(states):
+        seen.append(mlp.latest)
+        mlp.latest = states
+        return forward(states)
+
+    mlp.forward, mlp.latest = patch, None
+    engine = Engine(model)
+    for _ in range(3):
+        mlp.latest = None
+        engine.generate(PROMPTS[:1], Greedy(), max_new_tokens=1)
+        assert seen[-1] is None
 
 
 def test_a_patch_that_skips_its_attention_now_and_then_is_refused():
