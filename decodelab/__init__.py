@@ -44,6 +44,7 @@ from decodelab.engine.inputs.request import Request
 from decodelab.engine.kv.ranges import BlockRange, Blocks
 from decodelab.engine.processors.processor import Processor
 from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.host_request import HostRequest
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Companion, Settings, Strategy, takes_batches
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
@@ -82,6 +83,7 @@ __all__ = [
     "Event",
     "Greedy",
     "Guidance",
+    "HostRequest",
     "JsonSchema",
     "MajorityVote",
     "NgramDrafter",

@@ -15,7 +15,7 @@ from decodelab.decoding.phrases import Phrase, check_field, checked_phrases, phr
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.protocol.strategy import Settings, identity
+from decodelab.engine.protocol.strategy import Settings
 
 _NOTHING, _OUTSIDE = -1, -2  # in place of a token: past the end of a phrase, and past either end of a row
 _LEAST_SIZE = 8  # of both axes of a request's phrases
@@ -49,8 +49,7 @@ class ConstrainedBeam(BeamHF):
 
     @property
     def capturable(self) -> bool:
-        """A subclass's own methods have promised nothing."""
-        return self._gives_numbers and identity(self) is not None
+        return self._is_as_shipped
 
     def prepare_request(self, request: Request, tokenizer: Any) -> Settings:
         """Its phrases [phrases, tokens], padded to a few shapes so that requests step together."""

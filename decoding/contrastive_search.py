@@ -10,17 +10,19 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from decodelab.decoding.contexts import Context, Contexts
+from decodelab.decoding.splitting import Splittable
 from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.host_request import HostRequest
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.protocol.strategy import Strategy, takes_batches
+from decodelab.engine.protocol.strategy import takes_batches
 
 
 @dataclass(frozen=True)
-class ContrastiveSearch(Strategy):
+class ContrastiveSearch(Splittable):
     """Of the `top_k` likeliest tokens, take the one with the best (1 - a) * probability - a * degeneration penalty.
 
     Here a is `penalty_alpha`, and the penalty is the largest cosine between the token's last hidden state and an
@@ -31,12 +33,18 @@ class ContrastiveSearch(Strategy):
     top_k: int = 4
     penalty_alpha: float = 0.6
 
+    splittable = True
+
     def __post_init__(self) -> None:
         checks.integer("top_k", self.top_k, 1)
         checks.within("penalty_alpha", self.penalty_alpha, 0, 1)
 
+    @property
+    def capturable(self) -> bool:
+        return self._is_as_shipped
+
     def bounds(self, max_new_tokens: int) -> Bounds:
-        return Bounds(rows=self.top_k, nodes=max_new_tokens + self.top_k, reads_hidden=True)
+        return Bounds(rows=self.top_k, nodes=max_new_tokens + self.top_k, reads_hidden=True, calls_host=True)
 
     def row_state(self) -> Mapping[str, Tensor]:
         return {"probability": torch.tensor(1.0)}
@@ -46,7 +54,9 @@ class ContrastiveSearch(Strategy):
 
     @takes_batches
     def step(self, rows: Rows) -> Branches:
-        chosen = self._choose(rows)  # [..., 1]
+        hidden = normalize(rows.hidden(-1), dim=-1)
+        confidence = (1 - self.penalty_alpha) * rows.row_state["probability"]
+        chosen = rows.on_host(self._choose, hidden, confidence, rows.live, like=rows.length[..., :1])  # [..., 1]
         ends = rows.ends(chosen, torch.full_like(chosen, KEEP))
 
         scores = rows.process(rows.logits, inplace=True)
@@ -61,20 +71,20 @@ class ContrastiveSearch(Strategy):
         token = token.masked_fill(ends, KEEP)
         return Branches(parent, token, score, ends.expand_as(token), row_state={"probability": probability})
 
-    def _choose(self, rows: Rows) -> Tensor:
-        """The best row, whose state joins the context. At the start, the one row is the prompt's last token."""
-        if any(context.states is None for context in rows.memories):
-            for one in rows.unbind():
-                if one.memory.states is None:
-                    one.memory.states = normalize(one.prompt_hidden(-1), dim=-1)
-                    one.memory.size = len(one.memory.states)
-        contexts = Contexts.of(rows.memories)
-        hidden = normalize(rows.hidden(-1), dim=-1)
+    def _choose(self, requests: list[HostRequest], hidden: Tensor, confidence: Tensor, live: Tensor) -> Tensor:
+        """The best row, whose state joins the context. That grows, and so cannot lie in a graph.
 
-        penalty = contexts.largest_cosine(hidden.view(-1, *hidden.shape[-2:])).view_as(rows.score)
-        value = (1 - self.penalty_alpha) * rows.row_state["probability"] - self.penalty_alpha * penalty
-        chosen = value.where(rows.live, -math.inf).argmax(-1, keepdim=True)
-        contexts.append(_of_row(hidden, chosen).view(-1, hidden.shape[-1]))
+        At the start, the one row is the prompt's last token.
+        """
+        for request in requests:
+            if (context := request.memory).states is None:
+                context.states = normalize(request.prompt_hidden(-1), dim=-1)
+                context.size = len(context.states)
+        contexts = Contexts.of([request.memory for request in requests])
+
+        value = confidence - self.penalty_alpha * contexts.largest_cosine(hidden)
+        chosen = value.where(live, -math.inf).argmax(-1, keepdim=True)
+        contexts.append(_of_row(hidden, chosen))
         return chosen
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.request import Prompt
+from decodelab.engine.protocol.host_request import HostRequest
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.results.deferred import deferrable, deferred
 
@@ -59,22 +60,26 @@ def check_tokenizer(strategy: object, tokenizer: Any) -> None:
 
 def candidates(rows: Rows, parent: Tensor, token: Tensor, logprob: Tensor, finished: Tensor) -> list[Candidate]:
     """Of one request's branches. Each tensor is [n]."""
-    return [
-        candidate(rows, *one) for one in zip(*(x.tolist() for x in (parent, token, logprob, finished)), strict=True)
-    ]
+    return candidates_of(rows, zip(*(x.tolist() for x in (parent, token, logprob, finished)), strict=True))
 
 
-def candidate(rows: Rows, parent: int, token: int, logprob: float, finished: bool) -> Candidate:
-    """Of one branch of a single request's `rows`."""
-    ids, request = rows.path(parent, token), rows.request
-    return Candidate(
-        text=deferred(partial(rows.text_of, ids, finished)),
-        token_ids=ids.copy(),
-        logprob=logprob,
-        finished=finished,
-        prompt=request.prompt,
-        record=request.record,
-    )
+def candidates_of(owner: Rows | HostRequest, branches: Iterable[Sequence[float]]) -> list[Candidate]:
+    """Each of one request's `branches` is a parent, a token, a log-probability and whether it finishes."""
+    request, text_of, found = owner.request, owner.text_of, []
+    for parent, token, logprob, ends in branches:
+        ids, finished = owner.path(int(parent), int(token)), bool(ends)
+        text = deferred(partial(text_of, ids.copy(), finished))
+        found.append(
+            Candidate(
+                text=text,
+                token_ids=ids,
+                logprob=logprob,
+                finished=finished,
+                prompt=request.prompt,
+                record=request.record,
+            )
+        )
+    return found
 
 
 def score_together(name: str, scorer: Scorer, groups: Sequence[list[Candidate]]) -> Sequence[Tensor]:

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from decodelab.decoding import scorers
+from decodelab.decoding.splitting import Splittable
 from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.branches import Branches
+from decodelab.engine.protocol.host_request import HostRequest
 from decodelab.engine.protocol.rows import Rows
-from decodelab.engine.protocol.strategy import Strategy
 
 _RESAMPLING = 1  # the purpose of its random numbers
 _ROUNDING = 1e-4  # a potential of 0 or 1 often puts the effective size exactly on the threshold
 
 
 @dataclass(frozen=True)
-class SMC(Strategy):
+class SMC(Splittable):
     """`n` weighted samples from p(text) * exp(potential(text)) / Z, and an unbiased estimate of Z.
 
     Each particle draws a token, and its weight is multiplied by the change in exp(potential), and by the mass that the
@@ -36,13 +37,19 @@ class SMC(Strategy):
     n: int = 8
     ess_threshold: float = 0.5
 
+    splittable = True
+
     def __post_init__(self) -> None:
         scorers.check_callable("potential", self.potential)
         checks.integer("n", self.n, 1)
         checks.within("ess_threshold", self.ess_threshold, 0, 1)
 
+    @property
+    def capturable(self) -> bool:
+        return self._is_as_shipped
+
     def bounds(self, max_new_tokens: int) -> Bounds:
-        return Bounds(rows=self.n, parked=self.n, outputs=self.n, nodes=self.n * max_new_tokens)
+        return Bounds(rows=self.n, parked=self.n, outputs=self.n, nodes=self.n * max_new_tokens, calls_host=True)
 
     def row_state(self) -> Mapping[str, Tensor]:
         return {"potential": torch.tensor(0.0, dtype=torch.float64), "logprob": torch.tensor(0.0)}
@@ -62,7 +69,8 @@ class SMC(Strategy):
         ended = ~grows | rows.ends(parent, token)
         logprob = rows.row_state["logprob"].gather(1, parent) + rows.logprob(parent, token).where(grows, 0.0)
         before = rows.row_state["potential"].gather(1, parent)
-        potential = before.masked_scatter(grows, self._potentials(rows, grows, parent, token, logprob, ended))
+        particles = torch.stack([values.double() for values in (grows, parent, token, logprob, ended)], 2)
+        potential = rows.on_host(self._potentials, particles, like=before).where(grows, before)
         log_weight = log_weight + (potential - before).where(grows, 0.0)
 
         log_z = log_weight.logsumexp(1, keepdim=True)
@@ -86,18 +94,17 @@ class SMC(Strategy):
             extras={"log_z": log_z.expand_as(log_weight)},
         )
 
-    def _potentials(self, rows: Rows, asked: Tensor, *branches: Tensor) -> Tensor:
-        """Of the `branches` that are `asked`. They come as parents, tokens, log-probabilities and whether they end."""
-        each = rows.unbind()  # while the device is still at work
-        requests = torch.stack([values.double() for values in (asked, *branches)], 2).tolist()
+    def _potentials(self, requests: list[HostRequest], particles: Tensor) -> Tensor:
+        """[requests, n]. Each of the `particles` is whether it is asked about, and then as in `candidates_of`."""
+        particles = particles.cpu()
         candidates = [
-            scorers.candidate(one, int(parent), int(token), logprob, bool(ended))
-            for one, particles in zip(each, requests, strict=True)
-            for wanted, parent, token, logprob, ended in particles
-            if wanted
+            candidate
+            for request, own in zip(requests, particles.tolist(), strict=True)
+            for candidate in scorers.candidates_of(request, [branch for asked, *branch in own if asked])
         ]
         (found,) = scorers.score_together("potential", self.potential, [candidates])
-        return found.to(asked.device)
+        asked = particles[..., 0]
+        return torch.zeros_like(asked).masked_scatter_(asked.bool(), found)
 
     def _propose(self, rows: Rows, parent: Tensor, lane: Tensor) -> tuple[Tensor, Tensor]:
         """Each particle's token, or KEEP if it has ended, and the logarithm of the mass that it was drawn from."""

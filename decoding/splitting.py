@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.protocol.strategy import Strategy, identity
 
 
 class InSettings(float):
@@ -39,6 +39,11 @@ class Splittable(Strategy):
         methods = inspect.getmembers(cls, lambda member: inspect.isfunction(member) or isinstance(member, property))
         fields = getattr(cls, "__dataclass_fields__", ())
         return {name: method for name, method in methods if name not in fields and not name.startswith("__")}
+
+    @property
+    def _is_as_shipped(self) -> bool:
+        """Whether a graph may serve it. A subclass's methods have promised nothing, and a field may have no hash."""
+        return self._gives_numbers and identity(self) is not None
 
     def _split_settings_of(self, name: str) -> tuple[Self, Mapping[str, float]]:
         """`split_settings` for the strategy in the field `name`."""

@@ -1,21 +1,51 @@
 """Where a step leaves the device for the user's Python. A step that is captured has a graph on either side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.processors import host_rows
 from decodelab.engine.processors.callbacks import Callbacks
+from decodelab.engine.results.result import Stats
 from decodelab.kernels.row_table import RowTable
 
 
-class Current:
-    """The callbacks of a group's present step. Its graphs serve later steps and calls, and so find them here."""
+class Present(NamedTuple):
+    """The jobs of a step, for a strategy's own Python."""
 
-    callbacks: Callbacks
+    specs: Sequence[RequestSpec]
+    held: Sequence[int]  # how many rows each has
+    stats: Stats  # of their call
+
+
+class Current:
+    """What belongs to a group's present step. Its graphs serve later steps and calls, and so find that here."""
+
+    callbacks: Callbacks  # if the requests call Python
+    present: Present  # if the strategy may
+
+    def __init__(self, captured: bool) -> None:
+        self._captured = captured
+
+    def clear(self) -> None:
+        """The step is over. An idle group must keep no request alive."""
+        for name in ("callbacks", "present"):
+            vars(self).pop(name, None)
+
+    def call(self, function: Callable[..., None], *tensors: Tensor | None) -> None:
+        """Call `function` on `tensors` at this point of the step, and of every replay of it."""
+        given = [_Address.of(one) if self._captured and one is not None else one for one in tensors]
+
+        def interlude() -> bool:
+            function(*(one.tensor() if isinstance(one, _Address) else one for one in given))
+            return True
+
+        between_graphs(interlude)
 
 
 @dataclass(frozen=True)
@@ -23,7 +53,6 @@ class Interludes:
     current: Current
     own: RowTable  # the rows that the host knows already; for any others it waits
     seen: Tensor | None  # [jobs, scored, vocab]: the latest processed scores, if a request asks for them
-    captured: bool
     job: int | None = None  # if the rows are those of a single job
 
     @property
@@ -46,16 +75,14 @@ class Interludes:
     def _call(self, method: Callable[..., None], table: RowTable, *tensors: Tensor | None) -> None:
         current, job, width = self.current, self.job, table.status.shape[1]
         unknown = None if table is self.own else host_rows.columns_of(table)
-        given = [_Address.of(one) if self.captured and one is not None else one for one in (table.tokens, *tensors)]
 
-        def interlude() -> bool:
+        def interlude(*given: Tensor | None) -> None:
             callbacks = current.callbacks if job is None else current.callbacks.of_job(job, width)
             if unknown is not None:
                 callbacks = callbacks.at(host_rows.fetch(unknown)())
-            method(callbacks, *(one.tensor() if isinstance(one, _Address) else one for one in given))
-            return True
+            method(callbacks, *given)
 
-        between_graphs(interlude)
+        current.call(interlude, table.tokens, *tensors)
 
 
 @dataclass(frozen=True)

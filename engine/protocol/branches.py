@@ -58,11 +58,12 @@ class Branches:
         singles = rows.unbind()
         if len(each) != len(singles):
             raise ValueError(f"Branches.stack needs the branches of {len(singles)} requests, and got {len(each)}")
+        name = type(context_of(rows).specs[0].strategy).__name__
         for branches, one in zip(each, singles, strict=True):
-            _check(type(context_of(one).spec.strategy).__name__, branches, one)
+            _check(name, branches, one)
         stacked = _stack(each, rows)
         context_of(rows).given.clear()
-        context_of(rows).given.update(_given_tokens(each, stacked, rows))
+        context_of(rows).given.update(_given_tokens(name, each, stacked, rows))
         return stacked
 
 
@@ -121,12 +122,13 @@ def _check_tensor(
         raise TypeError(f"{name} gave Branches.{label} as {value.dtype}; it must be {dtype}")
 
 
-def _given_tokens(each: Sequence[Branches], stacked: Branches, rows: Rows) -> dict[int, dict[int, list[int]]]:
+def _given_tokens(
+    name: str, each: Sequence[Branches], stacked: Branches, rows: Rows
+) -> dict[int, dict[int, list[int]]]:
     """The given tokens of the branches that go on, by request and branch. Only if there are any does it wait."""
     if not any(len(tokens) for one in each for tokens in one.then):
         return {}
     assert stacked.parked is not None
-    name = type(context_of(rows.unbind()[0]).spec.strategy).__name__
     goes_on, parked = torch.stack([~stacked.finished & ~stacked.score.isneginf(), stacked.parked]).tolist()
     label, given = f"each id in {name}'s Branches.then", dict[int, dict[int, list[int]]]()
     for place, one in enumerate(each):

@@ -51,7 +51,7 @@ class OneLane(Strategy):
         context = context_of(rows)
         lane = context.sample[:, None]
         table = context.table._replace(branch=context.table.branch.where(context.table.branch < 0, lane))
-        counts = context.counts and context.counts._replace(seed=np.array([one.seed for one in context.specs or ()]))
+        counts = context.counts and context.counts._replace(seed=np.array([one.seed for one in context.specs]))
         shown = replace(context, table=table, counts=counts, lanes=self.count, first_lane=lane)
         whole = replace(with_context(rows, shown), seed=rows.seed - context.sample)
         branches = checked(self.whole, self.whole.step_batch(whole), whole)

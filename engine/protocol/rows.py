@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.host_request import layer_number
 from decodelab.engine.protocol.step_context import StepContext
-from decodelab.engine.results.output_text import OutputText
 from decodelab.engine.state.hf_order import hf_order
 from decodelab.engine.state.logits import Logits, unbound
-from decodelab.engine.text.spelling import continuation
 from decodelab.kernels.gumbel_sample import RandomKey, gumbel
 from decodelab.kernels.row_table import Status
 from decodelab.kernels.topk_topp import Warp
@@ -94,48 +92,52 @@ class Rows:
         """[ids]: the EOS ids and other tokens that end the request, or just -1. A batch's requests have as many."""
         return self._context.pipeline.columns["stops"].view(*self.finished.shape, -1)
 
+    # A single request's rows, as in `step`, have the members of `HostRequest`, which describes them.
+
     @property
     def request(self) -> Request:
-        """The request as the caller gave it. Only in `step`."""
-        return self._context.spec.request
+        return self._context.host.request
 
     @property
     def prompt_ids(self) -> list[int]:
-        """Only in `step`."""
-        return self._context.spec.prompt_ids
+        return self._context.host.prompt_ids
 
     @property
     def memory(self) -> Any:
-        """What the strategy's `prepare_request` returned for the request. Only in `step`."""
-        return self._context.spec.prepared
-
-    @property
-    def memories(self) -> list[Any]:
-        """Each request's `memory`, without the cost of `unbind`."""
-        if self._context.counts is None or self._context.specs is None:
-            raise RuntimeError("a capturable strategy has no memories, since its graph serves any requests")
-        return [spec.prepared for spec in self._context.specs]
+        return self._context.host.memory
 
     def path(self, row: int, token: int = KEEP) -> list[int]:
-        """A row's generated tokens; with one more `token` unless that is KEEP. Only in `step`."""
-        return self._context.path(row) + [int(token)] * (int(token) >= 0)
+        return self._context.host.path(row, token)
 
     def text(self, row: int, token: int = KEEP, *, finished: bool = False) -> str:
-        """What `path(row, token)` adds to the prompt's text. Only in `step`.
+        return self._context.host.text(row, token, finished=finished)
 
-        With `finished` it is the text of an output that ends here, which is cut before a stop string.
-        """
-        return self.text_of(self.path(row, token), finished)
-
-    @cached_property
+    @property
     def text_of(self) -> Callable[[list[int], bool], str]:
-        """Gives the `text` of a path, finished or not. Unlike the rows, it may outlive the step. Only in `step`."""
-        return partial(_text_of, self._context.output_text)
+        return self._context.host.text_of
 
     def spell(self, row: int, text: str) -> list[int]:
-        """The tokens that add just `text` to a row, as for `Branches.then`. Only in `step`."""
-        detokenizer = self._context.output_text.start.detokenizer
-        return continuation(detokenizer, self._context.spec.prompt + self.path(row), text)
+        return self._context.host.spell(row, text)
+
+    def prompt_hidden(self, layer: int) -> Tensor:
+        return self._context.host.prompt_hidden(self._layer(layer))
+
+    def on_host(self, function: Callable[..., Tensor], *tensors: Tensor, like: Tensor) -> Tensor:
+        """`function(requests, *tensors)`, which runs at every step, even between the graphs of a capturable one.
+
+        It gets a `HostRequest` for each request, and copies of `tensors` [requests, ...] without any padding. It
+        returns a tensor [requests, ...] on any device, which comes back with the shape and dtype of `like`, and with
+        zeros as padding. For a single request's rows, only `function` sees that first axis.
+        """
+        context, lead = self._context, self.finished.shape
+        for one in (*tensors, like):
+            if not isinstance(one, Tensor):
+                raise TypeError(f"rows.on_host takes tensors, not {type(one).__name__}")
+            if one.shape[: len(lead)] != lead:
+                raise ValueError(f"rows.on_host needs tensors with a leading [requests] axis, not {list(one.shape)}")
+        result = torch.zeros(like.shape, dtype=like.dtype, device=context.model.device)
+        context.on_host(function, [context.sent(one) for one in tensors], result)
+        return result
 
     @property
     def layers(self) -> int:
@@ -144,10 +146,6 @@ class Rows:
     def hidden(self, layer: int) -> Tensor:
         """[scored, hidden], in float32. As in HF, 0 is the embeddings, and `layers` or -1 comes after the last norm."""
         return self._context.hidden[self._context.logits.index, self._layer(layer)].float()
-
-    def prompt_hidden(self, layer: int) -> Tensor:
-        """[tokens, hidden]: the same for the prompt up to its last token, which is the first row. Only in `step`."""
-        return self._context.prompt_hidden(self._layer(layer))
 
     def head(self, hidden: Tensor) -> Tensor:
         """[..., vocab], in float32: the model's output embeddings alone, applied to `hidden` [..., hidden]."""
@@ -449,7 +447,7 @@ class Rows:
             self._context.note_nan(peak, self._context.settled[..., : peak.shape[-1]])
 
     def _layer(self, layer: int) -> int:
-        return checks.integer("the layer", layer, -self.layers - 1, self.layers) % (self.layers + 1)
+        return layer_number(layer, self.layers)
 
     def _random_key(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> RandomKey:
         zeros, position = torch.zeros_like(parent), self.length.gather(-1, parent.clamp(0, self.width - 1))
@@ -460,10 +458,6 @@ class Rows:
 
 def _chosen(best: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
     return token, best > -torch.inf
-
-
-def _text_of(reader: OutputText, ids: list[int], finished: bool) -> str:
-    return reader.final(ids)[0] if finished and reader.stops else reader.growing(ids)
 
 
 def context_of(rows: Rows) -> StepContext:

@@ -1,6 +1,6 @@
 """The engine's side of a step: what stands behind the `Rows` that a strategy gets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -12,14 +12,13 @@ from torch import Tensor
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.models.model import Model
+from decodelab.engine.processors.interludes import Current
 from decodelab.engine.processors.pipeline import ProcessorPipeline
-from decodelab.engine.results.output_text import OutputText, output_text_of
+from decodelab.engine.protocol.host_request import HostBatch, HostRequest
+from decodelab.engine.results.user_time import users_time
 from decodelab.engine.state.logits import Logits, unbound
 from decodelab.engine.state.lookahead import Lookahead
-from decodelab.engine.state.prompt_states import prompt_states
 from decodelab.kernels.row_table import RowTable, Status
-
-_ONE_REQUEST = "this belongs to one request: read it in step, or from rows.unbind()"
 
 
 class RowCounts(NamedTuple):
@@ -43,8 +42,8 @@ class StepContext:
     scored: Logits | None
     pipeline: ProcessorPipeline
     bounds: Bounds
-    specs: Sequence[RequestSpec] | None  # None under a capturable strategy, whose graph serves any requests
-    counts: RowCounts | None = None  # likewise
+    current: Current
+    counts: RowCounts | None = None  # None under a capturable strategy, whose graph serves any requests
     seen: Tensor | None  # [scored, vocab]: the latest processed scores, if a request asks for them
     ahead: Lookahead
     model: Model
@@ -61,38 +60,46 @@ class StepContext:
 
     def unbind(self) -> list["StepContext"]:
         """Each request's, with exactly its rows."""
-        if self.counts is None or self.specs is None:
+        if self.counts is None:
             raise RuntimeError("a capturable strategy cannot take its rows apart, since its graph serves any requests")
         if self.first:
             raise RuntimeError("the rows that extend gives cannot be taken apart")
-        parts = _Parts(self, self.counts.live.tolist(), self.counts.held.tolist())
-        return [_OfRequest(parts, place, spec) for place, spec in enumerate(self.specs)]
+        parts = _Parts(self, self.specs, self.counts.live.tolist(), self.counts.held.tolist())
+        return [_OfRequest(parts, place) for place in range(len(parts.live))]
+
+    def on_host(self, function: Callable[..., object], tensors: Sequence[Tensor], result: Tensor) -> None:
+        """As in `Rows.on_host`. It writes to `result`."""
+        if self.counts is None and not self.bounds.calls_host:
+            raise RuntimeError("under a capturable strategy, rows.on_host needs Bounds(calls_host=True)")
+        if self.first:
+            raise RuntimeError(
+                "the rows that extend gives have no on_host; pass their tensors to that of the first rows"
+            )
+        current, model = self.current, self.model  # a graph keeps the interlude, which must hold none of its tensors
+
+        def interlude(tokens: Tensor, length: Tensor, result: Tensor, *tensors: Tensor) -> None:
+            specs, held, stats = current.present
+            batch = HostBatch(model, specs, held, tokens, length)
+            try:
+                with users_time(stats):
+                    _ask(function, batch.requests(), tensors, result)
+            finally:
+                batch.expire()
+
+        current.call(interlude, self.table.tokens, self.table.length, result, *tensors)
 
     def sent(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A strategy's `values` on the device. An upload does not wait, unless a graph would keep its host address."""
-        device = self.model.device
-        if values.device == device:
-            return values if dtype in (None, values.dtype) else values.to(dtype)
-        waits = self.counts is None or not values.is_cpu or values.is_pinned()  # its owner may write to it next
-        return values.to(device, dtype, non_blocking=not waits)
+        return _sent(values, self.model.device, dtype, waits=self.counts is None)
 
     @property
-    def spec(self) -> RequestSpec:
-        raise RuntimeError(_ONE_REQUEST)
+    def specs(self) -> Sequence[RequestSpec]:
+        """Of the whole batch. A capturable strategy must not depend on them."""
+        return self.current.present.specs
 
     @property
-    def output_text(self) -> OutputText:
-        if (reader := output_text_of(self.spec)) is None:
-            raise ValueError(f"{type(self.spec.strategy).__name__} reads text, which needs Engine(model, tokenizer)")
-        return reader
-
-    def path(self, row: int) -> list[int]:
-        """The generated tokens of a single request's row."""
-        raise RuntimeError(_ONE_REQUEST)
-
-    def prompt_hidden(self, layer: int) -> Tensor:
-        """A single request's."""
-        raise RuntimeError(_ONE_REQUEST)
+    def host(self) -> HostRequest:
+        raise RuntimeError("this belongs to one request: read it in step, from rows.unbind() or in rows.on_host")
 
     @property
     def logits(self) -> Logits:
@@ -146,6 +153,7 @@ class _Parts:
     """A batch taken apart, one operation for each tensor, when the first of its requests needs that part."""
 
     batch: StepContext
+    specs: Sequence[RequestSpec]
     live: list[int]
     held: list[int]
 
@@ -158,23 +166,24 @@ class _Parts:
         return self.batch.logits.unbind(self.live)
 
     @cached_property
-    def paths(self) -> tuple[np.ndarray, list[list[int]]]:
-        """On the host: the generated tokens [requests, width, longest], and the lengths of the rows that are held."""
-        table = self.batch.table
-        lengths = [own[:held] for own, held in zip(table.length.tolist(), self.held, strict=True)]
-        return table.tokens[..., 1 : 1 + max(map(max, lengths))].cpu().numpy(), lengths
+    def hosts(self) -> list[HostRequest]:
+        batch = self.batch
+        return HostBatch(batch.model, self.specs, self.held, batch.table.tokens, batch.table.length).requests()
+
+    @cached_property
+    def shared(self) -> dict[str, object]:
+        """The fields that a single request has in common with its batch."""
+        return {name: value for name, value in vars(self.batch).items() if name not in vars(_OfRequest)}
 
 
 class _OfRequest(StepContext):
     """A single request's. It has its batch's fields, except for those below, which cost nothing until they are read."""
 
     _parts: _Parts
-    _spec: RequestSpec
     place: int
 
-    def __init__(self, parts: _Parts, place: int, spec: RequestSpec) -> None:
-        shared = {name: value for name, value in vars(parts.batch).items() if name not in vars(_OfRequest)}
-        vars(self).update(shared, place=place, specs=[spec], _parts=parts, _spec=spec)
+    def __init__(self, parts: _Parts, place: int) -> None:
+        vars(self).update(parts.shared, place=place, _parts=parts)
 
     @cached_property
     def table(self) -> RowTable:
@@ -203,19 +212,32 @@ class _OfRequest(StepContext):
         return first if isinstance(first, int) else first[self.place]
 
     @property
-    def spec(self) -> RequestSpec:
-        return self._spec
+    def host(self) -> HostRequest:
+        return self._parts.hosts[self.place]
 
-    def path(self, row: int) -> list[int]:
-        tokens, lengths = self._parts.paths
-        row = range(len(lengths[self.place]))[row]  # as an index into the rows that it holds
-        return tokens[self.place, row, : lengths[self.place][row]].tolist()
+    def on_host(self, function: Callable[..., object], tensors: Sequence[Tensor], result: Tensor) -> None:
+        _ask(function, [self.host], [one[None] for one in tensors], result[None])
 
-    def prompt_hidden(self, layer: int) -> Tensor:
-        """Those of the other requests in its batch are computed with it."""
-        key = "hidden", layer
-        if key not in self._spec.memory:
-            lacking = [spec for spec in dict.fromkeys(self._parts.batch.specs or ()) if key not in spec.memory]
-            for spec, states in prompt_states(self.model, lacking, layer):
-                spec.memory[key] = states
-        return self._spec.memory[key]
+
+def _ask(
+    function: Callable[..., object], requests: list[HostRequest], tensors: Sequence[Tensor], result: Tensor
+) -> None:
+    """`function` gets no padding, and copies that it may keep, since the tensors of a graph last only for its step."""
+    result = result[: len(requests)]
+    found = function(requests, *(one[: len(requests)].clone() for one in tensors))
+    if not isinstance(found, Tensor):
+        raise TypeError(f"the function of rows.on_host must return a tensor, not {type(found).__name__}")
+    if found.shape != result.shape:
+        raise ValueError(
+            f"the function of rows.on_host must return the shape {list(result.shape)}, not {list(found.shape)}"
+        )
+    if not torch.can_cast(found.dtype, result.dtype):
+        raise TypeError(f"the function of rows.on_host must return {result.dtype}, not {found.dtype}")
+    result.copy_(_sent(found.detach(), result.device, result.dtype, waits=False))
+
+
+def _sent(values: Tensor, device: torch.device, dtype: torch.dtype | None, waits: bool) -> Tensor:
+    if values.device == device:
+        return values if dtype in (None, values.dtype) else values.to(dtype)
+    waits = waits or not values.is_cpu or values.is_pinned()  # its owner may write to it next
+    return values.to(device, dtype, non_blocking=not waits)

@@ -48,7 +48,7 @@ class Strategy:
 
     @property
     def capturable(self) -> bool:
-        """True promises that `step_batch` has fixed shapes, asks the host nothing and has no side effects."""
+        """True promises that `step_batch` has fixed shapes, and asks the host or has side effects only in `on_host`."""
         return False
 
     def __init_subclass__(cls) -> None:

@@ -41,7 +41,9 @@ class OpenRequest(RequestSpec):
     @property
     def runs_users_code(self) -> bool:
         """Whether its steps may raise an exception of the caller's own."""
-        return bool(not self.stepper.capturable or self.options.has_callbacks or self.lockstep)
+        return bool(
+            not self.stepper.capturable or self.bounds.calls_host or self.options.has_callbacks or self.lockstep
+        )
 
     @cached_property
     def prompt_width(self) -> int:

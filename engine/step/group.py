@@ -16,7 +16,7 @@ from decodelab.engine.inputs.options import Options
 from decodelab.engine.processors import host_rows, params
 from decodelab.engine.processors.callbacks import Callbacks, NanCheck
 from decodelab.engine.processors.host_rows import HostRows
-from decodelab.engine.processors.interludes import Current, Interludes
+from decodelab.engine.processors.interludes import Current, Interludes, Present
 from decodelab.engine.processors.pipeline import ProcessorPipeline
 from decodelab.engine.processors.states import Paths
 from decodelab.engine.processors.views import ByRequest, Jobs, WholeBatch
@@ -76,7 +76,7 @@ class Group:
         self.captured = self._static and all(r.model.capturable for r in self.runners[1:])
         self._columns: list[str] = []  # of the roster, for the processors
         self._extents: dict[str, int] = {}
-        self.calls_python, self.paths, self._current = request.calls_python, Paths(), Current()
+        self.calls_python, self.paths, self._current = request.calls_python, Paths(), Current(self.captured)
 
         def on_device(state: Mapping[str, Any]) -> dict[str, Tensor]:
             made = {name: value(buffers.model.vocab) if callable(value) else value for name, value in state.items()}
@@ -164,13 +164,21 @@ class Group:
             function = partial(self._step, span=part.span, output=scored, jobs=jobs)
             return self._buffers.graphs.run(self._name, key if self.captured else None, function, arrays)
 
-        if known is None:
-            return run(key), []
-        callbacks = self._current.callbacks = self._callbacks(part, known)
         try:
+            if jobs or self._bounds.calls_host:
+                self._current.present = self._present(part)
+            if known is None:
+                return run(key), []
+            callbacks = self._current.callbacks = self._callbacks(part, known)
             return run((key, callbacks.kinds)), callbacks.checks
         finally:
-            del self._current.callbacks
+            self._current.clear()
+
+    def _present(self, part: Part) -> Present:
+        """None of its steps is in flight."""
+        roster, lines = self.roster, part.lines
+        held = roster["counts"][lines, LIVE] + roster["parked"][lines]
+        return Present([roster.jobs[line].request for line in lines.tolist()], held.tolist(), part.requests[0].stats)
 
     def _callbacks(self, part: Part, known: HostRows) -> Callbacks:
         model, first = self._buffers.model, part.requests[0]
@@ -193,16 +201,15 @@ class Group:
             for place, (pool, window) in enumerate(zip(roster.pools, roster.windows, strict=True))
         ]
         columns = {name: plan[f"column {name}"] for name in self._columns}
-        specs = None if jobs is None else [job.request for job in jobs]
         scored = Logits(model.backend, output.logits, plan["logits"], output.hidden)
         seen = scored.dense() if details.watches(self.options) else None
-        interludes = Interludes(self._current, before, seen, self.captured) if self.calls_python else None
+        interludes = Interludes(self._current, before, seen) if self.calls_python else None
         context = StepContext(
             table=before,
             scored=scored,
             pipeline=ProcessorPipeline(model.backend, buffers.token_buffer, columns, self._extents, before, interludes),
             bounds=self._bounds,
-            specs=specs,
+            current=self._current,
             counts=None if jobs is None or self._strategy.capturable else self._row_counts(jobs),
             seen=seen,
             ahead=Lookahead(
@@ -222,7 +229,8 @@ class Group:
             context,
         )
         appending = bool(jobs and jobs[0].given)
-        with users_time(specs[0].stats) if specs and not (appending or self._strategy.capturable) else nullcontext():
+        timed = jobs and not (appending or self._strategy.capturable)
+        with users_time(self._current.present.stats) if timed else nullcontext():
             chosen = append_given(rows, jobs or ()) if appending else self._strategy.step_batch(rows)
         branches = checked(self._strategy, chosen, rows)
         for place, job in enumerate(jobs or ()):
