@@ -4,19 +4,25 @@ import torch
 from torch import Tensor
 
 
-def ends(tokens: Tensor, length: Tensor, stops: Tensor, limit: Tensor, parent: Tensor, token: Tensor) -> Tensor:
+def ends(
+    tokens: Tensor, length: Tensor, stops: Tensor, limit: Tensor, parent: Tensor, token: Tensor, first: int = 0
+) -> Tensor:
     """For each `token` after the row `parent`, both [requests, n]. A negative token leaves its parent as it is.
 
     The rows are `tokens` [requests, width, span], which end at `length` [requests, width] and start with a token that
-    stops nothing. `stops` is [requests, ids], and `limit` [requests].
+    stops nothing. `stops` is [requests, ids], and `limit` [requests]. These four may have more requests than the
+    candidates, which are then those of the requests from `first` on.
     """
+    tokens, length, stops, limit = (values[first : first + len(parent)] for values in (tokens, length, stops, limit))
     grows, parent = token >= 0, parent.clamp(0, length.shape[1] - 1)
     last = token.where(grows, tokens.gather(2, length[..., None])[..., 0].gather(1, parent))
     length = length.gather(1, parent) + grows
     return (last[..., None] == stops[:, None]).any(2) & (length > 0) | (length >= limit[:, None])
 
 
-def completes(tokens: Tensor, length: Tensor, buffer: Tensor, rules: Tensor, parent: Tensor, token: Tensor) -> Tensor:
+def completes(
+    tokens: Tensor, length: Tensor, buffer: Tensor, rules: Tensor, parent: Tensor, token: Tensor, first: int = 0
+) -> Tensor:
     """Whether a stop string ends inside each candidate's last token. The rows and candidates are those of `ends`.
 
     An automaton reads the last tokens of prompt and output. `rules` [requests, 5] gives its start in `buffer`, the size
@@ -25,6 +31,7 @@ def completes(tokens: Tensor, length: Tensor, buffer: Tensor, rules: Tensor, par
     The automaton is a class for each token, and then a table with a row for each state and an entry for each class.
     An entry is twice the place of the next state's row, plus 1 if a string has ended. Unknown tokens have class 0.
     """
+    tokens, length, rules = (values[first : first + len(parent)] for values in (tokens, length, rules))
     start, vocab, reach, prompt, size = rules[..., None, None].unbind(1)
     grows, parent = token >= 0, parent.clamp(0, length.shape[1] - 1)
     made = length.gather(1, parent)[..., None]

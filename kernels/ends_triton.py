@@ -8,7 +8,7 @@ from torch import Tensor
 _CHUNK = 128
 
 
-@triton.jit(do_not_specialize=["width", "span", "ids", "count"])
+@triton.jit(do_not_specialize=["width", "span", "ids", "count", "first"])
 def _ends(
     tokens: tl.tensor,
     lengths: tl.tensor,
@@ -21,10 +21,12 @@ def _ends(
     span: tl.tensor,
     ids: tl.tensor,
     count: tl.tensor,
+    first: tl.tensor,
     N: tl.constexpr,
 ) -> None:
     request, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
     real, place = place < count, request * count + place
+    request += first
     row = request * width + tl.minimum(tl.maximum(tl.load(parents + place, real, 0), 0), width - 1)
     token, length = tl.load(given + place, real, 0), tl.load(lengths + row)
     last = tl.where(token >= 0, token, tl.load(tokens + row * span + length, token < 0, 0))
@@ -35,7 +37,7 @@ def _ends(
     tl.store(out + place, ended, real)
 
 
-@triton.jit(do_not_specialize=["width", "span", "count"])
+@triton.jit(do_not_specialize=["width", "span", "count", "first"])
 def _completes(
     tokens: tl.tensor,
     lengths: tl.tensor,
@@ -47,10 +49,13 @@ def _completes(
     width: tl.tensor,
     span: tl.tensor,
     count: tl.tensor,
+    first: tl.tensor,
     N: tl.constexpr,
 ) -> None:
     request, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
-    real, index, rule = index < count, request * count + index, rules + 5 * request
+    real, index = index < count, request * count + index
+    request += first
+    rule = rules + 5 * request
     classes, vocab, back = buffer + tl.load(rule), tl.load(rule + 1), tl.load(rule + 2)
     prompt, size = buffer + tl.load(rule + 3), tl.load(rule + 4)
     row = request * width + tl.minimum(tl.maximum(tl.load(parents + index, real, 0), 0), width - 1)
@@ -68,19 +73,23 @@ def _completes(
     tl.store(out + index, ((entry & 1) == 1) & (length > 0), real)
 
 
-def ends(tokens: Tensor, length: Tensor, stops: Tensor, limit: Tensor, parent: Tensor, token: Tensor) -> Tensor:
+def ends(
+    tokens: Tensor, length: Tensor, stops: Tensor, limit: Tensor, parent: Tensor, token: Tensor, first: int = 0
+) -> Tensor:
     """See the torch version."""
     (requests, count), out = parent.shape, parent.new_empty(parent.shape, dtype=torch.bool)
-    given = (tensor.contiguous() for tensor in (tokens, length, stops, limit, parent, token))
+    given = map(Tensor.contiguous, (tokens, length, stops, limit, parent, token))
     if count:
-        _ends[requests, triton.cdiv(count, _CHUNK)](*given, out, *tokens.shape[1:], stops.shape[1], count, N=_CHUNK)
+        _ends[requests, -(-count // _CHUNK)](*given, out, *tokens.shape[1:], stops.shape[1], count, first, N=_CHUNK)
     return out
 
 
-def completes(tokens: Tensor, length: Tensor, buffer: Tensor, rules: Tensor, parent: Tensor, token: Tensor) -> Tensor:
+def completes(
+    tokens: Tensor, length: Tensor, buffer: Tensor, rules: Tensor, parent: Tensor, token: Tensor, first: int = 0
+) -> Tensor:
     """See the torch version."""
     (requests, count), out = parent.shape, parent.new_empty(parent.shape, dtype=torch.bool)
-    given = (tensor.contiguous() for tensor in (tokens, length, buffer, rules, parent, token))
+    given = map(Tensor.contiguous, (tokens, length, buffer, rules, parent, token))
     if count:
-        _completes[requests, triton.cdiv(count, _CHUNK)](*given, out, *tokens.shape[1:], count, N=_CHUNK)
+        _completes[requests, -(-count // _CHUNK)](*given, out, *tokens.shape[1:], count, first, N=_CHUNK)
     return out

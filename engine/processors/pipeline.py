@@ -112,15 +112,16 @@ class ProcessorPipeline:
             if lost is not None:
                 scores.masked_fill_(lost[..., None], -torch.inf)
 
-    def ends(self, parent: Tensor, token: Tensor, ask: Tensor | None = None) -> Tensor:
-        """Whether each candidate [requests, n] meets a stop rule. A negative token leaves its parent as it is."""
-        table, columns = self.table, self.columns
-        ended = self.backend.ends(
-            table.tokens, table.length, columns["stops"], columns["max_new_tokens"], parent, token
-        )
+    def ends(self, parent: Tensor, token: Tensor, ask: Tensor | None = None, first: int = 0) -> Tensor:
+        """Whether each candidate [requests, n] meets a stop rule. A negative token leaves its parent as it is.
+
+        Without interludes, the candidates may be those of only some requests, from `first` on.
+        """
+        table, columns, candidates = self.table, self.columns, (parent, token, first)
+        ended = self.backend.ends(table.tokens, table.length, columns["stops"], columns["max_new_tokens"], *candidates)
         if "stop_strings" in columns:
             rules = columns["stop_strings"]
-            ended |= self.backend.completes(table.tokens, table.length, self.token_buffer, rules, parent, token)
+            ended |= self.backend.completes(table.tokens, table.length, self.token_buffer, rules, *candidates)
         if self.interludes:
             self.interludes.stop(table, ended, parent, token, ask)
         return ended

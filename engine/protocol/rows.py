@@ -165,7 +165,7 @@ class Rows:
         if first.shape != second.shape:
             raise ValueError(f"rows.divergence needs equal shapes, not {list(first.shape)} and {list(second.shape)}")
         flat = (scores.reshape(-1, first.shape[-1]) for scores in (first, second))
-        return self._context.pipeline.backend.jensen_shannon(*flat).view(first.shape[:-1])
+        return self._context.model.backend.jensen_shannon(*flat).view(first.shape[:-1])
 
     def logprob(self, parent: Tensor, token: Tensor) -> Tensor:
         """[n]: the model's log-probability of each `token` [n] after the live row `parent` [n]."""
@@ -174,7 +174,7 @@ class Rows:
     def process(self, scores: Tensor, *, inplace: bool = False) -> Tensor:
         """`scores` [scored, vocab] after the request's logit processors. With `inplace`, it may be overwritten."""
         self._check_shape("process", scores)
-        if not self._context.pipeline.idle:
+        if not self._context.idle:
             scores = scores.contiguous() if inplace else scores.clone(memory_format=torch.contiguous_format)
             self._context.pipeline.process(scores.view(-1, *scores.shape[-2:]))
         return self._context.noted(scores)
@@ -185,7 +185,7 @@ class Rows:
         warped = warp.tempered(scores)
         if warp.cuts:
             flat = scores.reshape(-1, self.vocab)
-            cut = self._context.pipeline.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)
+            cut = self._context.model.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)
             warped.masked_fill_(~cut.keeps(flat).view(scores.shape), -torch.inf)
         return self._context.noted(warped)
 
@@ -247,7 +247,7 @@ class Rows:
         are [n, vocab], so that siblings may differ. Draws are independent if they differ in `seed` [n] (by default
         the request's), `lane` [n], `purpose` or the parent's length. Returns the tokens, and whether there was any.
         """
-        context, backend, warp = self._context, self._context.pipeline.backend, warp or Warp()
+        context, backend, warp = self._context, self._context.model.backend, warp or Warp()
         warp.check(self.score.shape[:-1], self.score.device)
         parent = parent.clamp(0, context.shape[-1] - 1)
         if by_parent and (scores is None or scores.shape != (*parent.shape, self.vocab)):
@@ -277,14 +277,14 @@ class Rows:
         context = self._context
         row = torch.arange(context.shape[-1], device=self.score.device).expand(context.shape)
         random_key = self._random_key(row, None, row + context.first_lane, purpose)
-        return gumbel(context.pipeline.backend.uniform(random_key, self.vocab)).view(*context.shape, self.vocab)
+        return gumbel(context.model.backend.uniform(random_key, self.vocab)).view(*context.shape, self.vocab)
 
     def uniform(
         self, parent: Tensor, *, seed: Tensor | None = None, lane: Tensor | int = 0, purpose: int = 0
     ) -> Tensor:
         """[n]: a number between 0 and 1 for each `parent` [n], keyed as in `draw`."""
         random_key = self._random_key(parent, seed, lane, purpose)
-        return self._context.pipeline.backend.uniform(random_key, 1).view(parent.shape)
+        return self._context.model.backend.uniform(random_key, 1).view(parent.shape)
 
     def lanes(self) -> tuple[Tensor, Tensor]:
         """Under `Bounds.lanes`: the row [Bounds.rows] that each branch of the step before made, and whether it is live.
@@ -320,7 +320,7 @@ class Rows:
         """
         context, lead, count = self._context, self.finished.shape, parent.shape[-1]
         given = (parent, token) if ask is None else (parent, token, ask)
-        ended = context.pipeline.ends(*(context.sent(part).reshape(lead.numel(), count) for part in given))
+        ended = context.ends(*[context.sent(part).reshape(lead.numel(), count) for part in given])
         return ended.view(*lead, count)
 
     def extend(self, parent: Tensor, token: Tensor, wanted: Tensor, companion: str | None = None) -> "Rows":
@@ -334,7 +334,7 @@ class Rows:
             raise RuntimeError("rows.extend works on all requests at once: call it in step_batch")
         context = self._context
         table, first, logits = context.ahead.extend(context.table, context.first, parent, token, wanted, companion)
-        backend, shape = context.pipeline.backend, (*parent.shape, self.vocab)
+        backend, shape = context.model.backend, (*parent.shape, self.vocab)
         scored = None if logits is None else Logits.of_scores(backend, logits.view(shape))
         pipeline = replace(context.pipeline, table=table, guesses=True)
         context = replace(context, table=table, scored=scored, pipeline=pipeline, seen=None, first=first)
@@ -436,7 +436,7 @@ class Rows:
         if scores is None:
             return self._context.logits, self._context.logits.normaliser
         nothing = scores.new_zeros(scores.shape[:-1], dtype=torch.float32)
-        return Logits.of_scores(self._context.pipeline.backend, scores), nothing
+        return Logits.of_scores(self._context.model.backend, scores), nothing
 
     def _check_shape(self, method: str, scores: Tensor) -> None:
         if scores.shape != (*self._context.shape, self.vocab):

@@ -119,9 +119,14 @@ class StepContext:
         return self.table.score.shape if self.scored is None else self.scored.index.shape
 
     @property
+    def idle(self) -> bool:
+        """Whether no processor changes the logits."""
+        return self.pipeline.idle
+
+    @property
     def untouched(self) -> bool:
-        """Whether no processor changes the logits and nobody watches them, so that they can be read where they lie."""
-        return self.pipeline.idle and self.seen is None
+        """Whether it is `idle` and nobody watches the logits, so that they can be read where they lie."""
+        return self.idle and self.seen is None
 
     @property
     def settled(self) -> Tensor:
@@ -137,6 +142,10 @@ class StepContext:
 
     def log_softmax(self) -> Tensor:
         return self.penalised().log_softmax(-1) if self.pipeline.counts else self.logits.log_softmax()
+
+    def ends(self, parent: Tensor, token: Tensor, ask: Tensor | None = None) -> Tensor:
+        """As in `ProcessorPipeline.ends`."""
+        return self.pipeline.ends(parent, token, ask)
 
     def noted(self, scores: Tensor) -> Tensor:
         if self.seen is not None:
@@ -210,6 +219,20 @@ class _OfRequest(StepContext):
     def first_lane(self) -> Tensor | int:
         first = self._parts.batch.first_lane
         return first if isinstance(first, int) else first[self.place]
+
+    # Most steps need no more of the pipeline and the logits than these, for which the batch's will do.
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([self._parts.live[self.place]])
+
+    @property
+    def idle(self) -> bool:
+        return self._parts.batch.idle
+
+    def ends(self, parent: Tensor, token: Tensor, ask: Tensor | None = None) -> Tensor:
+        whole = self._parts.batch.pipeline
+        return super().ends(parent, token, ask) if whole.interludes else whole.ends(parent, token, first=self.place)
 
     @property
     def host(self) -> HostRequest:
