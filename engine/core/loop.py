@@ -123,7 +123,7 @@ class Loop:
                 self.scheduler.start_over(one_by_one=culprit is None)
                 return self.cancel(culprit, error) if culprit else None
             if scored is not None:
-                if self._in_flight and any(share.rows for share in shares):
+                if self._in_flight and any(share.rows or share.part.roster.bounds.calls_host for share in shares):
                     # Callbacks need the step before. The host reads it, and runs them, beside this forward pass.
                     self._read_back_to(0)
                     shares = list(filter(None, map(Share.remaining, shares)))
@@ -184,7 +184,7 @@ class Loop:
         for job, nodes in skip_ahead(group.roster, jobs, self.scheduler, self.buffers, self._chunk_size):
             flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in nodes.items()}
             self._groups.histories[group].nodes.extend(job.line, flat)
-            for links in nodes["links"]:
+            for links in nodes["links"] if group.calls_python or self._streams else ():
                 group.paths.follow([job.line], links[None])
                 if self._streams:
                     self._stream(job, links)
