@@ -49,7 +49,7 @@ class ConstrainedBeam(BeamHF):
 
     @property
     def capturable(self) -> bool:
-        return self._is_as_shipped
+        return self._suits_a_graph
 
     def prepare_request(self, request: Request, tokenizer: Any) -> Settings:
         """Its phrases [phrases, tokens], padded to a few shapes so that requests step together."""

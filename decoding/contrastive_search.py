@@ -41,7 +41,7 @@ class ContrastiveSearch(Splittable):
 
     @property
     def capturable(self) -> bool:
-        return self._is_as_shipped
+        return self._suits_a_graph
 
     def bounds(self, max_new_tokens: int) -> Bounds:
         return Bounds(rows=self.top_k, nodes=max_new_tokens + self.top_k, reads_hidden=True, calls_host=True)

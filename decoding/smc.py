@@ -46,7 +46,7 @@ class SMC(Splittable):
 
     @property
     def capturable(self) -> bool:
-        return self._is_as_shipped
+        return self._suits_a_graph
 
     def bounds(self, max_new_tokens: int) -> Bounds:
         return Bounds(rows=self.n, parked=self.n, outputs=self.n, nodes=self.n * max_new_tokens, calls_host=True)

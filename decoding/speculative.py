@@ -187,9 +187,8 @@ class Speculative(Splittable):
         children = rows.request_state["children"]
         verification = None
         if isinstance(self.base, Sampling) and self._draws:
-            seed = (
-                None if self.base.capturable else keys.seed.gather(1, rows.branch.clamp(0, row.shape[1] - 1))
-            )  # each row's
+            # Each row's own, for a truncation that draws.
+            seed = None if self.base.capturable else keys.seed.gather(1, rows.branch.clamp(0, row.shape[1] - 1))
             scores = self.base.warped(rows, rows.process(rows.logits, inplace=True), seed=seed)
             if self.base.truncation is not None:  # as the base's own draw would
                 rows.refuse_nan(scores)

@@ -41,9 +41,10 @@ class Splittable(Strategy):
         return {name: method for name, method in methods if name not in fields and not name.startswith("__")}
 
     @property
-    def _is_as_shipped(self) -> bool:
-        """Whether a graph may serve it. A subclass's methods have promised nothing, and a field may have no hash."""
-        return self._gives_numbers and identity(self) is not None
+    def _suits_a_graph(self) -> bool:
+        """A subclass's own methods have promised nothing, and a graph is found again by equality and a hash."""
+        declared = getattr(self, "__dataclass_params__", None)
+        return bool(self._gives_numbers and declared and declared.eq and identity(self) is not None)
 
     def _split_settings_of(self, name: str) -> tuple[Self, Mapping[str, float]]:
         """`split_settings` for the strategy in the field `name`."""

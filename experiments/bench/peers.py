@@ -195,16 +195,19 @@ class Guided:
             style: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as ours
             text = kind.grammar_from_json_schema(dict(grammar), defaults=style)
         self._library, self._tokens = llguidance.numpy, llguidance.hf.from_tokenizer(tokenizer)
-        self._first, self._executor = kind(self._tokens, text, log_level=0), llguidance.LLExecutor(os.cpu_count())
+        cores = os.cpu_count() or 1
+        # Copies of a matcher share a lock on its lexer, so each core needs one that was compiled for it.
+        self._firsts = [kind(self._tokens, text, log_level=0) for _ in range(cores)]
+        self._executor = llguidance.LLExecutor(cores)
 
     def allows(self, tokens: list[int]) -> bool:
         """Whether they begin a text of the grammar, and have an EOS only after a whole one."""
-        matcher, ended = self._first.deep_copy(), tokens[-1] == self._tokens.eos_token
+        matcher, ended = self._firsts[0].deep_copy(), tokens[-1] == self._tokens.eos_token
         return matcher.consume_tokens(tokens[: len(tokens) - ended]) and (not ended or matcher.is_accepting())
 
     def replay(self, outputs: Sequence[list[int]]) -> None:
         """Compute the masks that decoding `outputs` together needs."""
-        matchers = [self._first.deep_copy() for _ in outputs]
+        matchers = self._matchers(len(outputs))
         masks = self._library.allocate_token_bitmask(len(outputs), self._tokens.vocab_size)
         for step in range(max(map(len, outputs))):
             running = [(matcher, ids[step]) for matcher, ids in zip(matchers, outputs, strict=True) if step < len(ids)]
@@ -217,7 +220,7 @@ class Guided:
 
         def process(input_ids: Tensor, scores: Tensor) -> Tensor:
             if input_ids.shape[1] == prompt_length:
-                matchers[:] = [self._first.deep_copy() for _ in range(len(scores))]
+                matchers[:] = self._matchers(len(scores))
             else:
                 pairs = zip(matchers, input_ids[:, -1].tolist(), strict=True)
                 if running := [(matcher, token) for matcher, token in pairs if not matcher.is_stopped()]:
@@ -229,6 +232,10 @@ class Guided:
             return scores.masked_fill(allowed[:, : scores.shape[1]] == 0, -math.inf)
 
         return process
+
+    def _matchers(self, count: int) -> list[Any]:
+        """Each thread takes a run of the rows, so neighbours are copies of the same one."""
+        return [self._firsts[row * len(self._firsts) // count].deep_copy() for row in range(count)]
 
     def _fill(self, matchers: Sequence[Any], masks: np.ndarray) -> None:
         self._library.fill_next_token_bitmask_par(

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from decodelab import (
     BestOfN,
     Bounds,
     Branches,
+    ConstrainedBeam,
     ContrastiveSearch,
     Engine,
     Greedy,
@@ -227,3 +228,13 @@ def test_a_scorer_without_a_hash_and_a_wrapper_still_work(pace):
     engine, unhashable = engine_with_text(), SMC(Weighted(0.5), 3)
     hashable = replace(unhashable, potential=lambda candidates: Weighted(0.5)(candidates))
     assert_same(*(engine.generate(PROMPTS, BestOfN(base=one), **OPTIONS) for one in (hashable, unhashable)))
+
+
+@pytest.mark.parametrize("strategy", [SMC(Recorded(), 3), ContrastiveSearch(3), ConstrainedBeam(3, constraints=[[4]])])
+def test_a_subclass_that_declines_equality_runs_without_a_graph(strategy):
+    @dataclass(frozen=True, eq=False)
+    class Tagged(type(strategy)):
+        tag: str = "mine"
+
+    own = Tagged(**{one.name: getattr(strategy, one.name) for one in fields(strategy) if one.init})
+    assert_same(*(engine_with_text().generate(PROMPTS, one, **OPTIONS) for one in (own, strategy)))
