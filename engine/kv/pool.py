@@ -26,6 +26,7 @@ class Pool:
         self.window = shape.window if isinstance(shape.window, int) else None
         self.entries = torch.empty((shape.layers, 2, 0, shape.kv_heads, shape.dim), dtype=dtype, device=device)
         self.index_keys = torch.empty((shape.layers, 0, shape.index_dim), dtype=dtype, device=device)
+        self.device = self.entries.device
         per_layer = 2 * shape.kv_heads * shape.dim + shape.index_dim
         self.block_bytes = block_size * shape.layers * per_layer * dtype.itemsize
 
@@ -53,23 +54,28 @@ class Pool:
         return self.blocks.size * self.block_bytes
 
     def resize(self, blocks: int, through_host: bool = False) -> None:
-        """Keeps what it holds. With `through_host`, the old tensors leave the device before the new ones come."""
-        device, slots = self.entries.device, (blocks + 1) * self.block_size if blocks else 0
+        """Keeps what it holds. With `through_host`, the old tensors leave the device before the new ones come.
+
+        If that fails, they wait on the host for `return_to_device`.
+        """
+        layers, slots = self.shape.layers, (blocks + 1) * self.block_size if blocks else 0
         kept = min(slots, self.entries.shape[2])
-        if through_host:
-            self.entries, self.index_keys = self.entries.cpu(), self.index_keys.cpu()
-        try:
-            # Ranges hand out views, which the caller must be able to use in any mode.
+        with torch.inference_mode(False):  # ranges hand out views, which the caller must be able to use in any mode
+            if through_host:
+                self.entries, self.index_keys = self.entries.cpu(), self.index_keys.cpu()
+            entries = self.entries.new_empty((layers, 2, slots, *self.entries.shape[3:]), device=self.device)
+            index_keys = entries.new_empty((layers, slots, self.shape.index_dim))
+        # In contiguous pieces, since any other copy from the host would first take as much again of the device.
+        for new, old in (entries.flatten(0, 1), self.entries.flatten(0, 1)), (index_keys, self.index_keys):
+            for piece, values in zip(new, old, strict=True) if kept and new.numel() else ():
+                piece[:kept] = values[:kept]
+        self.entries, self.index_keys = entries, index_keys
+        self.blocks.resize(blocks)
+
+    def return_to_device(self) -> None:
+        if self.entries.device != self.device or self.index_keys.device != self.device:
             with torch.inference_mode(False):
-                entries = self.entries.new_empty(
-                    (*self.entries.shape[:2], slots, *self.entries.shape[3:]), device=device
-                )
-                index_keys = entries.new_empty((self.shape.layers, slots, self.shape.index_dim))
-            entries[:, :, :kept], index_keys[:, :kept] = self.entries[:, :, :kept], self.index_keys[:, :kept]
-            self.entries, self.index_keys = entries, index_keys
-            self.blocks.resize(blocks)
-        finally:
-            self.entries, self.index_keys = self.entries.to(device), self.index_keys.to(device)
+                self.entries, self.index_keys = self.entries.to(self.device), self.index_keys.to(self.device)
 
     def copy(self, source: np.ndarray, target: np.ndarray) -> None:
         """From slots to slots, which may be among the sources."""

@@ -19,7 +19,6 @@ from decodelab.engine.processors.criteria import Verdicts, name_of
 from decodelab.engine.processors.host_rows import HostRows
 from decodelab.engine.processors.processor import Processor
 from decodelab.engine.processors.states import Paths
-from decodelab.engine.processors.stop_strings import first_stop_string as first_stop_string
 from decodelab.engine.processors.views import ByRequest, Jobs, Shown, WholeBatch
 from decodelab.engine.results.result import Stats
 from decodelab.engine.results.user_time import users_time

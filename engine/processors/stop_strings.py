@@ -40,7 +40,7 @@ def stop_matcher(tokenizer: Any, strings: tuple[str, ...]) -> Callable:
     return _matcher(tokenizer, version_of(tokenizer), strings)
 
 
-def first_stop_string(spec: RequestSpec, path: np.ndarray, given: np.ndarray, device: torch.device) -> int:
+def first_stop_string(spec: RequestSpec, path: np.ndarray, given: np.ndarray) -> int:
     """How many of the `given` tokens can follow the generated ones, `path`, before one completes a stop string."""
     if spec.stop_strings is None:
         return len(given)

@@ -42,6 +42,7 @@ class Sizing:
                 self._resize(pool, self.fixed)
             elif not self.fixed and blocks * slack > pool.blocks.size:
                 self._grow(pool, use)
+            pool.return_to_device()  # after a failure to grow, now or in an earlier call
         return [pool for pool, blocks in use.items() if blocks > pool.blocks.size]
 
     def shrink(self, pools: Iterable[Pool]) -> None:
@@ -62,13 +63,15 @@ class Sizing:
         return f"{needs}, and the whole pool holds {(pool.blocks.size - pinned) * pool.block_size}{others}; {remedy}"
 
     def _grow(self, pool: Pool, use: Mapping[Pool, int]) -> None:
-        device, size = pool.entries.device, pool.blocks.size
+        device, size = pool.device, pool.blocks.size
         least = min(_LEAST_TOKENS[device.type] // pool.block_size, _LEAST_BYTES // pool.block_bytes)
         free, have = free_bytes(device), sum(one.bytes for one in self._pools)
         budget = _MEMORY_SHARE * (free + have)
         # Where memory is short, each pool gets its share by use, and so leaves the others theirs.
         share = budget * use[pool] / sum(use.get(one, one.blocks.held) * one.block_bytes for one in self._pools)
-        movable = free + pool.bytes * _host_has_room(pool)
+        # The way through the host takes seconds, so a smaller step that fits beside the old tensors comes first.
+        fits_beside = 0.9 * free >= max(1.25 * size, use[pool]) * pool.block_bytes
+        movable = free if fits_beside or not _host_has_room(pool) else free + pool.bytes
         most = min(share, size + (budget - have) / pool.block_bytes, 0.9 * movable / pool.block_bytes)
         blocks = int(min(max(2 * use[pool], least), most))
         if blocks > 1.05 * size or size < use[pool] <= blocks:  # a copy must be worth its time
@@ -77,9 +80,8 @@ class Sizing:
 
     def _resize(self, pool: Pool, blocks: int) -> None:
         self.drop_graphs()
-        device = pool.entries.device
-        pool.resize(blocks, through_host=blocks * pool.block_bytes > 0.9 * free_bytes(device))
-        if device.type == "cuda":
+        pool.resize(blocks, through_host=blocks * pool.block_bytes > 0.95 * free_bytes(pool.device))
+        if pool.device.type == "cuda":
             torch.cuda.empty_cache()  # or the allocator would keep every earlier size
 
 

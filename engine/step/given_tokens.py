@@ -14,7 +14,7 @@ import torch
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.base.staging import upload
 from decodelab.engine.inputs.options import Options
-from decodelab.engine.processors import callbacks
+from decodelab.engine.processors.stop_strings import first_stop_string
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.runner import paths
@@ -101,7 +101,7 @@ def skip_ahead(
     for place, (job, steps) in enumerate(wishes.items()):
         held = int((host.status[place] <= Status.PARKED).sum())
         rows = _HostRows(*(column[place, :held] for column in host))
-        if skip := _planned(roster, job, rows, steps, device):
+        if skip := _planned(roster, job, rows, steps):
             skips.append(skip)
     if not skips:
         return []
@@ -136,7 +136,7 @@ def _most_steps(roster: Roster, job: Job) -> int:
     return min([steps, *(max(window, _LEAST_SLIDE) for window in roster.windows if window)])
 
 
-def _planned(roster: Roster, job: Job, rows: _HostRows, steps: int, device: torch.device) -> _Skip | None:
+def _planned(roster: Roster, job: Job, rows: _HostRows, steps: int) -> _Skip | None:
     """Append to `rows` the tokens of as many of `steps` as can be skipped, and give them slots."""
     request, given = job.request, np.full((len(rows.length), steps), KEEP)
     ends = list(zip(rows.length.tolist(), rows.branch.tolist(), strict=True))
@@ -146,7 +146,7 @@ def _planned(roster: Roster, job: Job, rows: _HostRows, steps: int, device: torc
             calm = min(
                 np.append(np.isin(tokens, request.options.stop_ids), True).argmax(),
                 request.options.max_new_tokens - length - 1,
-                callbacks.first_stop_string(request, rows.tokens[row, 1 : length + 1], tokens, device),
+                first_stop_string(request, rows.tokens[row, 1 : length + 1], tokens),
             )
             steps = int(calm) if calm < len(tokens) else steps
 
