@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from decodelab.kernels.sizes import power_of_two
+
 _CHUNK = 4096
 _LEAST_NORMAL = tl.constexpr(2.0**-126)  # a GPU's logarithm may take a smaller float32 for 0
 
@@ -97,8 +99,10 @@ def logsumexp(logits: Tensor, rows: Tensor) -> Tensor:
 def shifted(logits: Tensor, rows: Tensor, shift: Tensor) -> Tensor:
     """See the torch version."""
     vocab = logits.shape[1]
-    out = logits.new_empty((*rows.shape, vocab), dtype=torch.float32)
-    grid = rows.numel(), triton.cdiv(vocab, _CHUNK)
+    # Graphs reuse each other's scratch only where it is large enough, so ever larger batches would each add their own.
+    captured = logits.is_cuda and torch.cuda.is_current_stream_capturing()
+    room = logits.new_empty((power_of_two(rows.numel()) if captured else rows.numel(), vocab), dtype=torch.float32)
+    out, grid = room[: rows.numel()].view(*rows.shape, vocab), (rows.numel(), triton.cdiv(vocab, _CHUNK))
     _shifted[grid](logits.contiguous(), rows.contiguous(), shift.contiguous(), out, SIZE=vocab, N=_CHUNK)
     return out
 
