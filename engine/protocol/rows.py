@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.host_request import layer_number
 from decodelab.engine.protocol.step_context import StepContext
-from decodelab.engine.results.output_text import OutputText
 from decodelab.engine.state.hf_order import hf_order
 from decodelab.engine.state.logits import Logits, unbound
-from decodelab.engine.text.spelling import continuation
 from decodelab.kernels.gumbel_sample import RandomKey, gumbel
 from decodelab.kernels.row_table import Status
 from decodelab.kernels.topk_topp import Warp
@@ -94,48 +92,52 @@ class Rows:
         """[ids]: the EOS ids and other tokens that end the request, or just -1. A batch's requests have as many."""
         return self._context.pipeline.columns["stops"].view(*self.finished.shape, -1)
 
+    # A single request's rows, as in `step`, have the members of `HostRequest`, which describes them.
+
     @property
     def request(self) -> Request:
-        """The request as the caller gave it. Only in `step`."""
-        return self._context.spec.request
+        return self._context.host.request
 
     @property
     def prompt_ids(self) -> list[int]:
-        """Only in `step`."""
-        return self._context.spec.prompt_ids
+        return self._context.host.prompt_ids
 
     @property
     def memory(self) -> Any:
-        """What the strategy's `prepare_request` returned for the request. Only in `step`."""
-        return self._context.spec.prepared
-
-    @property
-    def memories(self) -> list[Any]:
-        """Each request's `memory`, without the cost of `unbind`."""
-        if self._context.counts is None or self._context.specs is None:
-            raise RuntimeError("a capturable strategy has no memories, since its graph serves any requests")
-        return [spec.prepared for spec in self._context.specs]
+        return self._context.host.memory
 
     def path(self, row: int, token: int = KEEP) -> list[int]:
-        """A row's generated tokens; with one more `token` unless that is KEEP. Only in `step`."""
-        return self._context.path(row) + [int(token)] * (int(token) >= 0)
+        return self._context.host.path(row, token)
 
     def text(self, row: int, token: int = KEEP, *, finished: bool = False) -> str:
-        """What `path(row, token)` adds to the prompt's text. Only in `step`.
+        return self._context.host.text(row, token, finished=finished)
 
-        With `finished` it is the text of an output that ends here, which is cut before a stop string.
-        """
-        return self.text_of(self.path(row, token), finished)
-
-    @cached_property
+    @property
     def text_of(self) -> Callable[[list[int], bool], str]:
-        """Gives the `text` of a path, finished or not. Unlike the rows, it may outlive the step. Only in `step`."""
-        return partial(_text_of, self._context.output_text)
+        return self._context.host.text_of
 
     def spell(self, row: int, text: str) -> list[int]:
-        """The tokens that add just `text` to a row, as for `Branches.then`. Only in `step`."""
-        detokenizer = self._context.output_text.start.detokenizer
-        return continuation(detokenizer, self._context.spec.prompt + self.path(row), text)
+        return self._context.host.spell(row, text)
+
+    def prompt_hidden(self, layer: int) -> Tensor:
+        return self._context.host.prompt_hidden(self._layer(layer))
+
+    def on_host(self, function: Callable[..., Tensor], *tensors: Tensor, like: Tensor) -> Tensor:
+        """`function(requests, *tensors)`, which runs at every step, even between the graphs of a capturable one.
+
+        It gets a `HostRequest` for each request, and copies of `tensors` [requests, ...] without any padding. It
+        returns a tensor [requests, ...] on any device, which comes back with the shape and dtype of `like`, and with
+        zeros as padding. For a single request's rows, only `function` sees that first axis.
+        """
+        context, lead = self._context, self.finished.shape
+        for one in (*tensors, like):
+            if not isinstance(one, Tensor):
+                raise TypeError(f"rows.on_host takes tensors, not {type(one).__name__}")
+            if one.shape[: len(lead)] != lead:
+                raise ValueError(f"rows.on_host needs tensors with a leading [requests] axis, not {list(one.shape)}")
+        result = torch.zeros(like.shape, dtype=like.dtype, device=context.model.device)
+        context.on_host(function, [context.sent(one) for one in tensors], result)
+        return result
 
     @property
     def layers(self) -> int:
@@ -144,10 +146,6 @@ class Rows:
     def hidden(self, layer: int) -> Tensor:
         """[scored, hidden], in float32. As in HF, 0 is the embeddings, and `layers` or -1 comes after the last norm."""
         return self._context.hidden[self._context.logits.index, self._layer(layer)].float()
-
-    def prompt_hidden(self, layer: int) -> Tensor:
-        """[tokens, hidden]: the same for the prompt up to its last token, which is the first row. Only in `step`."""
-        return self._context.prompt_hidden(self._layer(layer))
 
     def head(self, hidden: Tensor) -> Tensor:
         """[..., vocab], in float32: the model's output embeddings alone, applied to `hidden` [..., hidden]."""
@@ -167,7 +165,7 @@ class Rows:
         if first.shape != second.shape:
             raise ValueError(f"rows.divergence needs equal shapes, not {list(first.shape)} and {list(second.shape)}")
         flat = (scores.reshape(-1, first.shape[-1]) for scores in (first, second))
-        return self._context.pipeline.backend.jensen_shannon(*flat).view(first.shape[:-1])
+        return self._context.model.backend.jensen_shannon(*flat).view(first.shape[:-1])
 
     def logprob(self, parent: Tensor, token: Tensor) -> Tensor:
         """[n]: the model's log-probability of each `token` [n] after the live row `parent` [n]."""
@@ -176,7 +174,7 @@ class Rows:
     def process(self, scores: Tensor, *, inplace: bool = False) -> Tensor:
         """`scores` [scored, vocab] after the request's logit processors. With `inplace`, it may be overwritten."""
         self._check_shape("process", scores)
-        if not self._context.pipeline.idle:
+        if not self._context.idle:
             scores = scores.contiguous() if inplace else scores.clone(memory_format=torch.contiguous_format)
             self._context.pipeline.process(scores.view(-1, *scores.shape[-2:]))
         return self._context.noted(scores)
@@ -187,7 +185,7 @@ class Rows:
         warped = warp.tempered(scores)
         if warp.cuts:
             flat = scores.reshape(-1, self.vocab)
-            cut = self._context.pipeline.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)
+            cut = self._context.model.backend.find_cut(flat, torch.arange(len(flat), device=flat.device), warp)
             warped.masked_fill_(~cut.keeps(flat).view(scores.shape), -torch.inf)
         return self._context.noted(warped)
 
@@ -249,7 +247,7 @@ class Rows:
         are [n, vocab], so that siblings may differ. Draws are independent if they differ in `seed` [n] (by default
         the request's), `lane` [n], `purpose` or the parent's length. Returns the tokens, and whether there was any.
         """
-        context, backend, warp = self._context, self._context.pipeline.backend, warp or Warp()
+        context, backend, warp = self._context, self._context.model.backend, warp or Warp()
         warp.check(self.score.shape[:-1], self.score.device)
         parent = parent.clamp(0, context.shape[-1] - 1)
         if by_parent and (scores is None or scores.shape != (*parent.shape, self.vocab)):
@@ -279,14 +277,14 @@ class Rows:
         context = self._context
         row = torch.arange(context.shape[-1], device=self.score.device).expand(context.shape)
         random_key = self._random_key(row, None, row + context.first_lane, purpose)
-        return gumbel(context.pipeline.backend.uniform(random_key, self.vocab)).view(*context.shape, self.vocab)
+        return gumbel(context.model.backend.uniform(random_key, self.vocab)).view(*context.shape, self.vocab)
 
     def uniform(
         self, parent: Tensor, *, seed: Tensor | None = None, lane: Tensor | int = 0, purpose: int = 0
     ) -> Tensor:
         """[n]: a number between 0 and 1 for each `parent` [n], keyed as in `draw`."""
         random_key = self._random_key(parent, seed, lane, purpose)
-        return self._context.pipeline.backend.uniform(random_key, 1).view(parent.shape)
+        return self._context.model.backend.uniform(random_key, 1).view(parent.shape)
 
     def lanes(self) -> tuple[Tensor, Tensor]:
         """Under `Bounds.lanes`: the row [Bounds.rows] that each branch of the step before made, and whether it is live.
@@ -322,7 +320,7 @@ class Rows:
         """
         context, lead, count = self._context, self.finished.shape, parent.shape[-1]
         given = (parent, token) if ask is None else (parent, token, ask)
-        ended = context.pipeline.ends(*(context.sent(part).reshape(lead.numel(), count) for part in given))
+        ended = context.ends(*[context.sent(part).reshape(lead.numel(), count) for part in given])
         return ended.view(*lead, count)
 
     def extend(self, parent: Tensor, token: Tensor, wanted: Tensor, companion: str | None = None) -> "Rows":
@@ -336,7 +334,7 @@ class Rows:
             raise RuntimeError("rows.extend works on all requests at once: call it in step_batch")
         context = self._context
         table, first, logits = context.ahead.extend(context.table, context.first, parent, token, wanted, companion)
-        backend, shape = context.pipeline.backend, (*parent.shape, self.vocab)
+        backend, shape = context.model.backend, (*parent.shape, self.vocab)
         scored = None if logits is None else Logits.of_scores(backend, logits.view(shape))
         pipeline = replace(context.pipeline, table=table, guesses=True)
         context = replace(context, table=table, scored=scored, pipeline=pipeline, seen=None, first=first)
@@ -438,7 +436,7 @@ class Rows:
         if scores is None:
             return self._context.logits, self._context.logits.normaliser
         nothing = scores.new_zeros(scores.shape[:-1], dtype=torch.float32)
-        return Logits.of_scores(self._context.pipeline.backend, scores), nothing
+        return Logits.of_scores(self._context.model.backend, scores), nothing
 
     def _check_shape(self, method: str, scores: Tensor) -> None:
         if scores.shape != (*self._context.shape, self.vocab):
@@ -449,7 +447,7 @@ class Rows:
             self._context.note_nan(peak, self._context.settled[..., : peak.shape[-1]])
 
     def _layer(self, layer: int) -> int:
-        return checks.integer("the layer", layer, -self.layers - 1, self.layers) % (self.layers + 1)
+        return layer_number(layer, self.layers)
 
     def _random_key(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> RandomKey:
         zeros, position = torch.zeros_like(parent), self.length.gather(-1, parent.clamp(0, self.width - 1))
@@ -460,10 +458,6 @@ class Rows:
 
 def _chosen(best: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
     return token, best > -torch.inf
-
-
-def _text_of(reader: OutputText, ids: list[int], finished: bool) -> str:
-    return reader.final(ids)[0] if finished and reader.stops else reader.growing(ids)
 
 
 def context_of(rows: Rows) -> StepContext:
