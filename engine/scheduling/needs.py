@@ -28,8 +28,9 @@ class Needs:
         self._prefixes.pop(request, None)
 
     def prefixes(self, request: OpenRequest) -> list[Prefix]:
-        """One for each of its runners."""
-        if request not in self._prefixes:
+        """One for each of its runners. A model may have been given a hook while the request has waited."""
+        known = zip(request.runners, self._prefixes.get(request, ()), strict=False)
+        if request not in self._prefixes or any(one.model.sees_shapes and own.last is None for one, own in known):
             prefixes = []
             for runner in request.runners:
                 # A companion may lack the padding.

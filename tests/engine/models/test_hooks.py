@@ -332,6 +332,14 @@ def test_a_hook_counts_from_the_step_after_it_is_put_on_until_it_is_taken_off(ho
     assert assert_all_right(Engine(model), [request]) != [plain[0][0]]
 
 
+def test_a_prompt_that_waits_while_a_hook_is_put_on_is_shown_whole(pace):
+    model, requests = tiny(), [Request(PROMPTS[3][::way], Greedy(), max_new_tokens=9) for way in (1, -1)]
+    events = Engine(model, block_size=4, cache_tokens=32).stream(requests)
+    next(events)
+    steer(model.model.layers[0], prompt_only)
+    assert_right(model, requests[1], list(events)[-1].result)
+
+
 def test_a_hook_may_register_another(pace):
     model, calls, request = tiny(), [], Request(PROMPTS[0], Greedy(), max_new_tokens=10)
 
