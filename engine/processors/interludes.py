@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from decodelab.engine.base.graphs import between_graphs
@@ -29,23 +28,10 @@ class Current:
     callbacks: Callbacks  # if the requests call Python
     present: Present  # if the strategy may
 
-    def __init__(self, captured: bool) -> None:
-        self._captured = captured
-
     def clear(self) -> None:
         """The step is over. An idle group must keep no request alive."""
         for name in ("callbacks", "present"):
             vars(self).pop(name, None)
-
-    def call(self, function: Callable[..., None], *tensors: Tensor | None) -> None:
-        """Call `function` on `tensors` at this point of the step, and of every replay of it."""
-        given = [_Address.of(one) if self._captured and one is not None else one for one in tensors]
-
-        def interlude() -> bool:
-            function(*(one.tensor() if isinstance(one, _Address) else one for one in given))
-            return True
-
-        between_graphs(interlude)
 
 
 @dataclass(frozen=True)
@@ -76,33 +62,11 @@ class Interludes:
         current, job, width = self.current, self.job, table.status.shape[1]
         unknown = None if table is self.own else host_rows.columns_of(table)
 
-        def interlude(*given: Tensor | None) -> None:
+        def interlude(unknown: Tensor | None, *given: Tensor | None) -> bool:
             callbacks = current.callbacks if job is None else current.callbacks.of_job(job, width)
             if unknown is not None:
                 callbacks = callbacks.at(host_rows.fetch(unknown)())
             method(callbacks, *given)
+            return True
 
-        current.call(interlude, table.tokens, *tensors)
-
-
-@dataclass(frozen=True)
-class _Address:
-    """A tensor of a graph, as the graph itself knows it.
-
-    To hold the tensor would take its memory from the scratch that all graphs share, and each would keep its own scores.
-    """
-
-    pointer: int
-    bytes: int
-    device: torch.device
-    dtype: torch.dtype
-    layout: tuple[int, torch.Size, tuple[int, ...]]  # the offset, the shape and the strides
-
-    @staticmethod
-    def of(tensor: Tensor) -> "_Address":
-        storage, layout = tensor.untyped_storage(), (int(tensor.storage_offset()), tensor.shape, tensor.stride())
-        return _Address(storage.data_ptr(), storage.nbytes(), tensor.device, tensor.dtype, layout)
-
-    def tensor(self) -> Tensor:
-        storage = torch._C._construct_storage_from_data_pointer(self.pointer, self.device, self.bytes)
-        return torch.empty(0, dtype=self.dtype, device=self.device).set_(storage, *self.layout)
+        between_graphs(interlude, unknown, table.tokens, *tensors)

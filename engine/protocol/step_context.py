@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.models.model import Model
@@ -77,7 +78,7 @@ class StepContext:
             )
         current, model = self.current, self.model  # a graph keeps the interlude, which must hold none of its tensors
 
-        def interlude(tokens: Tensor, length: Tensor, result: Tensor, *tensors: Tensor) -> None:
+        def interlude(tokens: Tensor, length: Tensor, result: Tensor, *tensors: Tensor) -> bool:
             specs, held, stats = current.present
             batch = HostBatch(model, specs, held, tokens, length)
             try:
@@ -85,8 +86,9 @@ class StepContext:
                     _ask(function, batch.requests(), tensors, result)
             finally:
                 batch.expire()
+            return True
 
-        current.call(interlude, self.table.tokens, self.table.length, result, *tensors)
+        between_graphs(interlude, self.table.tokens, self.table.length, result, *tensors)
 
     def sent(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A strategy's `values` on the device. An upload does not wait, unless a graph would keep its host address."""

@@ -120,7 +120,8 @@ class Stats:
     seconds: float = field(default=0.0, compare=False)
     """From the call's start to its latest result or event."""
     user_seconds: float = field(default=0.0, compare=False)
-    """How many of those went to callbacks, hooks, and the steps of strategies that are not capturable."""
+    """How many of those went to callbacks, hooks, the functions of `rows.on_host`, and the steps of strategies that are
+    not capturable, with their waits for the device."""
 
     @property
     def user_share(self) -> float:

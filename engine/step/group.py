@@ -76,7 +76,7 @@ class Group:
         self.captured = self._static and all(r.model.capturable for r in self.runners[1:])
         self._columns: list[str] = []  # of the roster, for the processors
         self._extents: dict[str, int] = {}
-        self.calls_python, self.paths, self._current = request.calls_python, Paths(), Current(self.captured)
+        self.calls_python, self.paths, self._current = request.calls_python, Paths(), Current()
 
         def on_device(state: Mapping[str, Any]) -> dict[str, Tensor]:
             made = {name: value(buffers.model.vocab) if callable(value) else value for name, value in state.items()}
