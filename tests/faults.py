@@ -96,7 +96,7 @@ def ignored_eos(monkeypatch):
     monkeypatch.setattr(
         ProcessorPipeline,
         "ends",
-        lambda self, parent, token: self.table.length.gather(1, parent) + 1 >= self.columns["max_new_tokens"][:, None],
+        lambda self, parent, *_: self.table.length.gather(1, parent) + 1 >= self.columns["max_new_tokens"][:, None],
     )
 
 
@@ -105,5 +105,5 @@ def early_end(monkeypatch):
     monkeypatch.setattr(
         ProcessorPipeline,
         "ends",
-        lambda self, parent, token: ends(self, parent, token) | (self.table.length[:, :1] >= 1),
+        lambda self, *given: ends(self, *given) | (self.table.length[:, :1] >= 1),
     )
