@@ -72,7 +72,7 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._captured: dict[Hashable, _Captured] = {}
+        self._captured: dict[tuple[Any, ...], _Captured] = {}
         self._graphs: list[torch.cuda.CUDAGraph] = []  # all that keep the scratch memory alive
         self.refused: dict[str, str] = {}  # why each function that runs without graphs does so, by its name
         self._waited: set[Hashable] = set()  # the keys whose first run made the host wait
@@ -86,6 +86,13 @@ class Graphs:
             torch.cuda.synchronize(self._device)
             self._captured.clear()
             self._graphs.clear()
+
+    def forget(self, is_obsolete: Callable[[Any], bool]) -> None:
+        """Drop the graphs that were run under such a key, and so all that their interludes hold."""
+        gone = [self._captured.pop(key) for key in list(self._captured) if is_obsolete(key[0])]
+        if graphs := {graph for one in gone for graph in (one.graph, *(later for _, later in one.rest))}:
+            torch.cuda.synchronize(self._device)
+            self._graphs = [graph for graph in self._graphs if graph not in graphs]
 
     def run(self, name: str, key: Hashable | None, function: Callable[[Tensors], T], arrays: Arrays) -> T:
         """`function` of `arrays`, which `key` and their shapes must determine. With no key, nothing is captured."""
@@ -117,7 +124,7 @@ class Graphs:
             self._capture(name, key, inputs, lambda: function(unpack(inputs, arrays)))
         return output
 
-    def _capture(self, name: str, key: Hashable, inputs: Tensor, function: Callable[[], object]) -> None:
+    def _capture(self, name: str, key: tuple[Any, ...], inputs: Tensor, function: Callable[[], object]) -> None:
         graphs, interludes, capture = [torch.cuda.CUDAGraph()], list[Interlude](), ExitStack()
 
         def interrupt(interlude: Interlude) -> None:

@@ -39,7 +39,9 @@ class Groups:
         if group.requests:
             return
         del self._busy[_place_of(group.key, request)], self.histories[group]
-        if group.captured:
+        if request.bounds.calls_host:  # its graphs hold the caller's own objects, such as a reward model
+            group.forget_graphs()
+        elif group.captured:
             if len(self._idle) == _MOST_IDLE:
                 self.drop_idle()
             self._idle.append(group)

@@ -1,6 +1,5 @@
 """The jobs whose strategies are equal, and which therefore take their steps together."""
 
-import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -41,7 +40,6 @@ from decodelab.kernels.sizes import power_of_two
 from decodelab.kernels.slots import Space
 
 _SHOWN = "logprobs", "logprobs_of", "output_scores", "output_logits"  # the options that a step reads itself
-_numbers = itertools.count()
 
 
 def group_key(request: OpenRequest) -> Hashable:
@@ -71,7 +69,7 @@ class Group:
         self._buffers, self._strategy, self._bounds = buffers, request.stepper, request.bounds
         self.key, self._scheduler = key, scheduler
         self._companions, self._own_prompts = request.companions, set(request.companion_ids)
-        self._settings, self._name, self._number = list(request.settings), graph_name(request), next(_numbers)
+        self._settings, self._name, self._mark = list(request.settings), graph_name(request), object()
         self._static = request.capturable and buffers.model.backend.static
         self.captured = self._static and all(r.model.capturable for r in self.runners[1:])
         self._columns: list[str] = []  # of the roster, for the processors
@@ -158,7 +156,7 @@ class Group:
         if self._static:
             arrays = padded(arrays, padded_size(len(lines)))
         jobs = None if self.capturable else [roster.jobs[line] for line in lines.tolist()]
-        key = (self._number, part.span, *self._extents.values())
+        key = (self._mark, part.span, *self._extents.values())
 
         def run(key: Hashable) -> StepOutput:
             function = partial(self._step, span=part.span, output=scored, jobs=jobs)
@@ -170,9 +168,12 @@ class Group:
             if known is None:
                 return run(key), []
             callbacks = self._current.callbacks = self._callbacks(part, known)
-            return run((key, callbacks.kinds)), callbacks.checks
+            return run((*key, callbacks.kinds)), callbacks.checks
         finally:
             self._current.clear()
+
+    def forget_graphs(self) -> None:
+        self._buffers.graphs.forget(lambda key: key[0] is self._mark)
 
     def _present(self, part: Part) -> Present:
         """None of its steps is in flight."""

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import pytest
 import torch
@@ -151,6 +151,25 @@ def test_the_graphs_keep_no_memory_of_a_request_alive(pace):
     engine.generate([[1]], Greedy(), max_new_tokens=1)
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_a_scorer_serves_only_its_own_call_and_is_let_go_after_it(pace):
+    @dataclass(frozen=True)
+    class Potential:
+        seen: list = field(default_factory=list, compare=False)
+
+        def __call__(self, candidates):
+            self.seen.append(len(candidates))
+            return [0.0] * len(candidates)
+
+    engine = engine_with_text()
+    for _ in range(2):
+        potential = Potential()
+        engine.generate([[1]], SMC(potential, 2), max_new_tokens=4, ignore_eos=True)
+        assert potential.seen == [2] * 4
+        reference, potential = weakref.ref(potential), None
+        gc.collect()
+        assert reference() is None
 
 
 class Recorded:
