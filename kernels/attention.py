@@ -90,7 +90,8 @@ class Attention:
                 (tiles, size), slots = tokens.shape, slots.view(-1)
                 # The query heads of a KV head become rows of one matrix, so its keys are read once.
                 q = query if self._in_order else query.index_select(0, tokens.view(-1))
-                q = q.view(tiles, size, heads, dim).transpose(1, 2).reshape(tiles, kv_heads, -1, dim)
+                q = q if size == 1 else q.view(tiles, size, heads, dim).transpose(1, 2)
+                q = q.reshape(tiles, kv_heads, -1, dim)
                 k = keys.index_select(0, slots).view(tiles, -1, kv_heads, dim).transpose(1, 2)
                 v = values.index_select(0, slots).view(tiles, -1, kv_heads, dim).transpose(1, 2)
                 if softcap is None and sinks is None:
@@ -102,7 +103,8 @@ class Attention:
                     if sinks is not None:
                         mass = mass.logaddexp(sinks.float().repeat_interleave(size).view(kv_heads, -1, 1))
                     attended = (scores - mass).exp().to(v.dtype) @ v
-                attended = attended.view(tiles, kv_heads, group, size, dim).permute(0, 3, 1, 2, 4)
+                if size > 1:
+                    attended = attended.view(tiles, kv_heads, group, size, dim).permute(0, 3, 1, 2, 4)
                 results.append(attended.reshape(-1, heads, dim))
         if self._in_order:
             return results[0].contiguous()

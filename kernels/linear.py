@@ -64,7 +64,8 @@ def linears(x: Tensor, layers: Sequence[Linear], packed: Packed | None = None) -
         return [functional.linear(x, *layer) for layer in layers]
     if packed is None or rows > _PACKED_ROWS:
         return [(_onednn if layer.weight.is_contiguous() else functional.linear)(x, *layer) for layer in layers]
-    results = _packed_product(x, weights, packed, rows).split_with_sizes([len(weight) for weight in weights], -1)
+    product = _packed_product(x, weights, packed, rows)
+    results = product.split_with_sizes([weight.shape[0] for weight in weights], -1) if len(layers) > 1 else [product]
     return [result if bias is None else result.add_(bias) for result, (_, bias) in zip(results, layers, strict=True)]
 
 

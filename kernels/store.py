@@ -15,17 +15,18 @@ def store(
 ) -> None:
     """Write `key` and `value` [tokens, kv heads, dim] to `pool` [2, slots, kv heads, dim] at `slot` [tokens].
 
-    With `rotary`, a cosine and a sine [tokens, dim], the key is rotated first, and `query` [tokens, heads, dim] is
-    rotated in place.
+    With `rotary`, a cosine and a sine [..., dim] with a line for each token, the key is rotated first, and `query`
+    [tokens, heads, dim] is rotated in place.
 
     Attention multiplies the keys and values that it masks too, so one token's NaN would reach all of its tile. Among
     `guesses` it must not: such a token writes zeros, and its query becomes NaN, which keeps the fault its own.
     """
     if rotary is not None:
-        heads, (cos, sin) = query.shape[1], rotary
+        tokens, heads, dim = query.shape
+        cos, sin = (part.reshape(tokens, 1, dim) for part in rotary)
         both = torch.cat([query, key], 1)
-        turned = both * cos.unsqueeze(1)
-        (low, high), (new_low, new_high), sines = both.chunk(2, 2), turned.chunk(2, 2), sin.unsqueeze(1).chunk(2, 2)
+        turned = both * cos
+        (low, high), (new_low, new_high), sines = both.chunk(2, 2), turned.chunk(2, 2), sin.chunk(2, 2)
         new_low.addcmul_(high, sines[0], value=-1)
         new_high.addcmul_(low, sines[1])
         rotated, key = turned.split_with_sizes((heads, key.shape[1]), 1)

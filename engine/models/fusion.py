@@ -213,11 +213,10 @@ class _Attention(nn.Module):
         projected = backend.project_qkv(rows, *self._qkv, packed)
         if self._adapters:
             backend.adapt(rows, [projected[place] for place in self._adapters], list(self._adapters.values()))
-        q, k, v = (heads.view(len(heads), -1, self._dim) for heads in projected)
+        q, k, v = (heads.view(rows.shape[0], -1, self._dim) for heads in projected)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
-        cos, sin = position_embeddings
-        attended = paged.attend(q, (k, v), self._scale, rotary=(cos.flatten(0, 1), sin.flatten(0, 1)))
+        attended = paged.attend(q, (k, v), self._scale, rotary=position_embeddings)
         output = self._out.project(attended.flatten(1), out=residual, add=residual is not None)
         return output.view(hidden_states.shape), None
 
