@@ -144,7 +144,7 @@ def _buckets(layout: Layout, tiles: Tensor, most_keys: int) -> Iterator[_Bucket]
         distinct, behind = _tail_keys(layout.tails, tokens, own, window)
         slots, distance = torch.cat([slots, distinct], 1), torch.cat([distance, behind], 2)
         visible = torch.cat([visible, (distinct != SCRATCH)[:, None].expand_as(behind)], 2)
-    visible &= distance < window
+    visible &= distance < (window if layout.reach is None else layout.reach[tokens, None])
 
     # A masked key still enters the products, where a stale NaN would spread. Read one that is seen instead.
     seen = visible.any(1)

@@ -86,6 +86,7 @@ def _attend(
     blocks: tl.tensor,
     shared: tl.tensor,
     tail_length: tl.tensor,
+    reach: tl.tensor,
     nodes: tl.tensor,
     node_count: tl.tensor,
     bias: tl.tensor,
@@ -134,7 +135,10 @@ def _attend(
     if nodes is None:
         longest, oldest, clear = tl.max(seen), 0, 0
         if WINDOW is not None:
-            oldest = tl.min(tl.where(seen > 0, tl.maximum(seen - WINDOW, 0), longest))
+            window = (
+                tl.full([M], WINDOW, tl.int32) if reach is None else tl.load(reach + token, present, 0).to(tl.int32)
+            )
+            oldest = tl.min(tl.where(seen > 0, tl.maximum(seen - window, 0), longest))
         elif bias is None:  # whole chunks that every token sees need no mask
             clear = tl.min(tl.where(present, seen, longest)) // (splits * N) * (splits * N)
             for start in range(split * N, clear, splits * N):
@@ -150,7 +154,7 @@ def _attend(
             slot = tl.load(prompt + position // BLOCK_SIZE, used, 0) * BLOCK_SIZE + position % BLOCK_SIZE
             offsets, read = (slot[:, None] * KV_HEADS + kv_head) * DIM + dim, used[:, None] & (dim < DIM)
             distance = (seen - 1)[:, None] - position[None, :]
-            visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
+            visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < window[:, None])
             peak, mass, total = _accumulate(
                 q, keys, values, offsets, read, visible, distance, biases, scale, peak, mass, total, SOFTCAP, BIASES
             )
@@ -265,6 +269,7 @@ class Attention:
             layout.blocks,
             layout.shared,
             layout.tail_length,
+            layout.reach,
             *(self._nodes or (None, None)),
             layout.bias,
             sinks,

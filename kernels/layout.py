@@ -29,3 +29,4 @@ class Layout:
     prefill: bool = False
     guesses: bool = False  # whether some tokens may yet be rejected, so that their NaN must harm no other
     ragged: bool = False  # whether some contexts are much longer than most
+    reach: Tensor | None = None  # [tokens]: a narrower window for each token, as in chunked attention

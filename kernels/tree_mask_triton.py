@@ -30,6 +30,7 @@ def _list(
     shared: tl.tensor,
     tails: tl.tensor,
     tail_length: tl.tensor,
+    reach: tl.tensor,
     most: tl.tensor,
     blocks_stride: tl.tensor,
     tails_stride: tl.tensor,
@@ -44,6 +45,8 @@ def _list(
     prompt, out = blocks + tl.load(tiles + tile * 3 + 2) * blocks_stride, entries + tile * 3 * most
     seen, own = tl.load(shared + token, present, 0).to(tl.int32), tl.load(tail_length + token, present, 0).to(tl.int32)
     since = tl.zeros_like(seen) if WINDOW is None else tl.maximum(seen + own - WINDOW, 0)
+    if reach is not None:
+        since = tl.maximum(seen + own - tl.load(reach + token, present, 0).to(tl.int32), 0)
     bit, longest = 1 << member, tl.max(seen)
     oldest = tl.min(tl.where(seen > 0, tl.minimum(since, longest), longest))
 
@@ -82,6 +85,7 @@ def list_nodes(layout: Layout, tails: Tensor) -> Nodes:
         layout.shared,
         tails,
         layout.tail_length,
+        layout.reach,
         most,
         layout.blocks.stride(0),
         tails.stride(0),

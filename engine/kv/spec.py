@@ -16,3 +16,4 @@ class KVSpec(NamedTuple):
     kv_heads: int
     dim: int
     index_dim: int  # of a sparse-attention indexer's key; else 0
+    chunked: bool = False  # whether a token sees only its own chunk of `window` positions, which that window covers

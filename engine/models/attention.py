@@ -1,6 +1,7 @@
 """The attention function that HF's model classes call, and the context that reaches it as a forward argument."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from decodelab.engine.kv.spec import SOURCE, KVSpec, Window
+from decodelab.engine.architectures import masks
+from decodelab.engine.architectures.deepseek_indexer import take_index
+from decodelab.engine.architectures.positions import tempered
+from decodelab.engine.kv.spec import SOURCE, KVSpec
 from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import Index
 from decodelab.kernels.backend import TORCH, Backend
@@ -17,8 +21,8 @@ from decodelab.kernels.layout import Layout
 IMPLEMENTATION = "decodelab"  # it has no mask function, so a model makes no masks
 PROBING = "decodelab_probe"
 # What the engine serves in another way, or what cannot change the result.
-_KNOWN = {"dropout", "position_bias", "indices", "position_ids", "cache_position", "use_cache", "return_dict"}
-_KNOWN |= {"output_attentions", "output_hidden_states", "output_router_logits"}
+_KNOWN = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict"}
+_KNOWN |= {"output_attentions", "output_hidden_states", "output_router_logits", "logits_to_keep"}
 _KNOWN |= {"sliding_window"}  # only flash attention reads it; the mask decides
 
 
@@ -39,26 +43,46 @@ class View(NamedTuple):
     kept: Kept | None = None
 
 
+class Place(NamedTuple):
+    """Where one call of the attention function finds its keys."""
+
+    pool: int
+    layer: int  # in that pool
+    borrowed: bool  # whether an earlier call has written them, as in the last layers of Gemma 3n and 4
+
+
+class Pools(NamedTuple):
+    shapes: list[KVSpec]  # widest first, and the source's last
+    places: list[Place]  # for each call
+
+
 class Probe:
     """Stands in for a context, to learn the pools from what the layers really ask for. A config can mislead."""
 
     def __init__(self) -> None:
         self.calls: list[KVSpec] = []
+        self._given: list[tuple[Tensor, Tensor]] = []
+        self._writers: list[int] = []  # for each call, the first that had its keys and values
 
-    def note(self, q: Tensor, k: Tensor, window: Window, index: Index | None) -> None:
-        self.calls.append(
-            KVSpec(window, 1, q.shape[1], k.shape[1], k.shape[2], 0 if index is None else index.keys.shape[1])
-        )
+    def note(self, call: KVSpec, key: Tensor, value: Tensor) -> None:
+        same = (i for i, (k, v) in enumerate(self._given) if k is key and v is value and self.calls[i] == call)
+        self._writers.append(next(same, len(self.calls)))
+        self.calls.append(call)
+        self._given.append((key, value))
 
-    def pools(self) -> tuple[list[KVSpec], list[tuple[int, int]]]:
-        """The pools, widest first and the source's last, and each call's pool and its layer there."""
-        kinds = sorted(
-            set(self.calls), key=lambda s: (s.window == SOURCE, -s.window if type(s.window) is int else -2e9)
+    def pools(self) -> Pools:
+        windows = sorted(
+            {call.window for call in self.calls}, key=lambda w: (w == SOURCE, -w if type(w) is int else -2e9)
         )
-        if len({kind.window for kind in kinds}) < len(kinds):
-            raise unsupported("its layers of one window size differ in their heads")
-        places = [(kinds.index(call), self.calls[:i].count(call)) for i, call in enumerate(self.calls)]
-        return [kind._replace(layers=self.calls.count(kind)) for kind in kinds], places
+        shapes, layers = [], {}
+        for window in windows:
+            own = {i: self.calls[i] for i in self._writers if self.calls[i].window == window}
+            heads = max(call.heads for call in own.values())
+            if len(kinds := {call._replace(layers=len(own), heads=heads) for call in own.values()}) > 1:
+                raise unsupported("its layers of one window size differ in their keys")
+            layers |= {i: (len(shapes), layer) for layer, i in enumerate(own)}
+            shapes += kinds
+        return Pools(shapes, [Place(*layers[writer], writer != i) for i, writer in enumerate(self._writers)])
 
 
 class TrialContext:
@@ -80,11 +104,14 @@ class ForwardContext:
     """One forward pass's access to the pools. Layers are told apart by the order in which they call."""
 
     def __init__(
-        self, backend: Backend, views: Sequence[View], places: Sequence[tuple[int, int]], only_writes: bool
+        self, backend: Backend, views: Sequence[View], pools: Pools, positions: Tensor, only_writes: bool
     ) -> None:
-        self._backend, self._views, self._places, self._only_writes = backend, views, places, only_writes
-        self.calls = 0
-        self._attend = [backend.Attention(view.layout) for view in views]
+        self._backend, self._views, self._places, self._only_writes = backend, views, pools.places, only_writes
+        self.calls, self.positions = 0, positions
+        self._attend = []
+        for view, shape in zip(views, pools.shapes, strict=True):
+            reach = positions.flatten() % view.layout.window + 1 if shape.chunked and view.layout.window else None
+            self._attend.append(backend.Attention(view.layout if reach is None else replace(view.layout, reach=reach)))
 
     @property
     def tokens(self) -> int:
@@ -103,11 +130,11 @@ class ForwardContext:
         index: Index | None = None,
     ) -> Tensor:
         """Write `kv` to the next layer's pool, and attend from it. Each tensor is [tokens, heads, dim]."""
-        pool, layer = self._places[self.calls]
+        pool, layer, borrowed = self._places[self.calls]
         view, sparse = self._views[pool], {}
         self.calls += 1
         entries = view.entries[layer]
-        if kv is not None:
+        if kv is not None and (not borrowed or view.kept or rotary):  # scratch memory has another layer's by now
             self._backend.store(q, *kv, rotary, entries, view.layout.slot, view.layout.guesses)
         if index is not None:
             keys = index.keys.nan_to_num(0, 0, 0) if view.layout.guesses else index.keys
@@ -120,7 +147,7 @@ class ForwardContext:
         return self._attend[pool](q, entries[0], entries[1], scale, softcap, sinks, **sparse)
 
     def end_if_written(self) -> None:
-        if self._only_writes and self.calls == len(self._places):
+        if self._only_writes and all(place.borrowed for place in self._places[self.calls :]):
             raise Written
 
 
@@ -131,7 +158,7 @@ def _paged_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    scaling: float,
+    scaling: float | None = None,
     paged: ForwardContext | Probe | TrialContext | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -145,40 +172,38 @@ def _paged_attention(
         raise unsupported(f"{type(module).__name__} is called without the **kwargs that carry the paged attention")
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     shape = query.shape[0], query.shape[2], query.shape[1], value.shape[3]
-    cross = getattr(module, "is_decoder", False) and not module.is_causal
-    index = module.indexer.take() if "indexer" in module._modules else None
+    index, is_source = take_index(module), getattr(module, "attends_to_source", False)
     if isinstance(paged, Probe):
-        if unknown := sorted(name for name, given in others.items() if given is not None and name not in _KNOWN):
+        served = {"indices"} if index else {"position_bias"} if hasattr(module, "attends_to_source") else set()
+        if unknown := sorted({name for name, given in others.items() if given is not None} - _KNOWN - served):
             raise unsupported(f"{type(module).__name__} gives its attention the unknown argument {unknown[0]!r}")
-        paged.note(q, k, SOURCE if cross else None if index else _window(module, attention_mask), index)
+        rule = masks.Rule(causal=True) if is_source or index else _causal_rule(module, attention_mask)
+        sizes = q.shape[1], k.shape[1], k.shape[2], 0 if index is None else index.keys.shape[1]
+        paged.note(KVSpec(SOURCE if is_source else rule.window, 1, *sizes, rule.chunked), key, value)
         return q.new_zeros(shape), None
+    if isinstance(paged, ForwardContext):
+        q = tempered(module, q, paged.positions)
     if (size := v.shape[2]) < k.shape[2]:
         v = pad(v, (0, k.shape[2] - size))
     tokens = len(q)
     if isinstance(paged, ForwardContext) and tokens < paged.tokens:  # a patched layer is not shown the padding
         q, k, v = (pad(x, (0, 0, 0, 0, 0, paged.tokens - tokens)) for x in (q, k, v))
-    kv: Any = None if cross else (k, v)
-    attended = paged.attend(q, kv, scaling, softcap=softcap, sinks=s_aux, index=index)
+    kv: Any = None if is_source else (k, v)
+    scale = q.shape[2] ** -0.5 if scaling is None else scaling
+    attended = paged.attend(q, kv, scale, softcap=softcap, sinks=s_aux, index=index)
     return attended[:tokens, :, :size].view(shape), None
 
 
-def _probing_mask(
-    *, dtype: torch.dtype, device: torch.device, local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> Tensor:
-    """The mask of the probe's one token, marked with its window. `use_vmap` means that the model added a rule."""
-    mask: Any = torch.zeros((1, 1, 1, 1), dtype=dtype, device=device)
-    if not use_vmap:
-        mask.window = local_size
-    return mask
-
-
-def _window(module: Any, mask: Any) -> int | None:
-    """Some models have their window in the mask alone."""
-    if not hasattr(mask, "window") or mask.any():
-        raise unsupported(f"{type(module).__name__} gives its attention a mask that is not plainly causal or sliding")
-    return mask.window
+def _causal_rule(module: Any, mask: Tensor | None) -> masks.Rule:
+    """Some models have their window or their chunks in the mask alone."""
+    if (rule := masks.rule_of(mask)) is None:
+        name = type(module).__name__
+        raise unsupported(f"{name} gives its attention a mask that is not plainly causal, sliding or chunked")
+    if not rule.causal:
+        raise unsupported("its attention is not causal")
+    return rule
 
 
 AttentionInterface.register(IMPLEMENTATION, _paged_attention)
 AttentionInterface.register(PROBING, _paged_attention)
-AttentionMaskInterface.register(PROBING, _probing_mask)
+AttentionMaskInterface.register(PROBING, masks.marked_mask)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -32,6 +32,16 @@ def structure(model: Any, code: Code) -> list[object]:
             place = tensor.data_ptr() if type(tensor) in _PLAIN_TENSORS else id(tensor)  # it may have no memory
             parts.append((type(tensor), place, tensor.dtype, tensor.shape))
     return parts
+
+
+def architecture(model: Any, code: Code, with_settings: bool) -> Hashable:
+    """What a trial's verdict depends on. It is equal for two models that differ only in their weights and hooks."""
+    parts: list[Hashable] = [model.config.to_json_string(use_diff=False), model.device.type, *sorted(code.patches)]
+    for module, state in _modules(model):
+        settings = [state[name] for name in sorted(code.attributes.intersection(state)) if type(state[name]) in _PLAIN]
+        tensors = [(type(tensor), tensor.dtype, tensor.shape) for tensor in _tensors(state)]
+        parts.append((module.__class__, _adapter_state(module), *tensors, *(settings if with_settings else ())))
+    return tuple(parts)
 
 
 class Custom(NamedTuple):

@@ -1,14 +1,17 @@
 """The engine's own view of the caller's model: the same classes and weights, with paged attention or with none."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 
+from decodelab.engine.architectures.deepseek_indexer import replace_indexers
+from decodelab.engine.architectures.positions import Positions
 from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.kv.spec import SOURCE, KVSpec
 from decodelab.engine.models import fingerprint, support
@@ -16,18 +19,19 @@ from decodelab.engine.models.attention import (
     IMPLEMENTATION,
     PROBING,
     ForwardContext,
+    Pools,
     Probe,
     TrialContext,
     View,
     Written,
 )
-from decodelab.engine.models.deepseek_indexer import replace_indexers
 from decodelab.engine.models.fusion import FusionContext, Projection, fuse, unfused_adapters
 from decodelab.engine.models.hidden_states import decoder_layers, tapped
 from decodelab.engine.models.hooks import CustomLayer, Hooks, by_token, detach, hooked_modules, hooks_made, kinds
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.seq2seq import Seq2Seq
-from decodelab.engine.models.shallow_copy import at_rest, in_place, refresh, shallow_copy
+from decodelab.engine.models.shallow_copy import at_rest, caller, refresh, shallow_copy
+from decodelab.engine.models.trial import Trial
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Packed, packs
@@ -35,6 +39,8 @@ from decodelab.kernels.linear import Packed, packs
 _PACKED_BYTES = 2**32  # a larger model is not held twice, even on a CPU
 _SHOWN_ROWS = 1024  # in a pass that the caller's code sees, since each has its logits computed
 _TOKENWISE = ("peft.", "bitsandbytes.", "torchao.")  # their modules treat every token alike, so prompts may be packed
+_MOST_VERDICTS = 1024
+_verdicts: dict[Hashable, str | None] = {}  # of the trials that were passed, as `PagedModel._try` returns them
 
 
 class Model:
@@ -89,7 +95,7 @@ class Model:
         inputs = {name: torch.atleast_2d(ids) for name, ids in given.items()}
         mask = torch.ones_like(inputs["input_ids"])
         with tapped(module, hidden):
-            forward = _caller(module, self._code.patches)
+            forward = caller(module, self._code.patches)
             return forward(**inputs, **last, attention_mask=mask, use_cache=False, return_dict=True).logits[0, -1]
 
     def empty_hidden(self, tokens: int) -> Tensor:
@@ -103,7 +109,7 @@ class Model:
         return width == self._plain.config.get_text_config().hidden_size
 
     def head(self, hidden: Tensor) -> Tensor:
-        return _caller(self._plain.get_output_embeddings(), self._code.patches)(hidden.to(self.dtype))
+        return caller(self._plain.get_output_embeddings(), self._code.patches)(hidden.to(self.dtype))
 
     def follows(self, model: Any) -> bool:
         """Whether this is still a true view of `model`."""
@@ -154,13 +160,13 @@ def _worth_packing(model: Any) -> bool:
     return size <= min(_PACKED_BYTES, psutil.virtual_memory().total / 4) and any(map(packs, model.parameters()))
 
 
-def _caller(module: Any, callers_code: Sequence[object]) -> Any:
-    """What runs the copy `module`. The caller's own code needs the caller's own modules."""
-    return functools.partial(in_place, module) if callers_code else module
+class _Paging(NamedTuple):
+    backend: Backend
+    pools: Pools
 
 
 class _RowModel:
-    """A shallow copy of a model whose attention is paged. Without `hooks`, it only probes.
+    """A shallow copy of a model whose attention is paged. Without `paging` and `hooks`, it only probes.
 
     With `fusion`, all the model's custom code must lie in the decoder's `custom_layers`.
     """
@@ -169,14 +175,17 @@ class _RowModel:
         self,
         model: Any,
         callers_code: Sequence[object],
-        fusion: FusionContext | None,
-        hooks: Hooks | None,
+        paging: _Paging | None = None,
+        fusion: FusionContext | None = None,
+        hooks: Hooks | None = None,
         custom_layers: Sequence[int] = (),
     ) -> None:
-        self.module = shallow_copy(model, PROBING if hooks is None else IMPLEMENTATION)
-        self._forward = self.module if fusion else _caller(self.module, callers_code)
+        self.module = shallow_copy(model, PROBING if paging is None else IMPLEMENTATION)
+        self._paging, self._keeps = paging, self.module._supports_logits_to_keep()
+        self._forward = self.module if fusion else caller(self.module, callers_code)
         encoder = shallow_copy(model.get_encoder()) if model.config.is_encoder_decoder else None
         replace_indexers(self.module)
+        self._positions = Positions(self.module)
         # GPT-2 would look for pads among the tokens, which makes the host wait.
         self.module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         self.unfused = [] if fusion else [self.module]  # the copies in which custom code runs
@@ -185,7 +194,7 @@ class _RowModel:
             layers = decoder_layers(self.module)
             self.unfused.append(layer := layers[index])
             hooks.attach(layer, detach(layer), may_pad=False)
-            layers[index] = CustomLayer(layer, _caller(layer, callers_code), hooks)
+            layers[index] = CustomLayer(layer, caller(layer, callers_code), hooks)
         copies = [self.module] if encoder is None else [self.module, encoder]
         sites = [detach(copy) for copy in copies]
         if fusion:
@@ -199,7 +208,7 @@ class _RowModel:
             if hooks:
                 hooks.attach(copy, own, self.may_pad)
         self.head = self.module.get_output_embeddings()
-        self.seq2seq = None if encoder is None else Seq2Seq(self.module, _caller(encoder, callers_code))
+        self.seq2seq = None if encoder is None else Seq2Seq(self.module, caller(encoder, callers_code))
 
     def __call__(
         self,
@@ -211,27 +220,41 @@ class _RowModel:
         hidden_at: Tensor | None = None,
     ) -> Tensor:
         """`tokens` and `positions` are [batch, length]. Returns the logits [batch, n, vocab] at `keep` [n], or all."""
-        if self.seq2seq is None:
-            given = {"input_ids": tokens, "position_ids": positions, "logits_to_keep": 0 if keep is None else keep}
-        else:
-            given = self.seq2seq.arguments(tokens, positions)
+        given: dict[str, Any] = {"input_ids": tokens} if self.seq2seq is None else self.seq2seq.arguments(tokens)
+        given |= self._positions.arguments(tokens, positions)
+        if self._keeps:
+            given["logits_to_keep"] = 0 if keep is None else keep
         with tapped(self.module, hidden, hidden_at):
             logits = self._forward(**given, use_cache=False, return_dict=True, paged=context).logits
-        return logits if keep is None or self.seq2seq is None else logits[:, keep]
+        return logits if keep is None or self._keeps else logits[:, keep]
+
+    def context(
+        self, views: Sequence[View], positions: Tensor, out: Tensor | None = None, only_writes: bool = False
+    ) -> ForwardContext:
+        """For a pass over tokens at `positions`, which may leave its logits in `out`."""
+        assert self._paging is not None
+        if self.seq2seq is not None and (bias := self.seq2seq.bias()) is not None:
+            views = [views[0]._replace(layout=replace(views[0].layout, bias=bias)), *views[1:]]
+        if isinstance(self.head, Projection):
+            self.head.out = out if out is not None and out.shape[1] == len(self.head.weight) else None
+        return ForwardContext(self._paging.backend, views, self._paging.pools, positions, only_writes)
 
     @torch.inference_mode()
     def _trial(self, batch: int, length: int) -> None:
         places = torch.arange(length, device=self.module.device).repeat(batch, 1)
         tokens = places.clamp(max=support.vocab_size(self.module.config) - 1)
         positions = places.clamp(max=support.context(self.module.config, paged=True).tokens - 1)
-        self.module(input_ids=tokens, position_ids=positions, use_cache=False, paged=TrialContext())
+        self.module(
+            input_ids=tokens, **self._positions.arguments(tokens, positions), use_cache=False, paged=TrialContext()
+        )
 
 
 class PagedModel(Model):
     def __init__(self, model: Any) -> None:
         support.check_paged(model.config)
         super().__init__(model, paged=True)
-        self.shapes, self._places = self._probe(model)
+        self._pools = self._probe(model)
+        self.shapes, self._fusion_fault = self._pools.shapes, self._try(model)
         if not any(shape.index_dim for shape in self.shapes):
             self.backend = backend.choose(self.device)
         self._build()
@@ -241,13 +264,14 @@ class PagedModel(Model):
         """Make the copy that runs the passes, as fast as the model's present code allows."""
         model, custom = self._model, fingerprint.custom_code(self._model, self._code)
         layers = _layers_with(custom, model)
-        self.fused = not custom or bool(layers)
+        self.fused = (not custom or bool(layers)) and not self._fusion_fault
+        layers = layers if self.fused else []
         self.hashable = not (custom or self._hooked or self._changed_in_a_call)
         callers_code = custom and fingerprint.custom_code(model, self._code, _TOKENWISE)
         self.sees_shapes |= bool(self._hooked or callers_code)
         self.packed_weights: Packed | None = {} if self.fused and _worth_packing(model) else None
         fusion = FusionContext(self.backend, self.packed_weights) if self.fused else None
-        self._row_model = _RowModel(model, callers_code, fusion, self.hooks, layers)
+        self._row_model = _RowModel(model, callers_code, _Paging(self.backend, self._pools), fusion, self.hooks, layers)
         self.seq2seq = self._row_model.seq2seq
         self.capturable = self.backend.static and self.fused and self._row_model.may_pad
         self._structure = fingerprint.structure(model, self._code)
@@ -256,6 +280,8 @@ class PagedModel(Model):
         if custom:
             cost = "its layer runs unfused between graphs" if layers else "no fused layers or graphs"
             found.append(f"{custom[0].name}{f' and {len(custom) - 1} more' if custom[1:] else ''}: {cost}")
+        elif self._fusion_fault:
+            found.append(f"no fused layers or graphs: {self._fusion_fault}")
         if self._hooked:
             first, others = next(iter(self._hooked)) or self.name, len(self._hooked) - 1
             cost = "run between graphs" if self._row_model.may_pad else "no graphs"
@@ -272,7 +298,7 @@ class PagedModel(Model):
 
     def catch_up(self) -> bool:
         if changed := super().catch_up():
-            if self._probe(self._model) != (self.shapes, self._places):
+            if self._probe(self._model) != self._pools:
                 raise ValueError(f"a patch in the middle of a call has changed what {self.name} keeps in its cache")
             self._changed_in_a_call = True  # the cache now holds the keys of two models
             self._build()
@@ -318,11 +344,11 @@ class PagedModel(Model):
         All of them may be left in `out`, which saves a copy. The caller's code sees each token as a row of its own.
         """
         if self.sees_shapes:  # one hook may count on the next, so the pass runs to its end
-            context = self._context(views, out, only_writes=False)
+            context = self._row_model.context(views, positions, out)
             logits = self._row_model(tokens[:, None], positions[:, None], None, context, hidden)[:, 0]
             return logits if keep is None else logits[keep]
         try:
-            context = self._context(views, out, only_writes=keep is not None and not len(keep))
+            context = self._row_model.context(views, positions, out, only_writes=keep is not None and not len(keep))
             return self._row_model(tokens[None], positions[None], keep, context, hidden)[0]
         except Written:
             return tokens.new_empty((0, self.vocab), dtype=self.dtype)
@@ -331,29 +357,67 @@ class PagedModel(Model):
         self, tokens: Tensor, positions: Tensor, views: Sequence[View], last: Tensor, hidden: Tensor | None
     ) -> Tensor:
         """Run `tokens` [batch, length] in that shape. Returns the logits [batch, vocab] at the position `last` [1]."""
-        return self._row_model(tokens, positions, last, self._context(views, None, False), hidden, last)[:, 0]
+        return self._row_model(tokens, positions, last, self._row_model.context(views, positions), hidden, last)[:, 0]
 
-    def _context(self, views: Sequence[View], out: Tensor | None, only_writes: bool) -> ForwardContext:
-        if self.seq2seq is not None and (bias := self.seq2seq.bias()) is not None:
-            views = [views[0]._replace(layout=replace(views[0].layout, bias=bias)), *views[1:]]
-        if isinstance(head := self._row_model.head, Projection):
-            head.out = out
-        return ForwardContext(self.backend, views, self._places, only_writes)
-
-    def _probe(self, model: Any) -> tuple[list[KVSpec], list[tuple[int, int]]]:
+    def _probe(self, model: Any) -> Pools:
         if self._code.attention_patches:
             raise support.unsupported(
                 f"{self._code.attention_patches[0]} is not transformers' own, and paged attention would take its place"
             )
         probe, token = Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
-        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
-            _RowModel(model, self._code.patches, None, None)(token, token, None, probe, None)
+        custom = fingerprint.custom_code(model, self._code)
+        if not custom and not model._can_set_attn_implementation():
+            raise support.unsupported(f"{self.name} computes attention itself, not through transformers' interface")
+        with self._refusing(custom), torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            _RowModel(model, self._code.patches)(token, token, None, probe, None)
         config = model.config.get_text_config()
         layers = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
         layers, served = layers or config.num_hidden_layers, sum(call.window != SOURCE for call in probe.calls)
-        if served != layers:
-            cause = next((one.name for one in fingerprint.custom_code(model, self._code)), "an unusual structure")
+        if served < layers if custom else not served:
+            cause = custom[0].name if custom else "an unusual structure"
             raise support.unsupported(
                 f"{self.name} has {cause}, and its {layers} layers called the paged attention {served} times"
             )
         return probe.pools()
+
+    def _try(self, model: Any) -> str | None:
+        """Refuse the model unless it passes the trial. Returns why its fused copy may not run, if there is a cause."""
+        custom = fingerprint.custom_code(model, self._code)
+        callers_code = custom and fingerprint.custom_code(model, self._code, _TOKENWISE)
+        key = fingerprint.architecture(model, self._code, with_settings=not callers_code), repr(self._pools)
+        if key in _verdicts:
+            return _verdicts[key]
+        opaque = len(custom) > len(callers_code) or getattr(model, "is_quantized", False)
+        trial, layers = Trial(model, self._pools, callers_code, opaque), _layers_with(custom, model)
+
+        def fault(fused: bool, packed: bool) -> str | None:
+            """In torch's kernels, which Triton's are tested against."""
+            fusion = FusionContext(backend.TORCH, None) if fused else None
+            paging = _Paging(backend.TORCH, self._pools)
+            rows = _RowModel(trial.model, callers_code, paging, fusion, Hooks(), layers if fused else ())
+            return trial.fault(rows, packed)
+
+        # Hooks make a model run partly unfused, and in rows of one token, so each copy is tried in one of the shapes.
+        with self._refusing(callers_code):
+            cause = fault(fused=False, packed=False)
+            fusion_fault = cause or ("it was not tried" if custom and not layers else fault(fused=True, packed=True))
+            if fusion_fault and not cause and not callers_code:
+                cause = fault(fused=False, packed=True)
+        if cause:
+            raise support.unsupported(f"{self.name} has {callers_code[0].name}, and {cause}" if callers_code else cause)
+        if trial.telling:
+            if len(_verdicts) >= _MOST_VERDICTS:
+                _verdicts.clear()
+            _verdicts[key] = fusion_fault
+        return fusion_fault
+
+    @contextmanager
+    def _refusing(self, callers_code: Sequence[object]) -> Iterator[None]:
+        """A model that does not fit the paged path may raise anything. The caller's own errors stay as they are."""
+        try:
+            yield
+        except Exception as error:
+            if callers_code or isinstance(error, support.UnsupportedModel | torch.OutOfMemoryError | Warning):
+                raise
+            reason = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+            raise support.unsupported(f"a trial of {self.name} raised {reason}") from error

@@ -1,4 +1,4 @@
-"""What T5, BART and Marian need besides the attention function: an encoder that runs once, and true positions."""
+"""What an encoder-decoder needs besides the attention function: an encoder that runs once, and T5's bias."""
 
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
@@ -13,6 +13,7 @@ from decodelab.engine.base.staging import upload
 from decodelab.engine.models.attention import ForwardContext
 from decodelab.engine.models.fusion import Norm, Projection, agree
 from decodelab.engine.models.hooks import has_hooks
+from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import SDPA_BACKENDS
 
 _PADDING = 1.25  # a batch of sources is at most this much larger than they are
@@ -29,48 +30,37 @@ class _Constant(nn.Module):
         return self._zeros
 
 
-class _Positions(nn.Module):
-    """BART and Marian would count positions along the packed row."""
-
-    def __init__(self, embedding: nn.Module) -> None:
-        super().__init__()
-        self.embedding, self.current = embedding, torch.zeros(0)
-
-    def forward(self, tokens: Any, *_: Any, **__: Any) -> Tensor:
-        embedded = self.embedding(tokens, position_ids=self.current.flatten())
-        return embedded.view(*self.current.shape, -1)
-
-
 class Seq2Seq:
     """Makes the copy `module` fit for packed decoding, and takes its cross-attention's projections out."""
 
     def __init__(self, module: Any, encoder: nn.Module) -> None:
         self._encoder, self._projections = encoder, []
-        self._positions: _Positions | None = None
+        # An encoder with an attention of its own may work in blocks, which padding would move.
+        self._padding = _PADDING if module._supports_sdpa else 1.0
         self._bias: tuple[nn.Module, Tensor] | None = None
         decoder = module.get_decoder()
-        self._nothing = next(decoder.parameters()).new_zeros(1, 1, module.config.d_model)
+        self._nothing = next(decoder.parameters()).new_zeros(1, 1, decoder.config.hidden_size)
         for layer in list(decoder.modules()):
-            if getattr(layer, "is_causal", None) is False:
+            if hasattr(layer, "is_causal"):
+                layer.attends_to_source = not layer.is_causal
+            if getattr(layer, "attends_to_source", False):
                 names = ("k", "v") if hasattr(layer, "k") else ("k_proj", "v_proj")
                 self._projections.append([getattr(layer, name) for name in names])
                 for name in names:
                     setattr(layer, name, _Constant(getattr(layer, name).weight))
             if getattr(layer, "has_relative_attention_bias", False):
+                if self._bias is not None:
+                    raise unsupported("each of its layers has a position bias of its own")
                 most = layer.relative_attention_max_distance
                 distance = torch.arange(most + 1, device=self._nothing.device)
                 buckets = layer._relative_position_bucket(-distance, False, layer.relative_attention_num_buckets, most)
                 self._bias = layer.relative_attention_bias, buckets
                 layer.compute_bias = lambda *_, nothing=self._nothing, **__: nothing
-        if hasattr(decoder, "embed_positions"):
-            decoder.embed_positions = self._positions = _Positions(decoder.embed_positions)
-        if module.config.model_type == "t5":
+        if module.config.model_type in ("t5", "mt5"):
             _fuse_t5_blocks(decoder, self._nothing)
 
-    def arguments(self, tokens: Tensor, positions: Tensor) -> dict[str, Any]:
-        """For the model's forward method. Both are [batch, length]."""
-        if self._positions is not None:
-            self._positions.current = positions
+    def arguments(self, tokens: Tensor) -> dict[str, Any]:
+        """For the model's forward method. `tokens` is [batch, length]."""
         return {"decoder_input_ids": tokens, "encoder_outputs": (self._nothing,)}
 
     def bias(self) -> Tensor | None:
@@ -82,7 +72,7 @@ class Seq2Seq:
 
         With a `budget` of 0, each source is encoded alone.
         """
-        for batch in _batches([len(source) for source in sources], budget):
+        for batch in _batches([len(source) for source in sources], budget, self._padding):
             lengths = np.array([len(sources[i]) for i in batch])
             mask = np.arange(lengths.max()) < lengths[:, None]
             ids, slot = np.zeros((2, *mask.shape), np.int64)
@@ -101,11 +91,11 @@ class Seq2Seq:
                 half.index_copy_(0, plan["slot"], project(states).view(-1, *half.shape[1:]))
 
 
-def _batches(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+def _batches(lengths: Sequence[int], budget: int, padding: float) -> Iterator[list[int]]:
     """Sources of similar length, at most `budget` tokens at once unless one alone is longer."""
     batch: list[int] = []
     for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        if batch and (lengths[batch[0]] > _PADDING * lengths[i] or lengths[batch[0]] * (len(batch) + 1) > budget):
+        if batch and (lengths[batch[0]] > padding * lengths[i] or lengths[batch[0]] * (len(batch) + 1) > budget):
             yield batch
             batch = []
         batch.append(i)

@@ -1,7 +1,9 @@
 """A second set of module objects around a model's own tensors, which the engine may change as it likes."""
 
 import copy
+import functools
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -76,6 +78,11 @@ def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
                 loans.callback(_end_loan, original, vars(original), part, lent)
                 original.__dict__ = lent
         return original_of(module)(*args, **kwargs)
+
+
+def caller(module: Any, callers_code: Sequence[object]) -> Any:
+    """What runs the copy `module`. The caller's own code needs the caller's own modules."""
+    return functools.partial(in_place, module) if callers_code else module
 
 
 def at_rest() -> threading.RLock:

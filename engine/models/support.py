@@ -1,4 +1,4 @@
-"""Which models the paged path computes exactly, and how long their sequences may be."""
+"""What rules a model out before any trial, and how long their sequences may be."""
 
 from typing import Any, NamedTuple
 
@@ -7,44 +7,38 @@ from transformers import PreTrainedModel
 
 from decodelab.engine.models import wrappers
 
-ENCODER_DECODERS = ("bart", "marian", "t5")
-DECODERS = (
-    "deepseek_v32",
-    "gemma2",
-    "gemma3",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "gpt_oss",
-    "llama",
-    "mistral",
-    "mixtral",
-    "opt",
-    "phi3",
-    "qwen2",
-    "qwen2_moe",
-    "qwen3",
-    "qwen3_moe",
-)
+UNLIMITED = 2**31  # the context of a model that states none
 _REMEDY = 'Engine(..., backend="reference") runs any causal model without a cache, slowly'
+_LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
+_STATES = ("state_size", "attention_hidden_size", "qk_dim_factor")  # settings of Mamba, RWKV and xLSTM
 
 
-def unsupported(reason: str) -> ValueError:
-    return ValueError(f"unsupported model: {reason}. {_REMEDY}")
+class UnsupportedModel(ValueError):
+    """The paged path would not compute this model exactly."""
+
+
+def unsupported(reason: str) -> UnsupportedModel:
+    return UnsupportedModel(f"unsupported model: {reason}. {_REMEDY}")
 
 
 def check_paged(config: Any) -> None:
-    """Refuse what the paged path would not compute exactly."""
-    kind, text = config.model_type, config.get_text_config()
-    if hasattr(text, "state_size") or any(word in str(getattr(text, "layer_types", "")) for word in _RECURRENT):
-        raise unsupported(f"the model type {kind!r} has state-space or other recurrent layers")
-    if kind not in (kinds := ENCODER_DECODERS if config.is_encoder_decoder else DECODERS):
-        raise unsupported(f"the paged path does not know the model type {kind!r}; supported: {', '.join(kinds)}")
+    """Refuse what the config alone rules out, so that no weights need be loaded."""
+    text = config.get_text_config()
+    if is_recurrent(config):
+        raise unsupported(f"the model type {config.model_type!r} has state-space or other recurrent layers")
+    if getattr(text, "expert_capacity", None):  # no trial has enough tokens to fill one
+        raise unsupported("its experts have a capacity, so a token's result depends on the others in its pass")
     if getattr(config, "add_cross_attention", False) and not config.is_encoder_decoder:
         raise unsupported("it has cross-attention layers (add_cross_attention=True) and no encoder")
-    if getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", False):
+    if getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise unsupported("its attention is not causal")
+
+
+def is_recurrent(config: Any) -> bool:
+    text = config.get_text_config()
+    kinds = str([getattr(text, name, None) for name in ("layer_types", "block_types")])
+    return any(word in kinds for word in _RECURRENT) or any(hasattr(text, name) for name in _STATES)
 
 
 def unwrapped(model: Any) -> Any:
@@ -94,7 +88,8 @@ def context(config: Any, paged: bool) -> Limit:
     pass a long request would change its neighbours. `dynamic` does so past `max_position_embeddings`.
     """
     config = config.get_text_config()
-    stated, rope = getattr(config, "max_position_embeddings", None) or 2**31, rope_settings(config)
+    stated = next(filter(None, (getattr(config, name, None) for name in _LENGTHS)), UNLIMITED)
+    rope = rope_settings(config)
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
     if kind in ("longrope", "dynamic") and paged:
         note = f", past which its {kind} rotary embedding depends on the length. {_REMEDY}"

@@ -10,9 +10,16 @@ from decodelab.kernels.attention import Index
 
 
 def replace_indexers(module: nn.Module) -> None:
+    """Only DeepSeek's own: in a trial no real indexer leaves a key out, so another might differ unseen."""
     for layer in list(module.modules()):
-        if "indexer" in layer._modules:
+        if any(kind.__name__ == "DeepseekV32Indexer" for kind in type(layer._modules.get("indexer")).__mro__):
             layer.indexer = _Indexer(layer.indexer)
+
+
+def take_index(attention: nn.Module) -> Index | None:
+    """What the indexer of that layer, if it has been replaced, has just computed."""
+    indexer = attention._modules.get("indexer")
+    return indexer.take() if isinstance(indexer, _Indexer) else None
 
 
 class _Indexer(nn.Module):

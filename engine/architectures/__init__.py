@@ -1,0 +1,1 @@
+"""What transformers' architectures leave to their masks, their caches or the order of a pass's tokens."""

@@ -1,0 +1,296 @@
+"""The trial by which a model earns the paged path: there, a few tokens must get the logits of its own forward pass.
+
+Two paths that fork and one at the context's end are shuffled into one pass. Among them lie tokens that are NaN, which
+show any way from token to token besides attention, however small its weights. So few tokens reach no real window, and
+`architectures/masks.py` therefore reads those from the mask.
+
+The arithmetic is float32 wherever it can be, since the rounding of half precision would hide many faults.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from decodelab.engine.architectures.positions import takes
+from decodelab.engine.base.staging import stacked, upload
+from decodelab.engine.base.widening import Widened
+from decodelab.engine.kv.spec import SOURCE
+from decodelab.engine.models import support
+from decodelab.engine.models.attention import Pools, View
+from decodelab.engine.models.hooks import detach
+from decodelab.engine.models.shallow_copy import caller, shallow_copy
+from decodelab.kernels.layout import Layout
+
+_LENGTH = 8  # of a path
+_STEPS = 3  # of a path that goes token by token
+_SOURCES = 6, 5  # their lengths, close enough to be encoded together
+_LATEST = 2**20  # position; some models make a tensor as long as all that came before
+_ATTEMPTS = 3  # rounding may send a token to another expert, but a fault shows on any tokens
+_LEAST_TOLERANCE = 2e-4  # as a share of the spread of a token's logits
+_MARGIN = 4  # times what rounding explains
+
+
+class Path(NamedTuple):
+    """Tokens that see only each other and their source."""
+
+    tokens: np.ndarray
+    start: int = 0  # the position of the first
+    source: int = 0  # which of the sample's
+
+
+class Sample(NamedTuple):
+    groups: list[list[Path]]  # each is one batch of the model's own
+    sources: list[np.ndarray]
+
+
+class Trial:
+    """Of one model, whose hooks take no part.
+
+    The `callers_code` in a model is promised whole prompts and rows of one token, so it is tried token by token against
+    HF's own cache. An `opaque` model has quantised weights or kernels of its own, and is tried in its own precision.
+    """
+
+    def __init__(self, model: Any, pools: Pools, callers_code: Sequence[object], opaque: bool) -> None:
+        self.model = shallow_copy(model, "eager")
+        detach(self.model)
+        self.telling = False  # whether the weights have made a token's logits depend on the tokens before it
+        self._pools, self._callers_code, self._opaque = pools, callers_code, opaque
+        self._widened = model.dtype != torch.float32 and not (callers_code or opaque)
+        self._expected: dict[int, Tensor] = {}  # by attempt
+
+    def fault(self, rows: Any, packed: bool) -> str | None:
+        """What is wrong with `rows`, a paged copy of `self.model`. Tokens come `packed` in a row, or as rows."""
+        try:
+            with torch.inference_mode(), torch.autocast(self.model.device.type, enabled=False):
+                return self._fault(rows, packed)
+        except torch.OutOfMemoryError:
+            if not self._widened:
+                raise
+        self._widened, self._expected = False, {}
+        return self.fault(rows, packed)
+
+    def _fault(self, rows: Any, packed: bool) -> str | None:
+        for attempt in range(_ATTEMPTS):
+            sample = self._sample(attempt)
+            if attempt not in self._expected:
+                self._expected[attempt] = self._own(sample)
+            expected, found = self._expected[attempt], self._paged(rows, sample, packed)
+            if found.shape != expected.shape or found.shape[1] != support.vocab_size(self.model.config):
+                return f"its logits have the shape {list(found.shape)}, which its config does not explain"
+            tolerance, errors = max(_LEAST_TOLERANCE, _MARGIN * self._rounding), _errors(found, expected)
+            if errors.max() > tolerance:  # some models magnify their rounding
+                tolerance += _MARGIN * float(_errors(self._own(sample, nudged=True), expected).nan_to_num(0, 0).max())
+            if errors.max() <= tolerance:
+                ends = expected.split([len(path.tokens) for group in sample.groups for path in group])[:2]
+                self.telling = bool(_errors(ends[0][-1:], ends[1][-1:]) > _MARGIN * tolerance)
+                return None
+        positions = [path.start + i for group in sample.groups for path in group for i in range(len(path.tokens))]
+        first = min(position for position, wrong in zip(positions, errors > tolerance, strict=True) if wrong)
+        if errors.isinf().any():
+            return "its tokens reach each other outside paged attention, as through a convolution or a recurrent state"
+        return (
+            f"in a trial its paged logits were up to {float(errors.max()):.2%} off those of its own forward pass, "
+            f"from position {first} on"
+        )
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float32 if self._widened else self.model.dtype
+
+    @property
+    def _rounding(self) -> float:
+        """The relative error of one operation."""
+        matmul = getattr(
+            torch.backends.cuda if self.model.device.type == "cuda" else torch.backends.mkldnn, "matmul", None
+        )
+        coarse = self._opaque or getattr(matmul, "fp32_precision", None) in ("tf32", "bf16")
+        return max(1e-6, torch.finfo(torch.bfloat16 if coarse else self._dtype).eps)
+
+    def _sample(self, seed: int) -> Sample:
+        """The first two paths differ only in the token before their last."""
+        config, random = self.model.config, np.random.default_rng(seed)
+        limit = support.context(config, paged=True).tokens
+        length, ids = min(_STEPS if self._callers_code else _LENGTH, limit), _ordinary_ids(config)
+        first, other = (random.choice(ids, length, replace=len(ids) < length) for _ in range(2))
+        fork, at = first.copy(), max(0, length - 2)
+        fork[at] = ids[(np.searchsorted(ids, first[at]) + 1) % len(ids)]
+        sources = [random.choice(ids, min(size, limit)) for size in _SOURCES if config.is_encoder_decoder]
+        if self._callers_code:
+            return Sample([[Path(first)], [Path(fork)]], sources[:1])
+        last = Path(other, source=1) if sources else Path(other, self._late_start(limit, length))
+        return Sample([[Path(first), Path(fork)], [last]], sources)
+
+    def _late_start(self, limit: int, length: int) -> int:
+        """Near the context's end, if the config states one, and across the border of two chunks."""
+        if limit == support.UNLIMITED or any(pool.index_dim for pool in self._pools.shapes):
+            return 0  # an indexer finds each key at its position in the cache
+        start = max(0, min(limit, _LATEST) - 2 * length)
+        for pool in self._pools.shapes:
+            if pool.chunked and isinstance(pool.window, int) and start > pool.window > length // 2:
+                return start // pool.window * pool.window - length // 2
+        return start
+
+    def _own(self, sample: Sample, nudged: bool = False) -> Tensor:
+        """[the tokens of all paths, vocab]. A `nudged` pass has its embeddings changed as by rounding."""
+
+        def nudge(embedded: Tensor) -> Tensor:
+            signs = torch.arange(embedded.numel(), device=embedded.device).float().square().sin().sign()
+            return embedded * (1 + self._rounding * signs.view_as(embedded)).to(embedded.dtype)
+
+        with self._arithmetic(), _embeddings_changed(self.model, nudge) if nudged else nullcontext():
+            return torch.cat([self._own_batch(group, sample.sources).flatten(0, 1) for group in sample.groups]).float()
+
+    def _own_batch(self, paths: Sequence[Path], sources: Sequence[np.ndarray]) -> Tensor:
+        model, start = self.model, paths[0].start
+        tokens = torch.tensor(np.stack([path.tokens for path in paths]), device=model.device)
+        name, given = "input_ids", dict[str, Any](return_dict=True, use_cache=bool(start or self._callers_code))
+        if sources:
+            name = "decoder_input_ids"
+            given["input_ids"] = torch.tensor(np.stack([sources[path.source] for path in paths]), device=model.device)
+        cache = "cache" if any(takes(part, "cache") for part in (model, model.base_model)) else "past_key_values"
+        if start:
+            given[cache] = _LateCache(start, config=model.config)
+            if takes(model, "position_ids"):
+                given["position_ids"] = start + torch.arange(tokens.shape[1], device=model.device)[None]
+        logits = []
+        for piece in tokens.split(1, 1) if self._callers_code else [tokens]:
+            output = caller(model, self._callers_code)(**given, **{name: piece})
+            given[cache] = output.get(cache)
+            logits.append(output.logits)
+        return torch.cat(logits, 1)
+
+    def _paged(self, rows: Any, sample: Sample, packed: bool) -> Tensor:
+        """As `_own`, from the copy `rows`."""
+        paths, device = [path for group in sample.groups for path in group], self.model.device
+        tree = _tree(paths, in_order=bool(self._callers_code))
+        plan = upload(tree._asdict(), device)
+        entries = [
+            torch.zeros(
+                (s.layers, 2, 1 + len(tree.tokens) + sum(_SOURCES), s.kv_heads, s.dim), dtype=self._dtype, device=device
+            )
+            for s in self._pools.shapes
+        ]
+        index_keys = [
+            own.new_zeros((len(own), own.shape[2], s.index_dim))
+            for own, s in zip(entries, self._pools.shapes, strict=True)
+        ]
+        source_slots = np.split(1 + np.arange(sum(map(len, sample.sources))), [len(one) for one in sample.sources[:-1]])
+        blocks = torch.tensor(stacked(source_slots, max(_SOURCES)), device=device)
+        source_lengths = torch.tensor(list(map(len, source_slots)), device=device)
+
+        def run(part: slice, keep: Tensor | None) -> Tensor:
+            tokens, positions, source, tails = (plan[name][part] for name in ("tokens", "positions", "source", "tails"))
+            each, length = torch.arange(len(tokens), device=device), (tails > 0).sum(1)
+            slot, tiles = plan["slot"][part], torch.stack([each, torch.ones_like(each), source], 1)
+            views = []
+            for shape, *tensors in zip(self._pools.shapes, entries, index_keys, strict=True):
+                if shape.window == SOURCE:
+                    layout = Layout(slot, source_lengths[source], tiles, 1, blocks, 1)
+                else:
+                    layout = Layout(slot, torch.zeros_like(slot), tiles, 1, blocks, 1, tails, length, shape.window)
+                views.append(View(tensors[0], tensors[1], layout))
+            tokens, positions = (x[None] if packed else x[:, None] for x in (tokens, positions))
+            return rows(tokens, positions, keep, rows.context(views, positions), None).flatten(0, 1).float()
+
+        def poison(embedded: Tensor) -> Tensor:
+            return embedded.masked_fill(plan["poisoned"].view(*embedded.shape[:-1], 1).bool(), torch.nan)
+
+        with self._arithmetic():
+            if sample.sources:
+                rows.seq2seq.encode(sample.sources, source_slots, entries[-1], 0 if self._callers_code else 2**10)
+            if self._callers_code:
+                return torch.cat([run(slice(i, i + 1), None) for i in range(len(tree.tokens))])[plan["places"]]
+            with _embeddings_changed(rows.module, poison):
+                return run(slice(None), plan["places"]) if packed else run(slice(None), None)[plan["places"]]
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._widened:
+                stack.callback(torch.cuda.empty_cache)  # pools are sized by the memory that is free
+                stack.enter_context(Widened())
+            yield
+
+
+class _Tree(NamedTuple):
+    """The distinct tokens of some paths, in the order in which they are computed."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    source: np.ndarray
+    slot: np.ndarray
+    tails: np.ndarray  # [tokens, longest]: the slots of each one's path, up to its own
+    poisoned: np.ndarray
+    places: np.ndarray  # for the tokens of all the paths, where each is among these
+
+
+def _tree(paths: Sequence[Path], in_order: bool) -> _Tree:
+    """Unless `in_order`, the tokens are shuffled, and the first, the middle and the last are poisoned ones."""
+
+    def lineage(node: tuple[int, int, tuple[int, ...]]) -> list[tuple[int, int, tuple[int, ...]]]:
+        return [(*node[:2], node[2][: i + 1]) for i in range(len(node[2]))]
+
+    wanted = [node for path in paths for node in lineage((path.source, path.start, tuple(path.tokens.tolist())))]
+    nodes = list(dict.fromkeys(wanted))
+    poisoned = (0, 0, wanted[0][2])
+    places = {}
+    if not in_order:
+        nodes = [nodes[i] for i in np.random.default_rng(0).permutation(len(nodes))]
+    extra = [] if in_order else [0, len(nodes) // 2, len(nodes) + 2]
+    for place in extra:
+        nodes.insert(place, poisoned)
+    places = {node: place for place, node in enumerate(nodes) if place not in extra}
+    tails = [[place] if place in extra else [places[one] for one in lineage(node)] for place, node in enumerate(nodes)]
+    return _Tree(
+        tokens=np.array([tokens[-1] for _, _, tokens in nodes]),
+        positions=np.array([start + len(tokens) - 1 for _, start, tokens in nodes]),
+        source=np.array([source for source, _, _ in nodes]),
+        slot=1 + np.arange(len(nodes)),
+        tails=stacked([1 + np.array(tail) for tail in tails], _LENGTH),
+        poisoned=np.isin(np.arange(len(nodes)), extra),
+        places=np.array([places[node] for node in wanted]),
+    )
+
+
+class _LateCache(DynamicCache):
+    """Counts `start` tokens as seen, and has the keys of none. A model may take its positions from that count."""
+
+    def __init__(self, start: int, config: Any) -> None:
+        super().__init__(config=config)
+        self._start = start
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._start
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return query_length, self._start
+
+
+def _ordinary_ids(config: Any) -> np.ndarray:
+    """Up to a thousand, sorted. A model may take a special one for padding or for an image."""
+    settings = [item for one in (config, config.get_text_config()) for item in vars(one).items()]
+    special = [value for name, value in settings if name.endswith(("token_id", "token_index")) and type(value) is int]
+    ids = np.arange(min(1000, support.vocab_size(config), config.get_text_config().vocab_size))
+    ordinary = np.setdiff1d(ids, special)
+    return ordinary if len(ordinary) > 1 else ids
+
+
+@contextmanager
+def _embeddings_changed(module: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Those of the decoder's tokens, in the copy `module`."""
+    embedding: nn.Module = (module.get_decoder() if module.config.is_encoder_decoder else module).get_input_embeddings()
+    with embedding.register_forward_hook(lambda _, __, output: change(output)):
+        yield
+
+
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    """For each token, as a share of the spread of its logits. It is infinite for a NaN that the model does not give."""
+    finite = expected.isfinite()
+    expected, difference = expected.where(finite, 0), (found - expected).where(finite, 0)
+    spread = (expected - expected.mean(1, keepdim=True)).norm(dim=1) + 1e-2 * expected.norm(dim=1)
+    return (difference.norm(dim=1) / spread.clamp(min=1e-20)).nan_to_num(torch.inf, torch.inf).cpu()
