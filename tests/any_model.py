@@ -39,7 +39,18 @@ _SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", 
 _OWN = {
     "gemma3n_text": _SHARED_KEYS,
     "gemma4_text": _SHARED_KEYS | {"global_head_dim": 16},
-    "phimoe": {"sliding_window": REACH},
+    **{kind: {"sliding_window": REACH} for kind in ("phimoe", "mixtral", "phi3", "starcoder2")},
+    **{kind: {"head_dim": 8} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{kind: {"layer_types": ["conv", "full_attention"] * 2} for kind in ("lfm2", "lfm2_moe")},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
+    "led": {"attention_window": 4},
+    "nemotron": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
 }
 
 

@@ -45,28 +45,34 @@ def mixed_batch():
 def surveyed(kind, mapping):
     group, requests = mapping, mixed_batch()
     try:
-        if support.is_recurrent(transformers.CONFIG_MAPPING[kind]()):
-            group = "recurrent"
-        model = any_model(kind, encoder_decoder=mapping == "seq2seq")
+        config = transformers.CONFIG_MAPPING[kind]()
+        if not support.is_recurrent(config):  # such a model is refused by its config, so it is never built
+            model = any_model(kind, encoder_decoder=mapping == "seq2seq")
+            config = model.config
+            expected = [hf_outputs(model, one.prompt, one.strategy, **one.options) for one in requests]
     except Exception as error:
         return Finding(group, "unbuilt", _brief(error))
+    group = "recurrent" if support.is_recurrent(config) else group
     try:
+        support.check_paged(config)
         engine = Engine(model, block_size=4, chunk_size=16)
     except support.UnsupportedModel as error:
-        return Finding(group, "refused", str(error).removeprefix("unsupported model: ").partition(". Engine(")[0])
+        return Finding(group, "refused", _cause(error))
     except Exception as error:
         return Finding(group, "wrong", _brief(error))
     try:
-        expected = [hf_outputs(model, one.prompt, one.strategy, **one.options) for one in requests]
-    except Exception as error:
-        return Finding(group, "unbuilt", f"HF's generate raised {_brief(error)}")
-    try:
         results = engine.generate(requests)
+        if too_long := [result.error for result in results if "exceed the model's context" in (result.error or "")]:
+            return Finding(group, "refused", _cause(too_long[0]))
         for result, outputs in zip(results, expected, strict=True):
             assert_matches(result, outputs)
     except Exception as error:
         return Finding(group, "wrong", _brief(error))
     return Finding(group, "equal", "; ".join(engine.stats.slow_paths))
+
+
+def _cause(refusal):
+    return str(refusal).removeprefix("unsupported model: ").partition(". Engine(")[0]
 
 
 def _brief(error):

@@ -174,9 +174,13 @@ def _paged_attention(
     shape = query.shape[0], query.shape[2], query.shape[1], value.shape[3]
     index, is_source = take_index(module), getattr(module, "attends_to_source", False)
     if isinstance(paged, Probe):
+        if index is None and getattr(module, "indexer", None) is not None:
+            raise unsupported(f"its attention is sparse, by an unknown indexer ({type(module.indexer).__name__})")
         served = {"indices"} if index else {"position_bias"} if hasattr(module, "attends_to_source") else set()
         if unknown := sorted({name for name, given in others.items() if given is not None} - _KNOWN - served):
             raise unsupported(f"{type(module).__name__} gives its attention the unknown argument {unknown[0]!r}")
+        if is_source and attention_mask is not None and masks.rule_of(attention_mask) != masks.Rule(causal=False):
+            raise unsupported(f"{type(module).__name__} masks a part of the encoder's output")
         rule = masks.Rule(causal=True) if is_source or index else _causal_rule(module, attention_mask)
         sizes = q.shape[1], k.shape[1], k.shape[2], 0 if index is None else index.keys.shape[1]
         paged.note(KVSpec(SOURCE if is_source else rule.window, 1, *sizes, rule.chunked), key, value)

@@ -1,6 +1,6 @@
 """Reading a model's hidden states on their way through it, numbered as in HF's `hidden_states`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -22,11 +22,47 @@ def tapped(module: Any, out: Tensor | None, last: Tensor | None = None) -> Itera
         yield
         return
 
+    is_even = _evenness(out.shape[-1])
+
     def keep(layer: int, states: Tensor) -> None:
-        if states.shape[-1] != out.shape[-1]:
-            raise ValueError(f"Bounds.reads_hidden: the hidden states of {type(module).__name__} differ in size")
+        if not is_even(layer, states):
+            raise ValueError(
+                f"Bounds.reads_hidden: the hidden states of {type(module).__name__} differ in size, or are not one "
+                "for each layer"
+            )
         out[:, layer] = states.flatten(0, -2)[-len(out) :] if last is None else states.index_select(1, last)[:, 0]
 
+    with _taps(module, keep):
+        yield
+
+
+@contextmanager
+def watched(module: Any) -> Iterator[list[bool]]:
+    """A pass of the copy `module` then tells, for each of its hidden states, whether `tapped` could keep it."""
+    is_even, found = _evenness(width(module)), []
+    with _taps(module, lambda layer, states: found.append(is_even(layer, states))):
+        yield found
+
+
+def width(module: Any) -> int:
+    """Of the states that the head takes."""
+    return module.get_output_embeddings().weight.shape[1]
+
+
+def _evenness(size: int) -> Callable[[int, Tensor], bool]:
+    """For one pass. OPT may project the states at its ends, Gemma 3n has several for a token, and HRM loops."""
+    seen = set[int]()
+
+    def is_even(layer: int, states: Tensor) -> bool:
+        is_new = layer not in seen
+        seen.add(layer)
+        return is_new and states.shape[2:] == (size,)
+
+    return is_even
+
+
+@contextmanager
+def _taps(module: Any, keep: Callable[[int, Tensor], None]) -> Iterator[None]:
     def before(layer: int, _: nn.Module, args: tuple, kwargs: dict) -> None:
         keep(layer, args[0] if args else kwargs["hidden_states"])
 

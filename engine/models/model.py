@@ -1,6 +1,5 @@
 """The engine's own view of the caller's model: the same classes and weights, with paged attention or with none."""
 
-import functools
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,7 +25,7 @@ from decodelab.engine.models.attention import (
     Written,
 )
 from decodelab.engine.models.fusion import FusionContext, Projection, fuse, unfused_adapters
-from decodelab.engine.models.hidden_states import decoder_layers, tapped
+from decodelab.engine.models.hidden_states import decoder_layers, tapped, watched, width
 from decodelab.engine.models.hooks import CustomLayer, Hooks, by_token, detach, hooked_modules, hooks_made, kinds
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.seq2seq import Seq2Seq
@@ -99,14 +98,8 @@ class Model:
             return forward(**inputs, **last, attention_mask=mask, use_cache=False, return_dict=True).logits[0, -1]
 
     def empty_hidden(self, tokens: int) -> Tensor:
-        shape = tokens, len(decoder_layers(self._plain)) + 1, self._plain.get_output_embeddings().weight.shape[1]
+        shape = tokens, len(decoder_layers(self._plain)) + 1, width(self._plain)
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
-
-    @functools.cached_property
-    def has_even_states(self) -> bool:
-        """Whether its hidden states all have one size. OPT may project those at its ends."""
-        width = self._plain.get_output_embeddings().weight.shape[1]
-        return width == self._plain.config.get_text_config().hidden_size
 
     def head(self, hidden: Tensor) -> Tensor:
         return caller(self._plain.get_output_embeddings(), self._code.patches)(hidden.to(self.dtype))
@@ -255,6 +248,7 @@ class PagedModel(Model):
         super().__init__(model, paged=True)
         self._pools = self._probe(model)
         self.shapes, self._fusion_fault = self._pools.shapes, self._try(model)
+        self.context = support.context_with([shape.window for shape in self.shapes], model.config)
         if not any(shape.index_dim for shape in self.shapes):
             self.backend = backend.choose(self.device)
         self._build()
@@ -366,17 +360,23 @@ class PagedModel(Model):
             )
         probe, token = Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         custom = fingerprint.custom_code(model, self._code)
-        if not custom and not model._can_set_attn_implementation():
+        try:
+            with self._refusing(custom), torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+                rows = _RowModel(model, self._code.patches)
+                with watched(rows.module) as even:
+                    rows(token, token, None, probe, None)
+                self.has_even_states = all(even)  # whether its hidden states can be read
+        except support.UnsupportedModel:
+            if custom or probe.calls or model._can_set_attn_implementation():
+                raise
+        if not (custom or probe.calls):
             raise support.unsupported(f"{self.name} computes attention itself, not through transformers' interface")
-        with self._refusing(custom), torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
-            _RowModel(model, self._code.patches)(token, token, None, probe, None)
         config = model.config.get_text_config()
         layers = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
         layers, served = layers or config.num_hidden_layers, sum(call.window != SOURCE for call in probe.calls)
-        if served < layers if custom else not served:
-            cause = custom[0].name if custom else "an unusual structure"
+        if custom and served < layers:
             raise support.unsupported(
-                f"{self.name} has {cause}, and its {layers} layers called the paged attention {served} times"
+                f"{self.name} has {custom[0].name}, and its {layers} layers called the paged attention {served} times"
             )
         return probe.pools()
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
+from transformers.modeling_outputs import BaseModelOutput
 
 from decodelab.engine.base.staging import upload
 from decodelab.engine.models.attention import ForwardContext
@@ -40,6 +41,8 @@ class Seq2Seq:
         self._bias: tuple[nn.Module, Tensor] | None = None
         decoder = module.get_decoder()
         self._nothing = next(decoder.parameters()).new_zeros(1, 1, decoder.config.hidden_size)
+        if sum(getattr(layer, "has_relative_attention_bias", False) for layer in decoder.modules()) > 1:
+            raise unsupported("each of its layers has a position bias of its own")
         for layer in list(decoder.modules()):
             if hasattr(layer, "is_causal"):
                 layer.attends_to_source = not layer.is_causal
@@ -49,8 +52,6 @@ class Seq2Seq:
                 for name in names:
                     setattr(layer, name, _Constant(getattr(layer, name).weight))
             if getattr(layer, "has_relative_attention_bias", False):
-                if self._bias is not None:
-                    raise unsupported("each of its layers has a position bias of its own")
                 most = layer.relative_attention_max_distance
                 distance = torch.arange(most + 1, device=self._nothing.device)
                 buckets = layer._relative_position_bucket(-distance, False, layer.relative_attention_num_buckets, most)
@@ -61,7 +62,7 @@ class Seq2Seq:
 
     def arguments(self, tokens: Tensor) -> dict[str, Any]:
         """For the model's forward method. `tokens` is [batch, length]."""
-        return {"decoder_input_ids": tokens, "encoder_outputs": (self._nothing,)}
+        return {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(self._nothing)}
 
     def bias(self) -> Tensor | None:
         """T5's, as `Layout.bias`."""

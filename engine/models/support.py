@@ -1,9 +1,10 @@
 """What rules a model out before any trial, and how long their sequences may be."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from decodelab.engine.models import wrappers
 
@@ -97,6 +98,18 @@ def context(config: Any, paged: bool) -> Limit:
     if kind in ("yarn", "dynamic", "linear"):
         return Limit(max(stated, int((original or stated) * (rope["factor"] or 1))))
     return Limit(stated)
+
+
+def context_with(windows: Collection[object], config: Any) -> Limit:
+    """On the paged path, for a model whose masks have those `windows`.
+
+    HF's cache takes its windows from the config. Past one that no mask has, `generate` and the forward pass disagree.
+    """
+    limit = context(config, paged=True)
+    for layer in DynamicCache(config=config).layers:
+        if (window := getattr(layer, "sliding_window", None)) and window not in windows and window < limit.tokens:
+            limit = Limit(window, f", past which HF's cache drops keys that the model's mask still shows. {_REMEDY}")
+    return limit
 
 
 def rope_settings(config: Any) -> dict[str, Any]:

@@ -62,6 +62,7 @@ def check(
     sinks=False,
     bias=False,
     ragged=False,
+    chunked=False,
 ):
     torch.manual_seed(0)
     tile_size = kernels.tile_size(max(count for _, count in requests), group, dim, dtype, not decoding)
@@ -71,8 +72,9 @@ def check(
         torch.randn(shape, device=DEVICE).to(dtype) if on else None
         for shape, on in [(heads, sinks), ((heads, 9), bias)]
     )
-    layout = dataclasses.replace(layout, window=window, bias=bias, ragged=ragged)
-    seen = [slots[-(window or 999) :] for slots in seen]
+    reach = torch.tensor([(len(slots) - 1) % window + 1 for slots in seen], device=DEVICE) if chunked else None
+    layout = dataclasses.replace(layout, window=window, bias=bias, ragged=ragged, reach=reach)
+    seen = [slots[(len(slots) - 1) // window * window if chunked else -(window or 999) :] for slots in seen]
     # Every slot that nobody may read is NaN, and the query is a slice, as it is of a joined projection.
     pool = torch.full((2, (first_block + 700) * block_size, kv_heads, dim), torch.nan, dtype=dtype, device=DEVICE)
     used = sorted({slot for slots in seen for slot in slots})
@@ -116,6 +118,7 @@ def test_a_prompt_chunk_sees_what_comes_before_it(kernels, dim, group, block_siz
 FEATURES = {
     "window": {"window": 5},
     "wide window and sinks": {"window": 40, "sinks": True},
+    "chunks": {"window": 6, "chunked": True},
     "softcap": {"softcap": 1.5},
     "wide softcap": {"softcap": 50.0},
     "bias": {"bias": True},
@@ -125,7 +128,7 @@ FEATURES = {
 @pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[2]])
 @pytest.mark.parametrize("decoding", [True, False], ids=["decoding", "prefill"])
 @pytest.mark.parametrize("feature", FEATURES)
-def test_windows_softcap_sinks_and_position_bias(kernels, feature, decoding, dtype):
+def test_windows_chunks_softcap_sinks_and_position_bias(kernels, feature, decoding, dtype):
     check(kernels, [(70, 9), (3, 3)], 64, 2, 4, dtype, decoding, kv_heads=2, **FEATURES[feature])
 
 

@@ -18,7 +18,6 @@ from transformers.models.t5 import modeling_t5 as t5
 
 import decodelab
 from decodelab import BeamHF, Engine, Greedy, Request
-from decodelab.engine.models import support
 from tests.models import DEVICE, tiny, tiny_config
 from tests.references import assert_matches, right_outputs
 from tests.sweeps import sweep
@@ -236,9 +235,12 @@ def test_each_layer_has_a_trial_of_its_own():
     assert_equals_hf(Engine(model))
 
 
+STOCK = "deepseek_v32 gemma2 gemma3_text gpt2 gpt_neox gpt_oss llama mistral mixtral opt phi3 qwen2 qwen2_moe qwen3"
+
+
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("family", sorted({*support.DECODERS, *support.ENCODER_DECODERS} - {"gemma3"}))
-def test_no_supported_model_passes_for_patched(family, attention):
+@pytest.mark.parametrize("family", [*STOCK.split(), "qwen3_moe", "bart", "marian", "t5"])
+def test_no_stock_model_passes_for_patched(family, attention):
     model = tiny(family)
     if attention == "sdpa" and not model._supports_sdpa:
         pytest.skip("it has only eager attention")
