@@ -38,6 +38,23 @@ def forward(model, prompt, tokens):
     return output.logits[0, -1].double().cpu(), torch.cat(hidden)
 
 
+@torch.no_grad()
+def embedded(model, tokens):
+    """[tokens, size], as HF takes `inputs_embeds`."""
+    decoder = model.get_decoder() if model.config.is_encoder_decoder else model
+    return decoder.get_input_embeddings()(torch.tensor(tokens, dtype=torch.int64, device=model.device))
+
+
+@torch.no_grad()
+def logits_after(model, prompt, vectors):
+    """The next token's logits [vocab], if the model has been fed `vectors` after its prompt."""
+    seq2seq = model.config.is_encoder_decoder
+    start = embedded(model, [model.config.decoder_start_token_id] if seq2seq else prompt)
+    fed = torch.stack([*start, *(vector.to(start) for vector in vectors)])[None]
+    given = {"input_ids": torch.tensor([prompt], device=model.device), "decoder_inputs_embeds": fed}
+    return model(**given if seq2seq else {"inputs_embeds": fed}, use_cache=False).logits[0, -1].double().cpu()
+
+
 def noise(seed, position, vocab=VOCAB):
     """What a draw adds to the scores before it takes the largest."""
     return gumbel(uniform(RandomKey(*torch.tensor([[seed], [position], [0]]), 0), vocab))[0]

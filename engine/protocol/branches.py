@@ -21,7 +21,9 @@ _DTYPES = {
     "score": torch.float32,
     "finished": torch.bool,
     "parked": torch.bool,
+    "embedded": torch.bool,
 }
+_OPTIONAL = "parked", "embedded"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Branches:
     finished: Tensor
     parked: Tensor | None = field(default=None, kw_only=True)
     """Rows to hold without scoring them. A later KEEP branch that is not parked takes one up."""
+    embedding: Tensor | None = field(default=None, kw_only=True)
+    """A vector for each branch, which the model gets in place of its token's embedding. A KEEP branch needs none."""
+    embedded: Tensor | None = field(default=None, kw_only=True)
+    """Which branches use their `embedding`, by default all. The others are ordinary tokens."""
     row_state: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
     """New values, one for each branch. What is left out is inherited from the parent."""
     request_state: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
@@ -74,6 +80,8 @@ def checked(strategy: object, branches: Branches, rows: Rows) -> Branches:
     return Branches(
         *(sent(getattr(branches, name), _DTYPES[name]) for name in ("parent", "token", "score", "finished")),
         parked=None if branches.parked is None else sent(branches.parked, torch.bool),
+        embedding=None if branches.embedding is None else sent(branches.embedding),
+        embedded=None if branches.embedded is None else sent(branches.embedded, torch.bool),
         row_state={name: sent(values, rows.row_state[name].dtype) for name, values in branches.row_state.items()},
         request_state={
             name: sent(values, rows.request_state[name].dtype) for name, values in branches.request_state.items()
@@ -98,8 +106,12 @@ def _check(name: str, branches: Branches, rows: Rows) -> None:
         raise ValueError(f"{name} must give Branches.then in a single request's step, with a list for each branch")
 
     for label, dtype in _DTYPES.items():
-        if label != "parked" or branches.parked is not None:
+        if label not in _OPTIONAL or getattr(branches, label) is not None:
             _check_tensor(name, label, getattr(branches, label), shape, dtype)
+    if branches.embedding is not None:
+        _check_embedding(name, branches.embedding, shape, context_of(rows))
+    elif branches.embedded is not None:
+        raise ValueError(f"{name} gave Branches.embedded without Branches.embedding")
     for label, front in ("row_state", shape), ("request_state", lead):
         if new := getattr(branches, label):
             checks.known(f"{name}.{label}() entry", new, old := getattr(rows, label))
@@ -109,6 +121,17 @@ def _check(name: str, branches: Branches, rows: Rows) -> None:
         _check_tensor(name, f"extras[{key!r}]", values, shape + getattr(values, "shape", ())[len(shape) :][:1])
     for key, values in branches.notes.items():
         _check_tensor(name, f"notes[{key!r}]", values, shape)
+
+
+def _check_embedding(name: str, embedding: Tensor, shape: tuple[int, ...], context: StepContext) -> None:
+    if context.ahead.companions:
+        raise ValueError(
+            f"{name} gave Branches.embedding, which its companions ({', '.join(context.ahead.companions)}) cannot "
+            "follow: they would read the tokens instead"
+        )
+    _check_tensor(name, "embedding", embedding, (*shape, context.embeddings.size))
+    if not embedding.is_floating_point():
+        raise TypeError(f"{name} gave Branches.embedding as {embedding.dtype}; it must be floating-point")
 
 
 def _check_tensor(
@@ -208,12 +231,22 @@ def _stack(each: Sequence[Branches], rows: Rows) -> Branches:
         parent = torch.where(parent < width, parent, parent - width + rows.width)
     finished = padded([one.finished for one in each], torch.bool)
     inherited = Lineage(parent, rows.width, context.bounds.chain).inherit_all(rows.row_state) if rows.row_state else {}
+    embedding = embedded = None
+    if any(one.embedding is not None for one in each):
+        given = np.array([one.embedding is not None for one in each])
+        nothing = finished.new_zeros((*parent.shape, context.embeddings.size), dtype=torch.float32)
+        embedding = filled([one.embedding for one in each], nothing)
+        embedded = filled([one.embedded for one in each], torch.ones_like(finished))
+        if not given.all():
+            embedded = embedded & context.sent(torch.from_numpy(given[:, None]))
     return Branches(
         parent,
         padded([one.token for one in each], torch.int64),
         padded([one.score for one in each], torch.float32, -math.inf),
         finished,
         parked=filled([one.parked for one in each], torch.zeros_like(finished)),
+        embedding=embedding,
+        embedded=embedded,
         row_state={name: filled([one.row_state.get(name) for one in each], old) for name, old in inherited.items()},
         request_state={name: request_state(name, before) for name, before in rows.request_state.items()},
         extras=attached([one.extras for one in each]),

@@ -70,6 +70,8 @@ class OneLane(Strategy):
 
         return Branches(
             *(take(values, lane) for values in (branches.parent, branches.token, branches.score, branches.finished)),
+            embedding=None if branches.embedding is None else take(branches.embedding, lane),
+            embedded=None if branches.embedded is None else take(branches.embedded, lane),
             row_state=picked(branches.row_state),
             extras=picked(branches.extras),
             notes=picked(branches.notes),

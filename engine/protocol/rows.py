@@ -151,6 +151,12 @@ class Rows:
         """[..., vocab], in float32: the model's output embeddings alone, applied to `hidden` [..., hidden]."""
         return self._context.model.head(hidden).float()
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[..., size], in float32: the model's input embeddings of `tokens` [...], as HF takes `inputs_embeds`."""
+        if not isinstance(tokens, Tensor) or not torch.can_cast(tokens.dtype, torch.int64):
+            raise TypeError(f"rows.embed takes a tensor of token ids, not {getattr(tokens, 'dtype', tokens)!r:.80}")
+        return self._context.embeddings.of(self._context.sent(tokens, torch.int64))
+
     @cached_property
     def logits(self) -> Tensor:
         """[scored, vocab]: the model's own, in float32, less any frequency and presence penalties."""

@@ -17,6 +17,7 @@ from decodelab.engine.processors.interludes import Current
 from decodelab.engine.processors.pipeline import ProcessorPipeline
 from decodelab.engine.protocol.host_request import HostBatch, HostRequest
 from decodelab.engine.results.user_time import users_time
+from decodelab.engine.runner.input_embeddings import InputEmbeddings
 from decodelab.engine.state.logits import Logits, unbound
 from decodelab.engine.state.lookahead import Lookahead
 from decodelab.kernels.row_table import RowTable, Status
@@ -48,6 +49,7 @@ class StepContext:
     seen: Tensor | None  # [scored, vocab]: the latest processed scores, if a request asks for them
     ahead: Lookahead
     model: Model
+    embeddings: InputEmbeddings
     sample: Tensor  # []: which of its request's independent samples this is; else 0
     lanes: int  # as many as the strategy has, even if the rows are one sample's
     first_lane: Tensor | int = 0  # the first row's, in `Rows.gumbel`

@@ -27,6 +27,7 @@ class KeptRequest(NamedTuple):
     prompt: list[int]
     rows: list[list[int]]
     sequence: SequenceBlocks | None  # pins its prompt's blocks, where a range finds them
+    fed_embeddings: bool
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class RangeBuilder:
 
         A sliding pool keeps all from the prompt's last window on, so that the range also serves the prompt alone.
         """
+        if request.fed_embeddings:
+            raise CacheError(
+                "the request was fed embeddings in place of tokens, and a block is known by its tokens alone; "
+                "cached_range gives its prompt's blocks"
+            )
         cache = self.runner.cache
         prefix = self._prefix(request.source, request.prompt + request.rows[row])
         shared = (len(request.prompt) - 1) // cache.block_size * cache.block_size

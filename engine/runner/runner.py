@@ -16,6 +16,7 @@ from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.pool import KVCache
 from decodelab.engine.models.attention import View
 from decodelab.engine.models.model import Model, PagedModel
+from decodelab.engine.runner.input_embeddings import Fed, InputEmbeddings
 from decodelab.engine.runner.prompt_ends import PromptEnds
 from decodelab.kernels.layout import Layout
 
@@ -43,6 +44,7 @@ class Batch(NamedTuple):
     guesses: bool = False  # as in `Layout`
     at_prompt: AtPrompt = AtPrompt.SOME
     ragged: bool = False  # as in `Layout`
+    fed: Fed | None = None  # with a line for each of `tokens`
 
 
 class Runner:
@@ -52,6 +54,7 @@ class Runner:
 
     def __init__(self, model: Model, block_size: int) -> None:
         self.model, self.cache = model, KVCache(model.shapes, block_size, model.dtype, model.device)
+        self.embeddings = InputEmbeddings(model)
 
     def begin(self, keyed: bool = False) -> None:
         """A call begins, and the weights may have changed since the last. It is `keyed` if it will hash blocks."""
@@ -148,13 +151,16 @@ class PagedRunner(Runner):
         common = {"shared": shared, "tail_length": own, "guesses": batch.guesses, "ragged": batch.ragged}
         tables = [{"slot": slot, "tails": path, **common} for slot, path in zip(slots, tails.unbind(1), strict=True)]
         views = self.views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
-        logits = self.model(tokens, positions, views, keep, batch.hidden, batch.logits)
+        with self.embeddings.feeding(batch.fed and batch.fed._replace(line=batch.fed.line.gather(1, length[:, None]))):
+            logits = self.model(tokens, positions, views, keep, batch.hidden, batch.logits)
         if "end" in plan and batch.at_prompt is not AtPrompt.NONE:
             end = end * (length == 0)
             self.ends.restore(end if keep is None else end[keep], logits, batch.hidden)
         return logits
 
-    def prefill(self, plan: Tensors, tile_size: int, logits: bool = False, **layout: Any) -> Tensor:
+    def prefill(
+        self, plan: Tensors, tile_size: int, logits: bool = False, fed: Fed | None = None, **layout: Any
+    ) -> Tensor:
         """A pass over runs of consecutive tokens, whose `plan` is from `packed_runs`.
 
         `layout` has further fields of `Layout` for the tail pools. Returns the logits of all the tokens, or of none.
@@ -162,7 +168,8 @@ class PagedRunner(Runner):
         pools = range(len(self.cache.tails))
         tables = [{"slot": plan[f"slot {pool}"], "shared": plan["seen"], **layout} for pool in pools]
         views = self.views(plan, tables, plan["request"], plan["tiles"], tile_size, prefill=True)
-        return self.model(plan["tokens"], plan["positions"], views, None if logits else plan["tokens"][:0])
+        with self.embeddings.feeding(fed):
+            return self.model(plan["tokens"], plan["positions"], views, None if logits else plan["tokens"][:0])
 
     def views(
         self, plan: Tensors, tables: list[dict[str, Any]], request: Tensor, tiles: Tensor, size: int, prefill: bool
@@ -201,8 +208,10 @@ class ReferenceRunner(Runner):
             if batch.live[row]:
                 lengths = plan["lengths"][batch.request[row]].tolist()
                 source, prompt = plan["sequences"][batch.request[row], : sum(lengths)].split(lengths)
-                tokens = torch.cat([prompt, batch.tokens[row, : batch.length[row] + 1]])
-                line.copy_(self.model.alone(source, tokens, None if batch.hidden is None else batch.hidden[row, None]))
+                path, hidden = slice(batch.length[row] + 1), None if batch.hidden is None else batch.hidden[row, None]
+                fed = batch.fed and batch.fed._replace(line=pad(batch.fed.line[row, path], (len(prompt), 0)))
+                with self.embeddings.feeding(fed):
+                    line.copy_(self.model.alone(source, torch.cat([prompt, batch.tokens[row, path]]), hidden))
         return logits
 
 

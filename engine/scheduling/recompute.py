@@ -1,4 +1,4 @@
-"""Computing preempted jobs' trees again, from the tokens that their rows still hold."""
+"""Computing preempted jobs' trees again, from the tokens and embeddings that their rows still hold."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
 from decodelab.engine.runner import paths
 from decodelab.engine.runner.paths import Stretch
 from decodelab.engine.runner.runner import PagedRunner, Runner
+from decodelab.engine.scheduling.embedding_store import EmbeddingStore
 from decodelab.engine.scheduling.job import Job
 from decodelab.engine.scheduling.roster import IN_USE, Roster
 from decodelab.kernels.row_table import RowTable, Status
@@ -20,12 +21,15 @@ class _NoRoom(Exception):
     """A sliding pool lacks the slots for some level of a tree."""
 
 
-def recompute(roster: Roster, jobs: Sequence[Job], table: RowTable, chunk_size: int) -> None:
+def recompute(
+    roster: Roster, jobs: Sequence[Job], table: RowTable, store: EmbeddingStore | None, chunk_size: int
+) -> None:
     """Their prompts are in the pools again, and they have tail blocks. Give their rows new slots, and fill them."""
     lines = np.array([job.line for job in jobs])
     table = table.narrow(len(roster.pools), roster.span(lines))
     index = torch.from_numpy(roster.rows(lines)).to(table.status.device)
     tokens, before, status = (column[index].cpu().numpy() for column in (table.tokens, table.slots, table.status))
+    fed = store.paths[:, : tokens.shape[2]][index].cpu().numpy() if store else np.broadcast_to(0, tokens.shape)
     slots, planned = np.zeros_like(before), defaultdict[Runner, list[list[Stretch]]](list)
     for place, job in enumerate(jobs):
         request, held, first = job.request, int((status[place] <= Status.PARKED).sum()), 0
@@ -35,9 +39,9 @@ def recompute(roster: Roster, jobs: Sequence[Job], table: RowTable, chunk_size: 
                 continue
             # A row's last token may have had no slot: if it is parked, or a companion has not seen it.
             extent = ((before[place, :held, own.start] != 0) * np.arange(1, before.shape[3] + 1)).max(1)
-            known = request.paths_for(runner, tokens[place, :held])
+            known = request.paths_for(runner, tokens[place, :held]), fed[place, :held]
             try:
-                rounds = list(_rounds(prompt, tail, roster.windows[own], known, extent, slots[place, :held, own]))
+                rounds = list(_rounds(prompt, tail, roster.windows[own], *known, extent, slots[place, :held, own]))
             except _NoRoom:
                 request.fail("the pool is too small to compute the request again after a preemption")
                 break
@@ -49,7 +53,7 @@ def recompute(roster: Roster, jobs: Sequence[Job], table: RowTable, chunk_size: 
     for runner, rounds in planned.items():
         assert isinstance(runner, PagedRunner)
         for stretches in rounds:
-            paths.compute(runner, stretches, chunk_size, roster.bounds._guesses)
+            paths.compute(runner, stretches, chunk_size, roster.bounds._guesses, store.vectors if store else None)
     table.slots[index] = torch.from_numpy(slots).to(index.device)
     roster["counts"][lines, IN_USE] = slots_in_use(slots)
 
@@ -71,16 +75,18 @@ def _rounds(
     tail: TailBlocks,
     windows: Sequence[int | None],
     tokens: np.ndarray,
+    lines: np.ndarray,
     extent: np.ndarray,
     slots: np.ndarray,
 ) -> Iterator[list[Stretch]]:
     """Plan the first `extent` [rows] tokens of each path, each distinct node once, and note them in `slots`.
 
     A round takes as many levels of the tree as there are free slots for. A sliding pool then has room for the next.
+    Equal tokens are distinct nodes if their embeddings lie in different `lines`.
     """
     depth, row = np.arange(extent.max()), np.arange(len(tokens))[:, None]
     wanted = depth < extent[:, None]
-    owner = _owners(np.where(wanted, tokens[:, : len(depth)], -1))
+    owner = _owners(np.where(wanted, tokens[:, : len(depth)] | lines[:, : len(depth)] << 32, -1))
     new = wanted & (owner == row)
     before = np.append(0, new.sum(0).cumsum())  # the nodes above each level
     start = 0
@@ -96,7 +102,7 @@ def _rounds(
             own[:] = np.take_along_axis(own, owner[:, levels], 0) * wanted[:, levels]
         ends = np.minimum(extent, stop).tolist()
         yield [
-            Stretch(prompt, tokens[row], slots[row, :, :stop].copy(), ends[row] - count, ends[row])
+            Stretch(prompt, tokens[row], slots[row, :, :stop].copy(), ends[row] - count, ends[row], lines[row])
             for row, count in enumerate(made.sum(1).tolist())
             if count
         ]

@@ -7,6 +7,8 @@ from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import padded_size
 from decodelab.engine.models.model import Model
 from decodelab.engine.processors.params import ProcessorParams
+from decodelab.engine.scheduling.embedding_store import EmbeddingStore
+from decodelab.engine.scheduling.roster import Roster
 from decodelab.kernels.row_table import RowTable
 from decodelab.kernels.sizes import power_of_two
 
@@ -25,6 +27,7 @@ class GraphBuffers:
         self.token_buffer = torch.zeros(LEAST_TOKEN_BUFFER, dtype=torch.int32, device=model.device)
         self._logits = torch.empty((0, model.vocab), dtype=model.dtype, device=model.device)
         self._hidden: Tensor | None = None
+        self._embeddings: EmbeddingStore | None = None
         self._span = 1  # the longest that was asked for
 
     def fit_table(self, rows: int = 0, pools: int = 0, span: int = 0) -> None:
@@ -40,6 +43,18 @@ class GraphBuffers:
         for column, values in zip(table.narrow(old_pools, used), old.narrow(old_pools, used), strict=True):
             column[:capacity] = values
         self.table, self.finished = table, lengthened(self.finished, grown)
+        if self._embeddings:
+            self._embeddings.fit(table)
+
+    def embeddings(self, roster: Roster) -> EmbeddingStore | None:
+        """Where the embeddings of its rows lie. None as long as its strategy has given none."""
+        return self._embeddings if self._embeddings and self._embeddings.serves(roster) else None
+
+    def keep_embeddings(self, roster: Roster, size: int) -> EmbeddingStore:
+        """Its strategy has given its first."""
+        self._embeddings = self._embeddings or EmbeddingStore(size, self.model.dtype, self.table, self.graphs)
+        self._embeddings.serve(roster)
+        return self._embeddings
 
     def send(self, params: ProcessorParams) -> None:
         """Bring the token buffer up to date."""

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, context_of
+from decodelab.engine.scheduling.embedding_store import EmbeddingStore
 from decodelab.engine.step import details
 from decodelab.kernels.fork import Choices, Fault, Rules, Scores, Target
 from decodelab.kernels.row_table import Lineage, take
@@ -30,10 +31,16 @@ class StepOutput(NamedTuple):
     extras: Mapping[str, Tensor]  # each [jobs, branches, ...]
     notes: Mapping[str, Tensor]  # each [jobs, branches]
     rows: Mapping[str, Tensor]  # each [jobs, rows, vocab]; these stay on the device
+    embedded: Tensor | None  # whether a row got an embedding in place of its token's; None if none could
 
 
 def fork(
-    rows: Rows, branches: Branches, spaces: Sequence[Space], target: Target, options: Options
+    rows: Rows,
+    branches: Branches,
+    spaces: Sequence[Space],
+    target: Target,
+    store: EmbeddingStore | None,
+    options: Options,
 ) -> tuple[dict[str, Tensor], StepOutput]:
     """Write the next rows to their `target`, and return their row state. `spaces` has every pool of the table."""
     branches, context = _at_least(branches, rows.width), context_of(rows)
@@ -63,7 +70,8 @@ def fork(
         late = {"node": table.node.where(table.source >= 0, -1), "raw_logprob": rows.logprob(table.source, last)}
         late |= details.of_tokens(options, rows, table.source, last)
     shown = details.of_rows(options, rows)
-    record = StepOutput(forked.counts, forked.faults, nodes, late, branches.extras, branches.notes, shown)
+    embedded = store.follow(target.rows, table, branches, forked, bounds.chain) if store else None
+    record = StepOutput(forked.counts, forked.faults, nodes, late, branches.extras, branches.notes, shown, embedded)
 
     kept = {name: values for name, values in rows.row_state.items() if name not in branches.row_state}
     state = Lineage(branches.parent, rows.width, bounds.chain).inherit_all(kept) if kept else {}
@@ -86,6 +94,8 @@ def _at_least(branches: Branches, count: int) -> Branches:
         padded(branches.score, -math.inf),
         padded(branches.finished),
         parked=None if branches.parked is None else padded(branches.parked),
+        embedding=None if branches.embedding is None else padded(branches.embedding),
+        embedded=None if branches.embedded is None else padded(branches.embedded),
         row_state={name: padded(values) for name, values in branches.row_state.items()},
         extras={name: padded(values) for name, values in branches.extras.items()},
         notes={name: padded(values) for name, values in branches.notes.items()},

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from decodelab.engine.base.staging import Tensors, padded, padded_size
+from decodelab.engine.runner.input_embeddings import Fed
 from decodelab.engine.runner.runner import AtPrompt, Batch, Runner, tiles_for
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.scheduling.roster import LIVE, LONGEST, SHORTEST, Roster
@@ -71,6 +72,10 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
     if model.sees_shapes and len(parts) == 1 and requests[0].lockstep:
         by_row, by_tile["tiles"] = _as_in_hf(parts[0], len(requests[0].lockstep.ids), tile_size)
         rows = by_row["rows"]
+    stores = [buffers.embeddings(part.roster) for part in parts]
+    if store := next(filter(None, stores), None):  # the other rows read row 0's path, which has no embedding
+        has_path = np.repeat([one is not None for one in stores], [part.counts.sum() for part in parts])
+        by_row["fed"] = rows if has_path.all() else rows * has_path
     if model.capturable:
         by_row = padded(by_row, padded_size(len(rows)))
         by_tile = padded(by_tile, power_of_two(len(by_tile["tiles"])))
@@ -89,7 +94,8 @@ def forward(runner: Runner, buffers: GraphBuffers, parts: Sequence[Part]) -> Sco
         table = model.backend.read_rows(buffers.table.narrow(len(runner.cache.tails), span), plan["rows"])
         paths = table.tokens, table.slots, table.length, table.status == Status.LIVE
         states, out = (None if buffer is None else buffer[:count] for buffer in (hidden, kept))
-        batch = Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses, at_prompt, ragged)
+        fed = Fed(store.vectors, store.paths[:, :span][plan["fed"]]) if store else None
+        batch = Batch(*paths, plan["request"], plan["tiles"], tile_size, states, out, guesses, at_prompt, ragged, fed)
         logits = runner.score(plan, batch)
         if "place" in plan:
             logits = logits[plan["place"]]

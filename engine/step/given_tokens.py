@@ -71,6 +71,7 @@ class _HostRows(NamedTuple):
     score: np.ndarray
     node: np.ndarray
     branch: np.ndarray
+    lines: np.ndarray  # as `EmbeddingStore.paths`
 
 
 class _Skip(NamedTuple):
@@ -95,7 +96,10 @@ def skip_ahead(
     buffers.fit_table(span=span)
     table, device = buffers.table.narrow(len(roster.pools), span), buffers.model.device
     index = torch.from_numpy(roster.rows(lines)).to(device)
-    host = _HostRows(*(getattr(table, name)[index].cpu().numpy() for name in _HostRows._fields))
+    store = buffers.embeddings(roster)
+    columns = [getattr(table, name)[index].cpu().numpy() for name in _HostRows._fields[:-1]]
+    fed = store.paths[:, :span][index].cpu().numpy() if store else np.broadcast_to(0, columns[0].shape)
+    host = _HostRows._make([*columns, fed])
 
     skips = []
     for place, (job, steps) in enumerate(wishes.items()):
@@ -112,7 +116,7 @@ def skip_ahead(
         if number:
             paths.compute(runner, stretches, chunk_size)
         else:
-            scores = _scores(runner, stretches, options, chunk_size)
+            scores = _scores(runner, stretches, store.vectors if store else None, options, chunk_size)
 
     skipped, first = [], 0
     for skip in skips:
@@ -169,12 +173,13 @@ def _planned(roster: Roster, job: Job, rows: _HostRows, steps: int) -> _Skip | N
                 rows.slots[row, own, start:stop] = new[own]
             else:
                 rows.slots[row, own, start + 1 : stop + 1], skip.slots[row, :count, own] = new[own], new[own].T
-            skip.stretches[number].append(Stretch(request.prompts[number], tokens, rows.slots[row, own], start, stop))
+            stretch = Stretch(request.prompts[number], tokens, rows.slots[row, own], start, stop, rows.lines[row])
+            skip.stretches[number].append(stretch)
     return skip
 
 
 def _scores(
-    runner: PagedRunner, stretches: Sequence[Stretch], options: Options, chunk_size: int
+    runner: PagedRunner, stretches: Sequence[Stretch], vectors: torch.Tensor | None, options: Options, chunk_size: int
 ) -> dict[str, np.ndarray]:
     """For each token that follows one of `stretches`: its log-probability, that row's normaliser, and any details."""
     model, following = runner.model, np.concatenate([one.tokens[one.start + 1 : one.stop + 1] for one in stretches])
@@ -182,7 +187,7 @@ def _scores(
 
     def passes() -> Iterator[dict[str, torch.Tensor]]:
         start, most = 0, max(1, _LOGITS_BYTES // (model.vocab * model.dtype.itemsize))
-        for logits in paths.logits_of(runner, stretches, min(chunk_size, most)):
+        for logits in paths.logits_of(runner, stretches, min(chunk_size, most), vectors):
             token, line = tokens[start : (start := start + len(logits))], torch.arange(len(logits), device=model.device)
             normaliser = model.backend.logsumexp(logits, line)
             found = {"raw_logprob": logits[line, token] - normaliser, "normaliser": normaliser}

@@ -24,6 +24,7 @@ from decodelab.engine.protocol.rows import Rows, context_of, with_context
 from decodelab.engine.protocol.step_context import RowCounts, StepContext
 from decodelab.engine.protocol.strategy import identity
 from decodelab.engine.results.user_time import users_time
+from decodelab.engine.scheduling.embedding_store import EmbeddingStore
 from decodelab.engine.scheduling.job import Job, OpenRequest
 from decodelab.engine.scheduling.roster import FINISHED, LIVE
 from decodelab.engine.scheduling.scheduler import Scheduler
@@ -111,6 +112,8 @@ class Group:
         plan = upload(arrays, buffers.model.device)
         buffers.table.start(plan["rows"], plan["first"], plan["token"], plan["slot"])
         buffers.finished.index_fill_(0, plan["first"], 0)
+        if store := buffers.embeddings(roster):
+            store.clear(plan["rows"])
         self._fit_state()
         for tables, initial, index in zip(self._state, self._initial, (plan["first"], plan["line"]), strict=True):
             for name, table in tables.items():
@@ -157,6 +160,8 @@ class Group:
             arrays = padded(arrays, padded_size(len(lines)))
         jobs = None if self.capturable else [roster.jobs[line] for line in lines.tolist()]
         key = (self._mark, part.span, *self._extents.values())
+        if store := self._buffers.embeddings(roster):
+            store.reserve(len(lines) * roster.width)
 
         def run(key: Hashable) -> StepOutput:
             function = partial(self._step, span=part.span, output=scored, jobs=jobs)
@@ -217,6 +222,7 @@ class Group:
                 before, self._lookahead(plan, spaces), self._bounds, columns["max_new_tokens"], model.vocab
             ),
             model=model,
+            embeddings=self.runners[0].embeddings,
             sample=plan["sample"],
             lanes=self._bounds.rows,
         )
@@ -240,12 +246,22 @@ class Group:
         if jobs and self._bounds.rows + parked > rows.width:
             rows, branches, index = self._widened(rows, branches, jobs, self._bounds.rows + parked)
         target = Target(buffers.table.narrow(len(roster.pools), span), buffers.finished, index, plan["nodes"])
-        new_state, record = fork(rows, branches, spaces, target, self.options)
+        store = buffers.embeddings(roster)
+        if store is None and branches.embedding is not None:
+            store = self._keep_embeddings(index.numel())
+        new_state, record = fork(rows, branches, spaces, target, store, self.options)
         for name, values in new_state.items():
             row_state[name][index] = values
         for name, values in branches.request_state.items():
             request_state[name][plan["line"]] = values
         return record
+
+    def _keep_embeddings(self, rows: int) -> EmbeddingStore:
+        """In the middle of a step of so many `rows`. No capture meets this, since a plain run comes before each."""
+        self.forget_graphs()
+        store = self._buffers.keep_embeddings(self.roster, self.runners[0].embeddings.size)
+        store.reserve(rows)
+        return store
 
     def _row_counts(self, jobs: Sequence[Job]) -> RowCounts:
         """None of their steps is in flight."""
@@ -264,6 +280,9 @@ class Group:
         added = torch.from_numpy(roster.rows(np.array(list(roster.jobs)))[:, rows.width :]).to(device)
         buffers.table.clear(added.flatten())
         index = torch.from_numpy(roster.rows(np.array([job.line for job in jobs]))).to(device)
+        if store := buffers.embeddings(roster):
+            store.clear(added.flatten())
+            store.reserve(index.numel())
         empty = buffers.model.backend.read_rows(buffers.table.narrow(*old.slots.shape[2:]), index[:, rows.width :])
         table = RowTable(*(torch.cat(parts, 1) for parts in zip(old, empty, strict=True)))
         state = {name: values[index] for name, values in self._state[0].items()}

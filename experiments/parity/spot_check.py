@@ -30,14 +30,15 @@ def as_stored(result: Result, line: OutputLine) -> Result:
     """What is checked is what the folder holds. `result` is the line's prompt decoded now, and lends it its trace."""
     if not line["outputs"]:
         return result
-    outputs = list(map(_output, line["outputs"]))
+    fed_embeddings = any(output.fed_embeddings for output in result.outputs)
+    outputs = [_output(stored, fed_embeddings) for stored in line["outputs"]]
     same = [output.token_ids for output in outputs] == [output.token_ids for output in result.outputs]
     if not same:
         print(f"note: prompt {result.id} now gives other tokens; the saved ones are kept, and checked", file=sys.stderr)
     return dataclasses.replace(result, outputs=outputs, error=None, trace=result.trace if same else None)
 
 
-def _output(stored: StoredOutput) -> Output:
+def _output(stored: StoredOutput, fed_embeddings: bool) -> Output:
     """With the fields that are checked."""
     return Output(
         id=stored["id"],
@@ -48,6 +49,7 @@ def _output(stored: StoredOutput) -> Output:
         logprob=stored["logprob"],
         token_logprobs=stored["token_logprobs"],
         finish_reason=cast(FinishReason, stored["finish_reason"]),
+        fed_embeddings=fed_embeddings,
     )
 
 

@@ -95,7 +95,7 @@ class Parity:
         rescored: list[Rescored] = []
         drawn: list[Draw] = []
         found: list[Check | None] = []
-        for output in result.outputs:
+        for output in map(_by_ids, result.outputs):
             again, logits = self._rescore.with_logits(result.prompt_ids, output.token_ids)
             rescored.append(again)
             found.append(self._wrong_score(result.id, output, again))
@@ -195,6 +195,14 @@ class Parity:
                 return Check(id, "fault", reason, output=output.index, step=step, margin=error, allowed=again.allowed)
         expected = output.logprob / max(1, len(output.token_ids)) ** float(self._beam.length_penalty)
         return _other_score(id, output, expected) if self._score_follows else None
+
+
+def _by_ids(output: Output) -> Output:
+    """As much of it as its ids can show. Whatever the model was fed later, the first token follows the prompt."""
+    if not output.fed_embeddings:
+        return output
+    first = output.token_logprobs[:1]
+    return dataclasses.replace(output, token_ids=output.token_ids[:1], token_logprobs=first, logprob=sum(first))
 
 
 def _other_score(id: str, output: Output, expected: float) -> Check | None:
