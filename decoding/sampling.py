@@ -115,6 +115,10 @@ class Sampling(Splittable):
             rows.show(own.take_along_dim(_own_draw(rows, parent, warped.shape[-2])[..., None], -2))
         return rows.draw(parent, own, seed=seed, by_parent=True)
 
+    def tempered(self, rows: Rows, scores: Tensor) -> Tensor:
+        """`scores` [..., scored, vocab] after the temperature alone."""
+        return self._warp_of(rows).tempered(scores)
+
     def warped(self, rows: Rows, scores: Tensor, keep: int = 1, *, seed: Tensor | None = None) -> Tensor:
         """`scores` [..., scored, vocab] after all the rules, of which HF's leave at least `keep` tokens.
 

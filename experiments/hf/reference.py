@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitNormalization, StopStringCriteria
 
-from decodelab import BeamHF, Greedy, Sampling, Speculative, Strategy
+from decodelab import BeamHF, Greedy, Result, Sampling, Speculative, Strategy
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import Options
 from decodelab.hf import settings as hf_settings
@@ -240,6 +240,27 @@ class Rescorer:
             total_error=on_chosen.cumsum(0).abs().max().item(),
         )
         return rescored, logits[-count:]
+
+
+class ConceptRescorer(Rescorer):
+    """For outputs each of whose tokens was fed as the mean embedding of its alternatives, as in Soft Thinking."""
+
+    def __init__(self, model: Any, results: Sequence[Result]) -> None:
+        """The first output of each of `results` has those alternatives in its details."""
+        super().__init__(model)
+        self._details = {tuple(result.prompt_ids): result.outputs[0].details or [] for result in results}
+
+    @torch.inference_mode()
+    def __call__(self, prompt: list[int], tokens: Sequence[int]) -> Rescored:
+        def feed(module: Any, _: tuple, embeddings: Tensor) -> None:
+            for embedding, detail in zip(embeddings[0, len(prompt) :], self._details[tuple(prompt)], strict=False):
+                ids, logprobs = (torch.tensor(part, device=embedding.device) for part in zip(*detail.top, strict=True))
+                embedding.copy_(logprobs.softmax(0) @ module.forward(ids).float())
+
+        with ExitStack() as hooks:
+            for model in [self._model] if self._model.dtype == torch.float32 else [self._model, self._exact]:
+                hooks.enter_context(model.get_input_embeddings().register_forward_hook(feed))
+            return super().__call__(prompt, tokens)
 
 
 def _logprobs(logits: Tensor) -> Tensor:
