@@ -22,6 +22,9 @@ from decodelab.decoding.dola import DoLa
 from decodelab.decoding.drafters import Drafter, NgramDrafter
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.guidance import Guidance
+from decodelab.decoding.node import Node
+from decodelab.decoding.node_scores import score_nodes
+from decodelab.decoding.program import Program, program
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.scorers import Candidate
 from decodelab.decoding.selection import MBR, BestOfN, MajorityVote
@@ -87,8 +90,10 @@ __all__ = [
     "JsonSchema",
     "MajorityVote",
     "NgramDrafter",
+    "Node",
     "Output",
     "Processor",
+    "Program",
     "Regex",
     "Request",
     "RequestStats",
@@ -111,6 +116,8 @@ __all__ = [
     "check_strategy",
     "engine_of",
     "generate",
+    "program",
+    "score_nodes",
     "takes_batches",
     "toy_model",
 ]

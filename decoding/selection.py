@@ -12,6 +12,7 @@ from decodelab.decoding import scorers
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.search import Main
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Output
 
@@ -32,6 +33,9 @@ class Selection(Wrapper):
     def prepare_request(self, request: Request, tokenizer: Any) -> Any:
         scorers.check_tokenizer(self, tokenizer)
         return super().prepare_request(request, tokenizer)
+
+    def as_program(self) -> Main | None:
+        return self.base.as_program()
 
     def select_outputs(self, outputs: list[Output], request: Request) -> list[Output]:
         outputs = self.base.select_outputs(outputs, request)

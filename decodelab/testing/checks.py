@@ -25,6 +25,10 @@ _TOLERANCE = 1e-3  # of scores and extras
 _NUDGES = 2  # that a difference must outlast
 _PROCESS = "Choose from the scores that rows.process returns, and give the score -inf to a branch that they ban"
 _ENDS = "Finish the branches that rows.ends marks"
+_FOR_PROGRAMS = (
+    "Take random numbers from node.random, keep state in local variables, and let nothing depend on which span ends "
+    "first"
+)
 
 
 class Skipped(Exception):
@@ -46,7 +50,7 @@ class Checks:
             if result.error:
                 raise Failed(f"failed the request {result.id!r}: {result.error}")
         self._kept.append(_tensor_bytes(self._harness.strategy))
-        return "it finishes every request, within its Bounds"
+        return "it finishes every request" + ("" if self._harness.strategy.as_program() else ", within its Bounds")
 
     def repeats(self) -> str:
         harness = self._harness
@@ -54,10 +58,11 @@ class Checks:
         again = harness.run(harness.requests)
         self._kept.append(_tensor_bytes(harness.strategy))
         if difference := _difference(harness.batched, again, "at first", "then"):
-            raise Failed(
-                f"does not repeat itself under the same seed: {difference}. Take random numbers from rows.draw, "
-                "rows.uniform or rows.gumbel, and keep state in request_state or rows.memory, never on self"
+            advice = self._advice(
+                "Take random numbers from rows.draw, rows.uniform or rows.gumbel, and keep state in request_state or "
+                "rows.memory, never on self"
             )
+            raise Failed(f"does not repeat itself under the same seed: {difference}. {advice}")
         return "the same seed gives the same results"
 
     def batching(self) -> str:
@@ -91,9 +96,8 @@ class Checks:
         for request, result in zip(requests, results, strict=True):
             _check_bans(result, self._options(request).bad_words_ids)
 
-        (result,) = self._harness.run([_varied(self._harness.requests[0], logits_processor=(_ban_all,))])
-        for output in result.outputs:
-            if output.token_ids:
+        for output in self._without_any_token():
+            if not all(output.given):
                 raise Failed(f"wrote {output.token_ids}, although every token was banned. {_PROCESS}")
         if not any(result.outputs for result in results):
             raise Skipped("no output was left to look at, with some of its tokens banned")
@@ -127,6 +131,16 @@ class Checks:
             )
         return "it leaves no block of the cache held, and piles up no tensors"
 
+    def _without_any_token(self) -> list[Output]:
+        """A program may well take for granted that some token can follow, and raise if none does."""
+        try:
+            (result,) = self._harness.run([_varied(self._harness.requests[0], logits_processor=(_ban_all,))])
+        except Failed:
+            if self._harness.strategy.as_program():
+                return []
+            raise
+        return result.outputs
+
     def _options(self, request: Request) -> Options:
         return self._resolve(request.options)
 
@@ -140,7 +154,10 @@ class Checks:
         for harness in map(self._harness.nudged, range(_NUDGES)):
             if not _difference(harness.batched, way(harness), "", ""):
                 return ", apart from rounding at a near tie"
-        raise Failed(f"gives another result {label}: {difference}. {advice}")
+        raise Failed(f"gives another result {label}: {difference}. {self._advice(advice)}")
+
+    def _advice(self, for_steps: str) -> str:
+        return _FOR_PROGRAMS if self._harness.strategy.as_program() else for_steps
 
     def _choices(self, inner: bool = False) -> Iterator[tuple[Request, list[tuple[int, ...]]]]:
         """Each request with the tokens that it wrote, as (the token before, the token); a first token stands alone.
@@ -154,7 +171,7 @@ class Checks:
             for output in result.outputs:
                 logprobs = output.token_logprobs[:-1] if inner else output.token_logprobs
                 for place, logprob in enumerate(logprobs):
-                    if output.token_ids[place] not in stop_ids:
+                    if output.token_ids[place] not in stop_ids and not output.given[place]:
                         pair = tuple(output.token_ids[max(0, place - 1) : place + 1])
                         scored.append((-logprob, pair))
             if scored:
@@ -179,7 +196,8 @@ def _check_bans(result: Result, words: Sequence[tuple[int, ...]]) -> None:
     for output in result.outputs:
         ids = output.token_ids
         for word in words:
-            if any(tuple(ids[start : start + len(word)]) == word for start in range(len(ids))):
+            chosen = (stop for stop in range(len(word), len(ids) + 1) if not output.given[stop - 1])
+            if any(tuple(ids[stop - len(word) : stop]) == word for stop in chosen):
                 raise Failed(f"wrote {ids}, although {list(word)} was banned. {_PROCESS}")
 
 

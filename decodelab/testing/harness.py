@@ -92,7 +92,7 @@ class Harness:
 
         def preempting(runner: Runner) -> Loop:
             loop = EngineCore._loop_for(core, runner)
-            if not loop.calls:
+            if not (loop.calls or isinstance(loop.scheduler, _Preempting)):
                 loop.scheduler = _Preempting(loop.scheduler)
             return loop
 
@@ -115,7 +115,7 @@ class Harness:
 
 def _origin(strategy: Strategy, error: Exception) -> str:
     """The last line of the strategy's own methods that `error` passed through."""
-    own = {getattr(member, "__code__", None) for member in vars(type(strategy)).values()}
+    own = {getattr(getattr(member, "__func__", member), "__code__", None) for member in vars(type(strategy)).values()}
     places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code in own]
     if not places:
         return ""

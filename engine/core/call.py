@@ -2,18 +2,20 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from decodelab.engine.base.modes import running_on
 from decodelab.engine.core.token_tree import TokenTree, trace_of
 from decodelab.engine.kv.block_table import SequenceBlocks
-from decodelab.engine.protocol.strategy import selects
+from decodelab.engine.kv.generated import Handle
+from decodelab.engine.protocol.strategy import Strategy, selects
 from decodelab.engine.results.output_text import TextStream, finished, output_text_of
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats
+from decodelab.engine.results.trace import Trace
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.kernels.row_table import Status
 
@@ -32,8 +34,25 @@ class Outcome:
 
     request: OpenRequest
     trees: dict[int, TokenTree] = field(default_factory=dict)  # by sample
-    rows: int = 0  # scored, in all steps
+    scored: int = 0  # rows, in all steps
     kept: SequenceBlocks | None = None  # its prompt's blocks, with `keep_cache`
+    handles: dict[int, list[Handle]] = field(default_factory=dict)  # of a span: by sample, one for each output
+
+    @property
+    def steps(self) -> int:
+        return max((tree.steps for tree in self.trees.values()), default=0)
+
+    @property
+    def rows(self) -> int:
+        """The samples' first rows are one and the same."""
+        return self.scored - max(0, len(self.trees) - 1)
+
+    def outputs(self) -> list[Output]:
+        return [output for _, tree in sorted(self.trees.items()) for output in tree.outputs(self.request)]
+
+    def trace(self) -> Trace | None:
+        trees = [tree for _, tree in sorted(self.trees.items())]
+        return trace_of(self.request, [tree.trace(self.request) for tree in trees])[0] if trees else None
 
 
 class _OutputStreams:
@@ -80,9 +99,17 @@ class _OutputStreams:
 class Call:
     """Whichever caller drives the loop adds to `news`, or sets `error`. All else happens on the call's own thread."""
 
-    def __init__(self, requests: Sequence[OpenRequest], stats: Stats, streams: bool, pauses: bool, start: float):
+    def __init__(
+        self, model: Any, requests: Sequence[OpenRequest], stats: Stats, streams: bool, pauses: bool, start: float
+    ):
         """A call `pauses` if its caller's own code may run between its steps."""
         self.requests, self.stats, self.streams = {request.id: request for request in requests}, stats, streams
+        self.model = model
+        self.programs = [request for request in requests if not request.error and request.strategy.as_program()]
+        self.open: dict[OpenRequest, None] = {}  # what its loop holds of them, and of its programs' spans
+        self.span_kinds: dict[Hashable, OpenRequest] = {}  # one span of each kind
+        # For what runs its programs: the spans that have ended, the programs that were aborted, and None for new work.
+        self.inbox: deque[Outcome | None] = deque()
         self.runs_users_code = pauses or any(request.runs_users_code for request in requests)
         self.news: deque[Progress | Outcome] = deque()
         self.error: BaseException | None = None
@@ -99,11 +126,22 @@ class Call:
 
     @property
     def has_news(self) -> bool:
-        return bool(self.news) or self.error is not None
+        return bool(self.news or self.inbox) or self.error is not None
+
+    @property
+    def stepped(self) -> list[OpenRequest]:
+        """The requests that take steps, with one span for all of a kind."""
+        programs = set(self.programs)
+        return [*(one for one in self.requests.values() if one not in programs), *self.span_kinds.values()]
+
+    def notify(self) -> None:
+        """Wake its caller, from any thread."""
+        if wake := self.wake:
+            wake()
 
     def streams_steps_of(self, request: OpenRequest) -> bool:
         """A search's outputs are known only at its end, and so are those that a strategy selects."""
-        return self.streams and request.bounds.lanes and not selects(request.strategy)
+        return self.streams and request.bounds.lanes and not (request.is_span or selects(request.strategy))
 
     def collect(self) -> Iterator[tuple[Outcome, Result]]:
         """Take up the news: add to `events`, and yield each request that has ended."""
@@ -125,10 +163,10 @@ class Call:
     def _finish(self, outcome: Outcome) -> Result:
         request, trees = outcome.request, [tree for _, tree in sorted(outcome.trees.items())]
         options, name = request.options, type(request.strategy).__name__
-        outputs = [] if request.error else [output for tree in trees for output in tree.outputs(request)]
-        trace = trace_of(request, trees) if trees and options.trace else None
+        outputs = [] if request.error else outcome.outputs()
+        trace = outcome.trace() if options.trace else None
         if outputs and selects(request.strategy):
-            outputs, places = _selected(request, outputs)
+            outputs, places = selected(request.strategy, request, outputs)
             if not outputs:
                 request.fail(f"{name} finished nothing: it kept no output")
             trace = trace and replace(trace, paths=[trace.paths[place] for place in places])
@@ -141,8 +179,8 @@ class Call:
             longest=max((len(output.token_ids) for output in outputs), default=0),
             prompt_tokens=len(request.prompt_ids),
             cached_tokens=request.cached_tokens or 0,
-            steps=max((tree.steps for tree in trees), default=0),
-            rows=outcome.rows - max(0, len(trees) - 1),  # the samples' first rows are one and the same
+            steps=outcome.steps,
+            rows=outcome.rows,
             truncated_tokens=request.truncated_tokens,
             time_to_first_token=request.first_token_at and request.first_token_at - self._start,
         )
@@ -178,11 +216,11 @@ class Call:
         )
 
 
-def _selected(request: OpenRequest, outputs: list[Output]) -> tuple[list[Output], list[int]]:
+def selected(strategy: Strategy, request: OpenRequest, outputs: list[Output]) -> tuple[list[Output], list[int]]:
     """What the strategy keeps of `outputs`, numbered anew, and where each stood."""
     places = {output.id: place for place, output in enumerate(outputs)}
-    kept = request.strategy.select_outputs(outputs, request.request)
+    kept = strategy.select_outputs(outputs, request.request)
     if not isinstance(kept, Sequence) or not all(isinstance(one, Output) and one.id in places for one in kept):
-        raise TypeError(f"{type(request.strategy).__name__}.select_outputs must return a list of those that it gets")
+        raise TypeError(f"{type(strategy).__name__}.select_outputs must return a list of those that it gets")
     numbered = [replace(one, index=i, id=f"{i}_{request.id}") for i, one in enumerate(kept)]
     return numbered, [places[one.id] for one in kept]

@@ -23,6 +23,7 @@ from decodelab.engine.inputs.prompts import check_used, encode
 from decodelab.engine.inputs.request import Prompt
 from decodelab.engine.kv.ranges import BlockRange
 from decodelab.engine.models.loading import has_tokenizer, load_adapter, load_model, load_tokenizer
+from decodelab.engine.programs.driver import waiting, waiting_async
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Event, Result, Stats
 from decodelab.engine.runner.range_builder import KeptRequest
@@ -154,9 +155,9 @@ class Engine:
         `strategy` and `options` (docs/reference/options.md) hold for every request that brings none of its own.
         """
         call = self._core.prepare(prompts, strategy, seed, options, pauses=_checked_callback(on_result))
-        with self._running(call):
+        with self._running(call), waiting(self._core, call) as wait:
             while not call.done:
-                self._core.wait(call)
+                wait()
                 self._collect(call, on_result)
         return [call.results[id] for id in call.requests]
 
@@ -173,9 +174,10 @@ class Engine:
         _checked_callback(on_result)
         call = self._core.prepare(prompts, strategy, seed, options, pauses=True)
         with self._running(call):
-            while not call.done:
-                await self._core.wait_async(call)
-                self._collect(call, on_result)
+            async with waiting_async(self._core, call) as wait:
+                while not call.done:
+                    await wait()
+                    self._collect(call, on_result)
         return [call.results[id] for id in call.requests]
 
     def stream(
@@ -188,11 +190,11 @@ class Engine:
         call = self._core.prepare(prompts, strategy, seed, options, streams=True)
 
         def events() -> Generator[Event, None, None]:
-            with self._running(call):
+            with self._running(call), waiting(self._core, call) as wait:
                 while not call.done:
                     while call.events:
                         yield call.events.popleft()
-                    self._core.wait(call)
+                    wait()
                     self._collect(call, None)
             yield from call.events
 

@@ -4,7 +4,7 @@ import sys
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -95,7 +95,7 @@ class EngineCore:
             runner = self.current_runner()
             model = wrappers.inner(self.model)
             requests = self._inputs.requests(model, runner, self.companions, listed, strategy, seed, options, stats)
-            self._calls[call := Call(requests, stats, streams, pauses or streams, start)] = None
+            self._calls[call := Call(model, requests, stats, streams, pauses or streams, start)] = None
         return call
 
     @contextmanager
@@ -126,11 +126,43 @@ class EngineCore:
 
     def abort(self, request_id: str) -> bool:
         calls = [call for ref in self._calls.keyrefs() if (call := ref()) and call not in self._left]
-        found = [call.requests.get(request_id) for call in calls if request_id not in call.results]
-        for request in filter(None, found):
-            request.fail("the request was aborted")
-            self._aborted.append(request)
-        return any(found)
+        found = [call for call in calls if request_id in call.requests and request_id not in call.results]
+        for call in found:
+            (request := call.requests[request_id]).fail("the request was aborted")
+            if request in call.programs:
+                call.inbox.append(Outcome(request))
+                call.notify()
+            else:
+                self._aborted.append(request)
+        return bool(found)
+
+    def companions_of(self, model: Any, strategy: Strategy, runner: Runner) -> dict[str, Runner]:
+        """For a span, in the middle of its call."""
+        if not strategy.companions():
+            return {}
+        with self.lock.held():
+            companions = self.companions.of(strategy, model, runner)
+            with self._working_on(runner):
+                for one in companions.values():
+                    one.begin()
+        return companions
+
+    def submit_spans(self, call: Call, spans: Sequence[OpenRequest]) -> None:
+        with self.lock.held():
+            self.settle()
+            with self._working_on(spans[0].runner):
+                self._enter(call, spans[0].runner, spans)
+
+    def end_spans(self, spans: Sequence[OpenRequest]) -> None:
+        """They have an error. Each that was open comes to its call's inbox."""
+        self._aborted.extend(spans)
+        with self.lock.held():
+            self.settle()
+
+    def is_crowded(self, call: Call) -> bool:
+        """Whether any job of its loop waits for room."""
+        loop = self._calls[call]
+        return bool(loop and (loop.scheduler.waiting or loop.scheduler.paused))
 
     def settle(self) -> None:
         """With the lock: end what has been aborted or left, unless a step is in progress."""
@@ -210,21 +242,26 @@ class EngineCore:
         with self._working_on(runner):
             for one in {one: None for request in requests for one in request.runners}:
                 one.begin(self._reuse and keyed and one is runner)
-            with self._protected(call):
-                if self.companions.take_changed():
-                    for loop in self.loops:
-                        loop.drop_idle_groups()
-                loop = self._calls[call] = self._loop_for(runner)
-                try:
-                    loop.submit(call)
-                except BaseException as error:
-                    if set(loop.calls) <= {call}:
-                        loop.abandon(error)
-                    raise
+            programs = set(call.programs)
+            self._enter(call, runner, [request for request in requests if request not in programs])
+
+    def _enter(self, call: Call, runner: Runner, requests: Sequence[OpenRequest]) -> None:
+        with self._protected(call):
+            if self.companions.take_changed():
+                for one in self.loops:
+                    one.drop_idle_groups()
+            loop = self._calls[call] = (call.open and self._calls[call]) or self._loop_for(runner)
+            try:
+                loop.submit(call, requests)
+            except BaseException as error:
+                if set(loop.calls) <= {call}:
+                    loop.abandon(error)
+                raise
 
     def _needs_own_runner(self, call: Call, runner: Runner) -> bool:
         """The hooks of a batch in lockstep must see no other call's rows, and no pass that computes its own again."""
         others = [other for loop in self.loops if loop.runner is runner for other in loop.calls]
+        others += [other for other, loop in self._calls.items() if other.programs and loop and loop.runner is runner]
         if not (others and runner.model.sees_shapes):
             return False
         return any(request.lockstep for one in (call, *others) for request in one.requests.values())
@@ -264,7 +301,7 @@ class EngineCore:
                 outcome.kept.close()
         if call.runs_users_code:  # which may have changed the weights
             with self._working_on(loop.runner):
-                for runner in {one for request in call.requests.values() for one in request.runners}:
+                for runner in {one for request in (*call.programs, *call.stepped) for one in request.runners}:
                     runner.check_again()
         self.loops = [one for one in self.loops if one.calls or one.stepping or one.runner is self.runner]
 

@@ -54,9 +54,12 @@ class Groups:
         """Give the device what the requests that have joined need in the token buffer."""
         self._buffers.send(self._params)
 
-    def repack(self) -> None:
-        """The token buffer only grows, so from time to time it starts anew with what the open requests need."""
-        if self._busy and self._params.size < self._repack_at:
+    def repack(self, afresh: bool) -> None:
+        """The token buffer only grows, so from time to time it starts anew with what the open requests need.
+
+        With `afresh`, it also does whenever there are none.
+        """
+        if (self._busy or not afresh) and self._params.size < self._repack_at:
             return
         self._params = ProcessorParams()
         for group in self:

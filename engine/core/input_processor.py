@@ -61,7 +61,7 @@ class InputProcessor:
         call_options = functools.cache(lambda: resolve(options))
         matcher = functools.cache(functools.partial(stop_matcher, rules_tokenizer))
         detokenizer = functools.cache(functools.partial(Detokenizer, self._tokenizer))
-        steppers = _Steppers()
+        steppers = Steppers()
         requests = [one if isinstance(one, Request) else Request(one) for one in given]
         ids = _request_ids(requests)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else checks.integer("seed", seed, 0)
@@ -99,13 +99,9 @@ class InputProcessor:
                 spec.stops_on_host = () if isinstance(spec.stop_strings, StopAutomaton) else (spec.stop_strings,)
             _set_prompt(spec)
             encoded = [request.prompt]
-            if not spec.error and (reason := _fault(spec) or _prepare(spec, encoded)):
+            if not spec.error and (reason := _fault(spec)):
                 spec.fail(reason)
-            if not spec.error:
-                _fit_limit(spec)
-            steppers.assign(spec)
-            if reason := _too_wide(spec):
-                spec.fail(reason)
+            complete(spec, steppers, encoded)
             if not spec.error:  # or its companions' prompts may be missing
                 prompts.check_used(request.options, encoded)
             specs.append(spec)
@@ -114,6 +110,19 @@ class InputProcessor:
             prompts.check_used(options, all_encoded)
         hf_classes.check(specs)
         return specs
+
+
+def complete(spec: OpenRequest, steppers: "Steppers", encoded: list[Prompt]) -> None:
+    """Fit a request that has its prompt to its models and its strategy. Its companions' prompts join `encoded`."""
+    if not spec.error:
+        lengths = (_too_long(spec, whose, runner) for whose, runner in _models(spec).items())
+        if reason := next(filter(None, lengths), None) or _prepare(spec, encoded):
+            spec.fail(reason)
+    if not spec.error:
+        _fit_limit(spec)
+    steppers.assign(spec)
+    if reason := _too_wide(spec):
+        spec.fail(reason)
 
 
 def _request_ids(requests: list[Request]) -> list[str]:
@@ -144,10 +153,10 @@ def _set_prompt(spec: OpenRequest) -> None:
         spec.source = spec.prompt
         spec.prompt = request.decoder_prompt if isinstance(request, BatchRow) else [options.decoder_start_token_id]
     with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
-        spec.ids = _packed(spec.source + spec.prompt if spec.source else spec.prompt)
+        spec.ids = packed(spec.source + spec.prompt if spec.source else spec.prompt)
 
 
-def _packed(ids: list[int]) -> np.ndarray:
+def packed(ids: list[int]) -> np.ndarray:
     """`ids` as int32, three times as fast as numpy's own conversion."""
     return np.frombuffer(struct.Struct(f"{len(ids)}i").pack(*ids), np.int32)
 
@@ -172,7 +181,7 @@ def _fitted(spec: OpenRequest, ids: list[int], readers: list[Runner]) -> list[in
 
 
 def _fault(spec: OpenRequest) -> str | None:
-    """Why the request's models cannot run its prompt, or None if they can."""
+    """What is wrong with the ids of the request's prompt, if anything."""
     prompt, vocab = spec.prompt_ids, spec.runner.model.input_vocab
     if not prompt:
         return "the prompt is empty"
@@ -180,7 +189,7 @@ def _fault(spec: OpenRequest) -> str | None:
     for token in (ids.min(), ids.max()):
         if not 0 <= token < vocab:
             return f"the prompt holds the token id {token}, outside the vocabulary (0 to {vocab - 1})"
-    return next(filter(None, (_too_long(spec, whose, runner) for whose, runner in _models(spec).items())), None)
+    return None
 
 
 def _models(spec: OpenRequest) -> dict[str, Runner]:
@@ -234,7 +243,7 @@ def _prepare(spec: OpenRequest, encoded: list[Prompt]) -> str | None:
             spec.settings = {**spec.settings, **spec.prepared}
         for name, given in spec.strategy.companions().items():
             if isinstance(given, Companion) and given.prompt is not None:
-                prompt = given.prompt(spec.request, list(spec.prompt_ids))
+                prompt = given.prompt(spec.request, list(spec.source or spec.root))
                 encoded.append(prompt)
                 try:
                     ids = _fitted(spec, prompts.encode(spec.tokenizer, prompt, spec.options), [spec.companions[name]])
@@ -244,7 +253,7 @@ def _prepare(spec: OpenRequest, encoded: list[Prompt]) -> str | None:
                     raise ValueError(f"the {name} prompt is empty")
                 for token in (min(ids), max(ids)):
                     checks.integer(f"each id in the {name} prompt", token, 0, spec.runner.model.input_vocab - 1)
-                spec.companion_ids[name] = ids
+                spec.companion_ids[name] = ids if spec.source else ids + spec.prompt[len(spec.root) :]
                 if reason := _too_long(spec, f"{name} ", spec.companions[name]):
                     return reason
     except ValueError as error:
@@ -252,7 +261,7 @@ def _prepare(spec: OpenRequest, encoded: list[Prompt]) -> str | None:
     return None
 
 
-class _Steppers:
+class Steppers:
     """Looks at each strategy of a call once, so that one which has no hash stays equal to itself."""
 
     def __init__(self) -> None:
@@ -293,11 +302,17 @@ class _Steppers:
         return self._bounds[key]
 
 
-def _checked_strategy(given: object) -> tuple[Strategy, int | None, dict[str, float]]:
-    """The strategy without its seed and its numbers, and those."""
+def checked_type(given: object) -> Strategy:
+    if isinstance(given, type) and issubclass(given, Strategy):
+        raise TypeError(f"strategy must be a Strategy, not its class: write {given.__name__}(), with any arguments")
     if not isinstance(given, Strategy):
         raise TypeError(f"strategy must be a Strategy, such as Greedy() or BeamHF(num_beams=4), not {given!r}")
-    strategy, seed = given.split_seed()
+    return given
+
+
+def _checked_strategy(given: object) -> tuple[Strategy, int | None, dict[str, float]]:
+    """The strategy without its seed and its numbers, and those."""
+    strategy, seed = checked_type(given).split_seed()
     strategy, settings = strategy.split_settings()
     if strategy.capturable:
         # Its graphs are found again by equality, and hold its settings as they were.

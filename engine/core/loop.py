@@ -34,7 +34,7 @@ class Loop:
 
     def __init__(self, runner: Runner, sizing: Sizing, reuse: bool, chunk_size: int) -> None:
         self.runner, self.buffers, self.turns = runner, GraphBuffers(runner.model), Turns()
-        self.calls: dict[Call, int] = {}  # those with open requests, and how many
+        self.calls: dict[Call, None] = {}  # those with open requests
         self.stepping = False
         self.in_strategies = False  # whether the step has made its forward pass, and is running the strategies
         self._sizing, self._reuse, self._chunk_size = sizing, reuse, chunk_size
@@ -56,18 +56,20 @@ class Loop:
     def runners(self) -> list[Runner]:
         return list(dict.fromkeys([self.runner, *(one for group in self._groups for one in group.runners)]))
 
-    def submit(self, call: Call) -> None:
-        self._groups.repack()
-        call.earlier_hook_seconds = accounting.hook_seconds(call.requests.values())
-        for request in call.requests.values():
+    def submit(self, call: Call, requests: Iterable[OpenRequest]) -> None:
+        """`requests` are the call's own, or spans of its programs."""
+        self._groups.repack(afresh=not call.span_kinds)
+        if call not in self.calls:
+            call.earlier_hook_seconds = accounting.hook_seconds(call.stepped)
+        for request in requests:
             if request.error:
-                call.news.append(Outcome(request))
+                _report(call, Outcome(request))
                 continue
             group = self._groups.join(request, self.scheduler)
             if call not in self.calls:
                 self._streams += call.streams
                 self._watched.update([call] * call.runs_users_code)
-            self._open[request], self.calls[call] = (call, Outcome(request), group), self.calls.get(call, 0) + 1
+            self._open[request], self.calls[call], call.open[request] = (call, Outcome(request), group), None, None
             self.scheduler.add(request, group.roster)
 
     def end(self, request: OpenRequest) -> None:
@@ -78,27 +80,27 @@ class Loop:
     def cancel(self, call: Call, error: BaseException | None = None) -> None:
         """Between steps: give back all that `call` holds. Its caller will raise `error`."""
         call.error = call.error or error
-        for request in call.requests.values():
+        for request in list(call.open):
             if request in self._open:
                 request.fail("the call has ended")
                 self.end(request)
-        _wake(call)
+        call.notify()
 
     def abandon(self, error: BaseException) -> None:
         """After an exception that may have come at any point: fail every call, and trust nothing but the ranges."""
         calls, self.calls = self.calls, {}
-        requests = [request for call in calls for request in call.requests.values()]
+        requests = [request for call in calls for request in call.open]
         self.scheduler.forget_blocks(requests)
         self._sizing.drop_graphs()
         self._reset()
         for call in calls:
             call.error = call.error or error
-            _wake(call)
+            call.notify()
 
     def rows_of(self, request_id: str) -> tuple[OpenRequest, list[list[int]]] | None:
         """The oldest open request with that id, and the generated tokens of each row that it holds."""
         for request, (_, _, group) in self._open.items():
-            if request.id == request_id:
+            if request.id == request_id and not request.is_span:
                 history = self._groups.histories[group]
                 trees = [history.tree(job.line) for job in request.jobs]
                 return request, [row for tree in trees if tree for row in tree.held()] or [[]]
@@ -248,7 +250,7 @@ class Loop:
         call = self._open[job.request][0]
         if call.streams_steps_of(job.request) and not job.request.error:
             call.news.append(Progress(job.request, job.sample, links[:, :3]))
-            _wake(call)
+            call.notify()
 
     def _end_failed(self, jobs: Iterable[Job]) -> None:
         for request in {job.request: None for job in jobs if job.request.error}:
@@ -260,13 +262,15 @@ class Loop:
         roster, history = group.roster, self._groups.histories[group]
         if job.line and (tree := history.tree(job.line)):
             outcome.trees[job.sample] = tree
-            outcome.rows += roster["scored"].item(job.line)
+            outcome.scored += roster["scored"].item(job.line)
             history.drop(job.line)
             if not request.error:
                 tree.conclude(request.bounds, job.sample)
                 if self._may_remember(job):
                     first_slots = [blocks[0] * roster.block_size for blocks in job.tails[0].blocks]
-                    generated.remember(request.prompts[0], job.tails[0], tree.paths(request.prompt[-1], first_slots))
+                    paths = tree.paths(request.prompt[-1], first_slots)
+                    if handles := generated.remember(request.prompts[0], job.tails[0], paths, request.is_span):
+                        outcome.handles[job.sample] = handles
                 if request.options.keep_cache and len(request.jobs) == 1 and request.prompts:
                     outcome.kept = request.prompts.pop(0)
         if group.calls_python:
@@ -275,26 +279,28 @@ class Loop:
         if not request.jobs:
             self._close(request)
             if call.error is None:  # a request that the call's exception has ended has no result
-                call.news.append(outcome)
-            _wake(call)
+                _report(call, outcome)
+            call.notify()
 
     def _may_remember(self, job: Job) -> bool:
         """Whether its keys lie where its tree says, and are those of the weights that the prefix cache stands for."""
-        if not (self._reuse and self.runner.model.hashable and job.tails) or job.preempted:
+        if not job.tails or job.preempted:
             return False
-        tail, prompt = job.tails[0], job.request.prompts[0]
-        return tail.is_open and tail.epoch == prompt.epoch == self.runner.cache.epoch
+        request, tail, prompt = job.request, job.tails[0], job.request.prompts[0]
+        salted = request.salt is not None and prompt.prefix.fingerprint == request.salt
+        shared = salted or (self._reuse and self.runner.model.hashable)
+        return shared and tail.is_open and tail.epoch == prompt.epoch == self.runner.cache.epoch
 
     def _close(self, request: OpenRequest) -> None:
         call, _, group = self._open.pop(request)
         self._groups.leave(request, group)
-        self.calls[call] -= 1
-        if not self.calls[call]:
+        del call.open[request]
+        if not call.open:
             del self.calls[call]
             self._streams -= call.streams
             self._watched.discard(call)
             graphs = self.buffers.graphs, self._prefill_graphs
-            accounting.close(call.stats, call.requests.values(), graphs, call.earlier_hook_seconds)
+            accounting.close(call.stats, call.stepped, graphs, call.earlier_hook_seconds)
         if not self._open:
             self._in_flight.clear()
 
@@ -303,6 +309,5 @@ def _running(roster: Roster) -> list[Job]:
     return [roster.jobs[line] for line in roster.running.tolist()]
 
 
-def _wake(call: Call) -> None:
-    if wake := call.wake:
-        wake()
+def _report(call: Call, outcome: Outcome) -> None:
+    (call.inbox if outcome.request.is_span else call.news).append(outcome)

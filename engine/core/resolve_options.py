@@ -88,6 +88,12 @@ class Resolver:
         )
         return dataclasses.replace(options, bad_words=(), bad_words_ids=bans, logits_processor=processors)
 
+    def on_top(self, options: Options, given: Mapping[str, Any]) -> Options:
+        """A span's own options, which take nothing from the model, under its request's `options`."""
+        unset = {name: getattr(Options, name) for name in self._own}
+        stops = tuple(dict.fromkeys(options.stop_token_ids + given.get("stop_token_ids", ())))
+        return self({**unset, **given, "eos_token_id": options.eos, "stop_token_ids": stops})
+
     def _made_ready(self, processor: Processor, stop_ids: tuple[int, ...]) -> Processor:
         """Once, so that the requests that share a processor still do."""
         if (key := (id(processor), stop_ids)) not in self._ready:

@@ -27,12 +27,14 @@ from decodelab.engine.text.spelling import continuation
 _OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
 
 
-@dataclass(frozen=True, eq=False)
-class _Follow(Strategy):
-    """Gives the engine all the continuations in its first step, and finishes those that are left in its second."""
+@dataclass(frozen=True)
+class Follow(Strategy):
+    """Gives the engine `count` continuations in its first step, and finishes those that are left in its second."""
 
-    continuations: Mapping[str | None, Sequence[list[int]]]  # for each request id
     count: int
+
+    def prepare_request(self, request: Request, tokenizer: Any) -> Sequence[list[int]]:
+        return request.record["continuations"]
 
     def bounds(self, max_new_tokens: int) -> Bounds:
         return Bounds(rows=self.count, outputs=self.count)
@@ -41,7 +43,7 @@ class _Follow(Strategy):
         if rows.branch[0] >= 0:
             parent = torch.arange(rows.width)
             return Branches(parent, torch.full_like(parent, KEEP), rows.score, torch.ones(rows.width, dtype=torch.bool))
-        given = self.continuations[rows.request.id]
+        given = rows.memory
         first = torch.tensor([tokens[0] if tokens else KEEP for tokens in given])
         finished, order = torch.tensor([len(tokens) <= 1 for tokens in given]), torch.arange(self.count)
         return Branches(order * 0, first, -order.float(), finished, then=[tokens[1:] for tokens in given])
@@ -136,13 +138,11 @@ def _scored(
     for place, prompt in enumerate(prompts):
         fits = _fits(model, prompt, continuations[place])
         places[None if fits else place, tuple(prompt)].append(place)
-    given: dict[str | None, list[list[int]]] = {}
-    strategies: dict[int, _Follow] = {}
     requests = []
     for (_, ids), sharing in places.items():
-        own = given[str(sharing[0])] = [tokens for place in sharing for tokens in continuations[place]]
-        follow = strategies.setdefault(len(own), _Follow(given, len(own)))
-        requests.append(Request(ids, follow, id=str(sharing[0]), max_new_tokens=max(1, *map(len, own))))
+        own = [tokens for place in sharing for tokens in continuations[place]]
+        record, limit = {"continuations": own}, max(1, *map(len, own))
+        requests.append(Request(ids, Follow(len(own)), id=str(sharing[0]), record=record, max_new_tokens=limit))
 
     results: dict[int, Result] = {}
     for sharing, result in zip(places.values(), generate(requests), strict=True):

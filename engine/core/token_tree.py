@@ -128,23 +128,30 @@ class TokenTree:
         return found[self._token[found] != KEEP]
 
 
-def trace_of(spec: RequestSpec, trees: Sequence[TokenTree]) -> Trace:
-    """A request's trace: the trees of its jobs side by side, with the nodes in the order of their steps."""
-    traces = [tree.trace(spec) for tree in trees]
+def trace_of(
+    spec: RequestSpec, traces: Sequence[Trace], roots: Sequence[int] | None = None
+) -> tuple[Trace, np.ndarray]:
+    """A request's trace: `traces` side by side, with the nodes in the order of their steps.
+
+    Each may hang on one of the `roots`, which count the nodes of all of them end to end; -1 is the prompt. Also
+    returns where each node, counted in that way, has come to stand.
+    """
     sizes = [len(trace.step) for trace in traces]
     order = np.concatenate([trace.step for trace in traces]).argsort(kind="stable")
-    places = np.split(order.argsort(), np.cumsum(sizes)[:-1])
+    moved = np.append(order.argsort(), -1)
+    places = np.split(moved[:-1], np.cumsum(sizes)[:-1])
     named = {name: values.dtype for trace in traces for name, values in trace.notes.items()}
     columns: dict[str, Any] = {
         name: np.concatenate([getattr(trace, name) for trace in traces])[order]
         for name in ("step", "token", "score", "fate", "logprob")
     }
     pairs = list(zip(traces, places, strict=True))
-    parent = np.concatenate([np.append(place, -1)[trace.parent] for trace, place in pairs])[order]
+    hung = zip(traces, places, roots or [-1] * len(traces), strict=True)
+    parent = np.concatenate([np.append(place, moved[root])[trace.parent] for trace, place, root in hung])[order]
     texts = None
     if reader := output_text_of(spec):
         texts = deferred(partial(trace_tokens.texts, reader.start, parent.tolist(), columns["token"].tolist()))
-    return replace(
+    whole = replace(
         traces[0],
         **columns,
         parent=parent,
@@ -155,6 +162,7 @@ def trace_of(spec: RequestSpec, trees: Sequence[TokenTree]) -> Trace:
         paths=[place[path] for trace, place in pairs for path in trace.paths],
         text=texts,
     )
+    return whole, moved
 
 
 def _ancestry(parent: np.ndarray, node: int) -> np.ndarray:

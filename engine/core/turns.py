@@ -35,6 +35,17 @@ class FairLock:
                 self._lock.release()
 
 
+def waker(event: asyncio.Event) -> Callable[[], None]:
+    """Sets an event of the running event loop, from any thread."""
+    event_loop = asyncio.get_running_loop()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the event loop has been closed
+            event_loop.call_soon_threadsafe(event.set)
+
+    return wake
+
+
 class Turns:
     """Of the threads that wait for news from one loop, the first drives it, and the others sleep.
 
@@ -57,13 +68,8 @@ class Turns:
                     woken.clear()
 
     async def wait_async(self, call: Call, step: Callable[[], None]) -> None:
-        event_loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the event loop has been closed
-                event_loop.call_soon_threadsafe(woken.set)
-
-        with self._queued(call, event_loop, wake) as queue:
+        woken = asyncio.Event()
+        with self._queued(call, asyncio.get_running_loop(), waker(woken)) as queue:
             while not call.has_news:
                 if self._is_first(queue, call):
                     await asyncio.sleep(0)  # other tasks may join the step

@@ -56,14 +56,14 @@ def _biases(name: str, value: Any) -> tuple[tuple[Word, float], ...]:
     return tuple({word: float(bias) for word, (_, bias) in zip(words, pairs, strict=True)}.items())  # the last wins
 
 
-def _strings(name: str, value: Any) -> tuple[str, ...]:
-    strings = _listed(name, [value] if isinstance(value, str) else value, "strings")
-    for string in strings:
+def strings(name: str, value: Any) -> tuple[str, ...]:
+    listed = _listed(name, [value] if isinstance(value, str) else value, "strings")
+    for string in listed:
         if not isinstance(string, str):
             raise TypeError(f"{name} must be a list of strings, and holds {string!r:.60}")
         if not string:
             raise ValueError(f"{name} holds an empty string")
-    return tuple(strings)
+    return tuple(listed)
 
 
 def _function(name: str, value: Any) -> Callable:
@@ -95,7 +95,7 @@ _CHECKS: dict[str, Check] = {
     "eos_token_id": checks.token_ids,
     "ignore_eos": checks.boolean,
     "stop_token_ids": checks.token_ids,
-    "stop_strings": _strings,
+    "stop_strings": strings,
     "stopping_criteria": _functions,
     "frequency_penalty": checks.finite,
     "presence_penalty": checks.finite,
@@ -103,7 +103,7 @@ _CHECKS: dict[str, Check] = {
     "repetition_penalty": checks.positive,
     "no_repeat_ngram_size": partial(checks.integer, least=0, most=2**31),
     "bad_words_ids": _words,
-    "bad_words": _strings,
+    "bad_words": strings,
     "bad_words_scope": partial(checks.choice, allowed=("all", "output")),
     "prefix_allowed_tokens_fn": _function,
     "decoder_start_token_id": _count,

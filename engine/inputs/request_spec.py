@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from decodelab.engine.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     from decodelab.engine.protocol.strategy import Strategy
+
+
+class SpanRules(NamedTuple):
+    """A span's own rules that cannot be merged into its request's options, since they count from another place."""
+
+    options: Options  # for its frequency and presence penalties and its bad words
+    until: Callable | None  # the matcher of its strings
+    earlier: int  # the tokens at the prompt's end that belong to it, if a program runs inside it
 
 
 @dataclass(eq=False, kw_only=True)
@@ -43,6 +51,13 @@ class RequestSpec:
     memory: dict[Hashable, Any] = field(default_factory=dict)  # what callbacks and the detokenizer keep between steps
     prepared: Any = None  # the strategy's own memory
 
+    # A span of a program is a request whose prompt ends with the path that it continues.
+    is_span: bool = False
+    earlier: int = 0  # that path's tokens
+    span_rules: tuple[SpanRules, ...] = ()
+    states: tuple[Any, ...] = ()  # after that path, of the `Processor`s that have followed it
+    shows_text: bool = True  # whether anybody reads its outputs' texts
+
     def fail(self, reason: str) -> None:
         """The first reason stands, since a later one is often its consequence."""
         self.error = self.error or reason
@@ -56,6 +71,11 @@ class RequestSpec:
     def shown_prompt(self) -> np.ndarray:
         """What processors and stop rules see ahead of the generated tokens."""
         return self.request.ids if isinstance(self.request, BatchRow) else self.ids[len(self.source) :]
+
+    @property
+    def root(self) -> list[int]:
+        """`prompt` without a program's path."""
+        return self.prompt[: len(self.prompt) - self.earlier]
 
     @property
     def left_padding(self) -> int:

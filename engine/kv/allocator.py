@@ -16,6 +16,7 @@ class BlockAllocator:
 
     def __init__(self) -> None:
         self.size = self.peak = 0
+        self.kept_tokens = 0  # on the paths that programs may still go on from
         self.repair(())
 
     def repair(self, held: Iterable[int]) -> None:
@@ -85,6 +86,12 @@ class BlockAllocator:
                 self._idle[block] = None
             else:
                 self._free.append(block)
+
+    def demote(self, keys: Iterable[Hashable]) -> None:
+        """The idle blocks with these hashes will be evicted first."""
+        for block in map(self.by_hash.get, keys):
+            if block in self._idle:
+                self._idle.move_to_end(block, last=False)
 
     def reset_prefix_cache(self) -> None:
         """Empty the prefix cache. Held blocks stay with their holders."""

@@ -25,7 +25,7 @@ class Prefix:
         last: int | None = None,
     ) -> None:
         self.source, self.tokens = np.asarray(source, "<i4"), np.asarray(tokens, "<i4")
-        self.fingerprint, self.last, self._block_size = fingerprint, last, block_size
+        self.fingerprint, self.last, self.block_size = fingerprint, last, block_size
         self.hashes: list[bytes] = []
         self.source_hashes: list[bytes] = []
         if fingerprint is None:
@@ -42,9 +42,9 @@ class Prefix:
 
     def next_hash(self, following: np.ndarray) -> bytes | None:
         """That of the first block which its tokens leave unfilled, if the `following` ones fill it."""
-        rest = self.tokens[len(self.hashes) * self._block_size :]
-        following = following[: self._block_size - len(rest)]
-        if self.fingerprint is None or len(rest) + len(following) < self._block_size:
+        rest = self.tokens[len(self.hashes) * self.block_size :]
+        following = following[: self.block_size - len(rest)]
+        if self.fingerprint is None or len(rest) + len(following) < self.block_size:
             return None
         chain = self._chain.copy()
         chain.update(rest.tobytes() + following.astype("<i4").tobytes())

@@ -1,20 +1,31 @@
 """Generated tokens in the prefix cache.
 
 They lie wherever a slot was free, and most are never asked for again. So an ended job's blocks merely stay idle, and
-a path is copied into whole blocks when a later prompt continues it.
+a path is copied into whole blocks when a later prompt continues it. A prompt finds the path by the hash of a block. A
+program's span is told it, and so gets its keys up to the last token.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
-from decodelab.engine.kv.pool import KVCache
+from decodelab.engine.kv.pool import KVCache, Pool
 from decodelab.kernels.layout import SCRATCH
 
 Path = tuple[np.ndarray, Callable[[], np.ndarray]]
 """The tokens from the prompt's last one on, and what gives their slots [pools, tokens], or SCRATCH for none."""
+
+
+class Copy(NamedTuple):
+    """It must be made before anything is written to its pool."""
+
+    pool: Pool
+    source: np.ndarray
+    target: np.ndarray
 
 
 class Generated:
@@ -25,74 +36,131 @@ class Generated:
         self._last_blocks = _unfilled_blocks(prompt)
         self.rivals: object = None  # the outputs that fill that block alike; this keeps their entry in the index
 
+    @property
+    def start(self) -> int:
+        return len(self._prefix.hashes) * self._prefix.block_size
+
     def common(self, tokens: np.ndarray) -> int:
         """How many of `tokens` lie on its path, given that they agree up to the end of its first block."""
         start = len(self._prefix.tokens)
         theirs = tokens[start : start + len(self._tokens)]
-        return start + int(np.append(theirs != self._tokens[: len(theirs)], True).argmax())
+        (differing,) = (theirs != self._tokens[: len(theirs)]).nonzero()
+        return start + (differing.item(0) if len(differing) else len(theirs))
 
     def slots(self, cache: KVCache, start: int, stop: int) -> list[np.ndarray]:
         """In each tail pool, those of the tokens from `start` to `stop`; SCRATCH where their keys are gone."""
         found, size = [], cache.block_size
-        skipped, unfilled = start - len(self._prefix.hashes) * size, len(self._prefix.tokens) % size
+        skipped, unfilled = start - self.start, len(self._prefix.tokens) % size
         for pool, last, own in zip(cache.tails, self._last_blocks, self._slots(), strict=True):
-            cached = pool.blocks.by_hash
-            blocks, place = np.unique(own // size, return_inverse=True)
-            kept = np.array([(self._key, block) in cached for block in blocks.tolist()])[place]
+            cached, blocks = pool.blocks.by_hash, own // size
+            if gone := [block for block in set(blocks.tolist()) - {SCRATCH} if (self._key, block) not in cached]:
+                own = own * ~np.isin(blocks, gone)
             before = (last * size + np.arange(unfilled)) * ((self._prefix, last) in cached)
-            found.append(np.concatenate([before, own * kept])[skipped : skipped + stop - start])
+            found.append(np.concatenate([before, own])[skipped : skipped + stop - start])
         return found
 
 
-def remember(prompt: SequenceBlocks, tail: TailBlocks, paths: Sequence[Path]) -> None:
-    """Let the blocks of a job that is about to release them stay idle, for prompts that continue one of its `paths`."""
+Handle = Callable[[], Generated | None]
+"""Gives an output for as long as any of its keys are left. While it exists, they are evicted after unwanted ones."""
+
+
+class _Wish:
+    """That a job's idle blocks stay, and that the pools have room for them."""
+
+    def __init__(self, tail: TailBlocks, key: object, tokens: int) -> None:
+        self.cache, self._blocks, self._key, self._tokens = tail.cache, tail.blocks, key, tokens
+        for pool in self.cache.tails:
+            pool.blocks.kept_tokens += tokens
+
+    def close(self) -> None:
+        for pool, blocks in zip(self.cache.tails, self._blocks, strict=True):
+            pool.blocks.kept_tokens -= self._tokens
+            pool.blocks.demote((self._key, block) for block in blocks)
+
+
+class _Keeper:
+    """What the handles of one job's outputs share."""
+
+    def __init__(self, wish: _Wish) -> None:
+        self._wish = wish
+
+    def output(self, reference: "weakref.ref[Generated]") -> Generated | None:
+        return reference()
+
+    def __del__(self) -> None:
+        self._wish.cache.dropped.append(self._wish)
+
+
+def remember(prompt: SequenceBlocks, tail: TailBlocks, paths: Sequence[Path], for_program: bool) -> list[Handle]:
+    """Let the blocks of a job that is about to release them stay idle, for prompts that continue one of its `paths`.
+
+    A program gets a handle for each path.
+    """
     cache, key, outputs = prompt.cache, object(), []
     for path in paths:
-        if block_hash := prompt.prefix.next_hash(path[0]):
+        if (block_hash := prompt.prefix.next_hash(path[0])) or for_program:
             outputs.append(output := Generated(prompt, path, key))
+        if block_hash:
             output.rivals = rivals = cache.generated.setdefault(block_hash, weakref.WeakKeyDictionary())
             rivals[output] = None
     if not outputs:
-        return
+        return []
     for pool, last, blocks in zip(cache.tails, _unfilled_blocks(prompt), tail.blocks, strict=True):
         if last != SCRATCH:
             pool.blocks.publish(last, (prompt.prefix, last), prompt.prefix)
         for block in blocks:
             pool.blocks.publish(block, (key, block), outputs)
+    if not for_program:
+        return []
+    keeper = _Keeper(_Wish(tail, key, sum(len(tokens) - 1 for tokens, _ in paths)))
+    return [partial(keeper.output, weakref.ref(output)) for output in outputs]
 
 
-def recall(sequence: SequenceBlocks) -> int:
-    """Extend a prompt that has just been opened by the whole blocks that were generated. Returns their tokens."""
+def recall(sequence: SequenceBlocks, continued: Generated | None) -> list[Copy]:
+    """Extend a prompt that has just been opened by what was generated: by `continued`, or by any whole blocks."""
     cache, start, size = sequence.cache, sequence.done, sequence.cache.block_size
-    if not (sequence.reuse and cache.generated):
-        return 0
+    if not sequence.reuse or start == len(sequence.prefix.tokens):
+        return []
+    if continued and continued.start <= start:
+        slots = continued.slots(cache, start, continued.common(sequence.prefix.tokens))
+        if copies := _extended(sequence, slots, unit=1):
+            return copies
+    if not cache.generated:
+        return []
     rivals = filter(None, map(cache.generated.get, sequence.prefix.hashes[: start // size + 1]))
     reach = {output: output.common(sequence.prefix.tokens) for outputs in rivals for output in outputs}
     for output, common in sorted(reach.items(), key=lambda item: -item[1]):
         if common < start + size:
             break
-        if stop := _copy(sequence, output.slots(cache, start, common)):
-            sequence.done = stop
-            return stop - start
-    return 0
+        if copies := _extended(sequence, output.slots(cache, start, common), unit=size):
+            return copies
+    return []
 
 
-def _copy(sequence: SequenceBlocks, slots: Sequence[np.ndarray]) -> int | None:
-    """Extend `sequence` from these `slots` by as many blocks as every pool can serve. Returns its new length."""
+def _extended(sequence: SequenceBlocks, slots: Sequence[np.ndarray], unit: int) -> list[Copy]:
+    """Extend `sequence` from these `slots`, by as many times `unit` tokens as every pool can serve."""
     start, size, pools = sequence.done, sequence.cache.block_size, sequence.cache.tails
-    whole = [np.append(own, SCRATCH).argmin() for pool, own in zip(pools, slots, strict=True) if not pool.window]
-    known = np.flatnonzero(slots[0]).max(initial=-1) + 1  # an output's last token was never scored
-    stop = start + int(min([known, *whole])) // size * size
+    whole = [[*own.tolist(), SCRATCH].index(SCRATCH) for pool, own in zip(pools, slots, strict=True) if not pool.window]
+    known = min(whole) if whole else int(np.flatnonzero(slots[0]).max(initial=-1)) + 1  # the last was never scored
+    stop = start + known // unit * unit
     seen_from = min(stop, sequence.keep_from)
     firsts = [max(start, pool.first_needed(seen_from) * size) for pool in pools]
     sources = [own[first - start : stop - start] for first, own in zip(firsts, slots, strict=True)]
     if stop == start or not all(source.all() for source in sources):
-        return None
+        return []
+    copies = []
     for table, first, source in zip(sequence.tails, firsts, sources, strict=True):
         table.skip_to(seen_from)
-        if len(source):
-            table.pool.copy(source, table.extend(first, stop, reuse=True))
-    return stop
+        copies.append(Copy(table.pool, source, table.extend(first, stop, reuse=True) if len(source) else source))
+    sequence.done = stop
+    return copies
+
+
+def make(copies: Sequence[Copy]) -> None:
+    """All of a pool's at once."""
+    for pool in {copy.pool: None for copy in copies if len(copy.source)}:
+        _, sources, targets = zip(*(copy for copy in copies if copy.pool is pool), strict=True)
+        pool.copy(np.concatenate(sources), np.concatenate(targets))
 
 
 def _unfilled_blocks(prompt: SequenceBlocks) -> list[int]:

@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -87,6 +87,10 @@ class Pool:
                 index_keys[:, plan["target"]] = index_keys[:, plan["source"]]
 
 
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
 class KVCache:
     def __init__(self, shapes: Iterable[KVSpec], block_size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.block_size = block_size
@@ -96,7 +100,7 @@ class KVCache:
         # By the hash of the first block that they would fill. Their idle blocks keep them alive.
         self.generated = weakref.WeakValueDictionary[bytes, "weakref.WeakKeyDictionary[Generated, None]"]()
         self.epoch = 0  # counts the resets of the prefix cache; what was computed before one must not enter it
-        self.dropped: deque[SequenceBlocks] = deque()  # to be closed; any thread may add to it, at any time
+        self.dropped: deque[Closable] = deque()  # to be closed; any thread may add to it, at any time
 
     def release_dropped(self) -> None:
         while self.dropped:

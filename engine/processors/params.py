@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import numpy as np
 
 from decodelab.engine.inputs.options import Word
-from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.engine.inputs.request_spec import RequestSpec, SpanRules
 from decodelab.engine.processors.stop_strings import StopAutomaton
 from decodelab.kernels.history import pack_words
 from decodelab.kernels.sizes import power_of_two
@@ -22,14 +22,18 @@ def _bits(*numbers: float) -> list[int]:
 
 
 # What a column holds for a request that does not use it. A column that no request of a group uses is left out.
+# A span's own rules have further columns of a kind, such as "counts/1".
 _IDLE: dict[str, object] = {
     **dict.fromkeys(WORD_LISTS, [0] * 5),
     "counts": _bits(1, 0, 0),
+    "counted": [0, 0],
     "repetition": _bits(1, 0, 0),
     "ngram": 0,
     "forced_first": [NONE],
     "stop_strings": [0] * 5,
+    "earlier": 0,
 }
+_WITHOUT_HISTORY = {"stop_strings", "earlier"}
 
 
 Line = dict[str, object]
@@ -54,19 +58,31 @@ class ProcessorParams:
         options, prompt = spec.options, spec.shown_prompt
         size = len(prompt)
         line: Line = {}
-        if options.frequency_penalty or options.presence_penalty:
-            line["counts"] = _bits(1, options.frequency_penalty, options.presence_penalty)
+        scopes = {"": SpanRules(options, spec.stop_strings, spec.earlier)}
+        scopes |= {f"/{depth}": rules for depth, rules in enumerate(spec.span_rules, 1)}
+        for mark, (own, _, earlier) in scopes.items():
+            if own.frequency_penalty or own.presence_penalty:
+                line[f"counts{mark}"] = _bits(1, own.frequency_penalty, own.presence_penalty)
+            if own.bad_words_ids:
+                earliest = size - earlier if own.bad_words_scope == "output" else 0
+                line[f"bad_words{mark}"] = [*self._list(own.bad_words_ids, banned=True), 0, _ALWAYS, earliest]
         if options.repetition_penalty != 1:
             line["repetition"] = _bits(options.repetition_penalty, 0, 0)
         if options.no_repeat_ngram_size:
             line["ngram"] = options.no_repeat_ngram_size
         if options.sequence_bias:
             line["sequence_bias"] = [*self._list(options.sequence_bias), 0, _ALWAYS, 0]
-        if options.bad_words_ids:
-            earliest = size if options.bad_words_scope == "output" else 0
-            line["bad_words"] = [*self._list(options.bad_words_ids, banned=True), 0, _ALWAYS, earliest]
         start, skipped = self._add(prompt) if line or spec.calls_python else 0, spec.left_padding
         line["prompt"], line["unpadded"] = [start, size], [start + skipped, size - skipped]
+        for mark, (_, matcher, earlier) in scopes.items():
+            if earlier and f"counts{mark}" in line:
+                line[f"counted{mark}"] = [start + size - earlier, earlier]
+            if isinstance(matcher, StopAutomaton):
+                end = prompt[size - min(matcher.reach, earlier if mark else size) :]
+                rule = self._automaton(matcher), len(matcher.classes), matcher.reach, self._add(end), len(end)
+                line[f"stop_strings{mark}"] = rule
+        if spec.is_span:
+            line["earlier"] = spec.earlier
         if spec.bounds.reads_prompt:
             line["text"] = [self._add(spec.ids), len(spec.ids)]
 
@@ -83,10 +99,6 @@ class ProcessorParams:
                 line[name] = [*self._list(tuple((token,) for token in tokens), banned=True), since, until, 0]
         if options.forced_eos_token_id:
             line["forced_last"] = options.forced_eos_token_id
-        if isinstance(automaton := spec.stop_strings, StopAutomaton):
-            end = prompt[-automaton.reach :]
-            rule = self._automaton(automaton), len(automaton.classes), automaton.reach, self._add(end), len(end)
-            line["stop_strings"] = rule
         line["stops"], line["max_new_tokens"] = options.stop_ids or (NONE,), options.max_new_tokens
         return line
 
@@ -110,21 +122,31 @@ class ProcessorParams:
         return self.size - len(piece)
 
 
+def kind_of(column: str) -> str:
+    return column.partition("/")[0]
+
+
 def columns(lines: Sequence[Line], present: Collection[str]) -> dict[str, np.ndarray]:
     """The columns [lines, ...] that any of `lines` uses, or that are `present` in their group already.
 
     The requests of a group have equally many stop ids and forced EOS ids, and all or none of them read their prompt.
     """
-    used = [name for name in _IDLE if name in present or any(name in line for line in lines)]
-    arrays = {name: np.array([line.get(name, _IDLE[name]) for line in lines]) for name in used}
+    used = sorted(name for name in {*present}.union(*lines) if kind_of(name) in _IDLE)
+    arrays = {}
+    for name in used:
+        idle = _IDLE[kind_of(name)]
+        arrays[name] = np.array([line.get(name, idle) for line in lines])
     names: list[str] = [name for name in ("stops", "max_new_tokens", "forced_last", "text") if name in lines[0]]
-    names += ["unpadded"] * ("repetition" in used) + ["prompt"] * bool(
-        {*used} - {"stop_strings"} or "forced_last" in names
-    )
+    reads_history = {*map(kind_of, used)} - _WITHOUT_HISTORY or "forced_last" in names
+    names += ["unpadded"] * ("repetition" in used) + ["prompt"] * bool(reads_history)
     return arrays | {name: np.array([line[name] for line in lines]) for name in names}
 
 
 def extents(arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
     """The most groups of each word list, and the longest "text"; rounded up so that steps share their graphs."""
     least = {**dict.fromkeys(WORD_LISTS, 256), "text": 64}
-    return {name: power_of_two(max(least[name], int(arrays[name][:, 1].max()))) for name in least if name in arrays}
+    return {
+        name: power_of_two(max(least[kind_of(name)], int(values[:, 1].max())))
+        for name, values in arrays.items()
+        if kind_of(name) in least
+    }

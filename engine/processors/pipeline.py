@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.processors.interludes import Interludes
-from decodelab.engine.processors.params import NONE
+from decodelab.engine.processors.params import NONE, kind_of
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.history import History
 from decodelab.kernels.row_table import RowTable, Status
@@ -43,7 +43,11 @@ class ProcessorPipeline:
     @property
     def counts(self) -> bool:
         """Whether any request has a frequency or presence penalty."""
-        return "counts" in self.columns
+        return bool(self._named("counts"))
+
+    def without_counts(self) -> "ProcessorPipeline":
+        counts = self._named("counts")
+        return replace(self, columns={name: column for name, column in self.columns.items() if name not in counts})
 
     @property
     def idle(self) -> bool:
@@ -64,18 +68,21 @@ class ProcessorPipeline:
 
     def penalise(self, logits: Tensor) -> None:
         """The frequency and presence penalties, in place on the contiguous `logits` [requests, scored, vocab]."""
-        if self.counts:
-            penalties = self.columns["counts"].view(torch.float64)
-            self.backend.penalise(logits.flatten(0, 1), self._history(logits.shape[1]), penalties, False)
+        for name in self._named("counts"):
+            history, penalties = self._history(logits.shape[1]), self.columns[name].view(torch.float64)
+            if (earlier := self.columns.get(name.replace("counts", "counted"))) is not None:
+                history = history._replace(prompt=earlier)
+            self.backend.penalise(logits.flatten(0, 1), history, penalties, earlier is not None)
 
     def process(self, scores: Tensor) -> None:
         """The other processors, in place on the contiguous `scores` [requests, scored, vocab]."""
         backend, columns, flat, scored = self.backend, self.columns, scores.flatten(0, 1), scores.shape[1]
         history = self._history(scored) if "prompt" in columns else None
 
-        def words(name: str) -> None:
-            if history and name in columns:
-                backend.bias_words(flat, history, columns[name], self.most_groups[name])
+        def words(kind: str) -> None:
+            if history:
+                for name in self._named(kind):
+                    backend.bias_words(flat, history, columns[name], self.most_groups[name])
 
         def force(name: str, at: Tensor | int, table: RowTable) -> None:
             if name in columns:
@@ -119,12 +126,15 @@ class ProcessorPipeline:
         """
         table, columns, candidates = self.table, self.columns, (parent, token, first)
         ended = self.backend.ends(table.tokens, table.length, columns["stops"], columns["max_new_tokens"], *candidates)
-        if "stop_strings" in columns:
-            rules = columns["stop_strings"]
-            ended |= self.backend.completes(table.tokens, table.length, self.token_buffer, rules, *candidates)
+        for name in self._named("stop_strings"):
+            ended |= self.backend.completes(table.tokens, table.length, self.token_buffer, columns[name], *candidates)
         if self.interludes:
             self.interludes.stop(table, ended, parent, token, ask)
         return ended
+
+    def _named(self, kind: str) -> list[str]:
+        """Its columns of that kind: the requests' own, and those of their spans."""
+        return [name for name in self.columns if name.startswith(kind) and kind_of(name) == kind]
 
     def _depths(self, scores: Tensor) -> Iterator["ProcessorPipeline"]:
         """The rows in parts, of which each is processed before the next is made.

@@ -99,7 +99,8 @@ class Paths:
             for request, count in alike:
                 size += count
                 if not (first := request.memory[Path]).states:
-                    first.states = tuple(one.start(list(request.prompt)) for one in _stateful(request))
+                    new = _stateful(request)[len(request.states) :]
+                    first.states = (*request.states, *(one.start(list(request.prompt)) for one in new))
             own, which = paths[len(states) : len(states) + size], key.index(id(processor))
             _advance(own, _stateful(request))
             states += [path.states[which] for path in own]

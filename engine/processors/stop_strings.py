@@ -28,11 +28,15 @@ class StopAutomaton:
 
     def __call__(self, ids: Tensor, scores: object = None) -> Tensor:
         """As a stopping criterion, on the host."""
-        entry = np.zeros(len(ids), np.int32)
-        for token in ids[:, -self.reach :].cpu().numpy().T:
-            kind = self.classes.take(token, mode="clip") * (token < len(self.classes))
-            entry = self.table[(entry >> 1) + kind]
-        return torch.from_numpy(entry & 1 == 1)
+        verdicts = list(map(self.is_completed_by, ids[:, -self.reach :].tolist()))
+        return torch.tensor(verdicts, dtype=torch.bool, device="cpu")
+
+    def is_completed_by(self, ids: Sequence[int]) -> bool:
+        """Whether a string ends inside the last of `ids`."""
+        entry, vocab = 0, len(self.classes)
+        for token in ids[-self.reach :]:
+            entry = self.table.item((entry >> 1) + (self.classes.item(token) if 0 <= token < vocab else 0))
+        return bool(entry & 1)
 
 
 def stop_matcher(tokenizer: Any, strings: tuple[str, ...]) -> Callable:
@@ -40,16 +44,28 @@ def stop_matcher(tokenizer: Any, strings: tuple[str, ...]) -> Callable:
     return _matcher(tokenizer, version_of(tokenizer), strings)
 
 
+def first_completed(matcher: Callable, strings: Sequence[str], ids: Sequence[int], start: int) -> int:
+    """The first place from `start` on at which a token of `ids` completes one of `strings`; or else their end."""
+    reach = CHARACTER * (max(map(len, strings)) + 3)  # no matcher looks further back
+    for place in range(start, len(ids)):
+        window = ids[max(0, place + 1 - reach) : place + 1]
+        if isinstance(matcher, StopAutomaton):
+            if matcher.is_completed_by(window):
+                return place
+        elif matcher(torch.tensor([window], device="cpu"), None):
+            return place
+    return len(ids)
+
+
 def first_stop_string(spec: RequestSpec, path: np.ndarray, given: np.ndarray) -> int:
     """How many of the `given` tokens can follow the generated ones, `path`, before one completes a stop string."""
-    if spec.stop_strings is None:
-        return len(given)
-    reach = CHARACTER * (max(map(len, spec.options.stop_strings)) + 3)  # no matcher looks further back
-    before = np.concatenate([spec.shown_prompt, path])[1 - reach :]
-    ids = torch.tensor(np.concatenate([before, given]), dtype=torch.int64, device="cpu")
-    windows = [ids[None, :stop] for stop in range(len(before) + 1, min(reach, len(ids) + 1))]
-    windows += [ids.unfold(0, reach, 1)] if len(ids) >= reach else []
-    return [*torch.cat([spec.stop_strings(window, None) for window in windows]).tolist(), True].index(True)
+    prompt, count = spec.shown_prompt, len(given)
+    for options, matcher, earlier in (spec.options, spec.stop_strings, len(prompt)), *spec.span_rules:
+        if matcher is not None:
+            ids = np.concatenate([prompt[len(prompt) - earlier :], path, given]).tolist()
+            start = len(ids) - len(given)
+            count = min(count, first_completed(matcher, options.stop_strings, ids, start) - start)
+    return count
 
 
 @functools.lru_cache(16)

@@ -355,8 +355,7 @@ class Rows:
             row = torch.arange(count, device=self.score.device).expand(len(self.score), count)
             carried = self.extend(row, torch.full_like(row, KEEP), self.live[:, :count], name)
             scored = companion_step.logits = carried._context.logits
-        columns = {label: column for label, column in context.pipeline.columns.items() if label != "counts"}
-        pipeline = replace(context.pipeline, columns=columns)
+        pipeline = context.pipeline.without_counts()
         return replace(self, _context=replace(context, scored=scored, seen=None, pipeline=pipeline))
 
     def unbind(self) -> list["Rows"]:
@@ -451,6 +450,8 @@ class Rows:
 
     def _random_key(self, parent: Tensor, seed: Tensor | None, lane: Tensor | int, purpose: int) -> RandomKey:
         zeros, position = torch.zeros_like(parent), self.length.gather(-1, parent.clamp(0, self.width - 1))
+        if (earlier := (self._batch or self)._context.pipeline.columns.get("earlier")) is not None:  # of a span
+            position = position + (earlier[:, None] if self._batch is None else earlier[self._context.place])
         if seed is None:  # a single request's own is on the host
             seed = self.seed[:, None] if self._batch is None else self._batch.seed[self._context.place]
         return RandomKey((zeros + seed).flatten(), position.flatten(), (zeros + lane).flatten(), purpose)

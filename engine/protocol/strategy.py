@@ -13,6 +13,7 @@ from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Prompt, Request
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.search import Main
 from decodelab.engine.results.result import Output
 
 Step = TypeVar("Step", bound=Callable[..., Branches])
@@ -90,6 +91,10 @@ class Strategy:
     def select_outputs(self, outputs: list[Output], request: Request) -> list[Output]:
         """The last word on a request's outputs: which it returns, in what order, and with what scores and extras."""
         return outputs
+
+    def as_program(self) -> Main | None:
+        """The coroutine that makes its outputs, if it is a program or wraps one. It then takes no steps of its own."""
+        return None
 
     def row_state(self) -> Mapping[str, Tensor]:
         """The first row's state, which follows forks. Its shapes and dtypes hold for every row."""

@@ -25,20 +25,22 @@ class OutputText:
     """Reads the outputs of a request that has a tokenizer.
 
     Stop strings are looked for where HF's matcher sees them: in the prompt's end and the output together, with special
-    tokens spelt out.
+    tokens spelt out. A span's texts begin with its program's path, so that a scorer reads the whole answer.
     """
 
     def __init__(self, spec: RequestSpec, detokenizer: Detokenizer) -> None:
         self._detokenizer, self.stops = detokenizer, spec.options.stop_strings
-        self.start = detokenizer.after([] if spec.source or detokenizer.outputs_stand_alone else spec.prompt)
+        prompt = spec.root
+        self._earlier = spec.prompt[len(prompt) :]
+        self.start = detokenizer.after([] if spec.source or detokenizer.outputs_stand_alone else prompt)
         self._root = _Stretch(self.start, "")
         if self.stops:
-            self.spelt_start = detokenizer.spelt.after(spec.prompt)
-            self.prompt_end = detokenizer.spelt.ending(spec.prompt, max(map(len, self.stops)))
+            self.spelt_start = detokenizer.spelt.after(prompt)
+            self.prompt_end = detokenizer.spelt.ending(prompt, max(map(len, self.stops)))
 
     def growing(self, ids: Sequence[int]) -> str:
         """The whole text of a path that will be asked for again, with more tokens."""
-        stretch = self._root
+        stretch, ids = self._root, [*self._earlier, *ids]
         texts = []
         whole = len(ids) - len(ids) % _STRETCH
         for start in range(0, whole, _STRETCH):
@@ -52,6 +54,7 @@ class OutputText:
 
     def final(self, ids: list[int]) -> tuple[str, bool]:
         """The text, cut before a stop string, and whether there was one."""
+        ids = self._earlier + ids
         if not self.stops:
             return self.start.rest(ids), False
         spelt = self.spelt_start.rest(ids)
@@ -123,7 +126,7 @@ def output_text_of(spec: RequestSpec) -> OutputText | None:
 
 def finished(spec: RequestSpec, ids: list[int]) -> tuple[str | None, FinishReason]:
     """An output's text and its finish reason."""
-    options, reader = spec.options, output_text_of(spec)
+    options, reader = spec.options, output_text_of(spec) if spec.shows_text else None
     text, stopped = reader.final(ids) if reader else (None, False)
     if ids and ids[-1] in options.eos:
         return text, "eos"

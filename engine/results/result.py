@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from decodelab.engine.results.compute import Compute
 from decodelab.engine.results.deferred import deferrable
 from decodelab.engine.results.trace import Trace
 
@@ -43,6 +44,12 @@ class Output:
     """What the strategy attached: numbers, or lists of numbers."""
     details: list[TokenDetails] | None = None
     """For each token, with the option `logprobs`."""
+    given: list[bool] = field(default_factory=list, repr=False)
+    """For each token, whether a program appended it with `Node.extend`."""
+
+    def __post_init__(self) -> None:
+        if len(self.given) != len(self.token_ids):
+            object.__setattr__(self, "given", [False] * len(self.token_ids))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +69,8 @@ class RequestStats:
     """Its distinct rows in all of those."""
     truncated_tokens: int = 0
     """What `truncate_prompt` dropped; `prompt_tokens` counts what was left."""
+    compute: Compute = field(default_factory=Compute)
+    """All that it needed: of the model, of companions, and of the engines and reward models that its scorer called."""
 
 
 @dataclass(frozen=True, kw_only=True)

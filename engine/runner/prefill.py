@@ -6,8 +6,8 @@ from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import padded
 from decodelab.engine.inputs.batch_row import Batch
 from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.engine.kv import generated
 from decodelab.engine.kv.block_table import SequenceBlocks
-from decodelab.engine.kv.generated import recall
 from decodelab.engine.runner import whole_prompts
 from decodelab.engine.runner.runner import PagedRunner, Run, Runner, packed_runs
 from decodelab.kernels.sizes import power_of_two
@@ -27,12 +27,19 @@ class Prefill:
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []  # tokens and slots
         self._whole: list[whole_prompts.Planned] = []
         self._batches: dict[tuple[Batch, int], dict[int, whole_prompts.Planned]] = {}  # as `compute_batch` takes them
+        self._copies: list[generated.Copy] = []
         self._room = self._size
 
-    def add(self, sequence: SequenceBlocks, request: RequestSpec | None = None, prompt_length: int = 0) -> int:
-        """`sequence` is open, and the pools have the blocks that it `wanted`.
+    def add(
+        self,
+        sequence: SequenceBlocks,
+        request: RequestSpec | None = None,
+        prompt_length: int = 0,
+        continued: generated.Generated | None = None,
+    ) -> int:
+        """`sequence` is open, and the pools have the blocks that it `wanted`. It may be the prompt of a `request`.
 
-        It is the prompt of `request`, or else has generated tokens after the first `prompt_length`.
+        With a `prompt_length`, the tokens after so many were generated, and the last of them perhaps in `continued`.
 
         Returns how many of its tokens need no computing because an earlier request has generated them.
         """
@@ -42,13 +49,15 @@ class Prefill:
             rows = self._batches.setdefault((request.lockstep, request.bounds.rows), {})
             rows[request.index] = whole_prompts.planned(sequence, len(request.prompt))
             return 0
-        recalled = recall(sequence)
+        found = sequence.done
+        self._copies += generated.recall(sequence, continued)
+        recalled = sequence.done - found
         if (source := sequence.source) is not None and not source.stop:
             self._sources.append((sequence.prefix.source, source.extend(0, source.length, sequence.reuse)))
         length, block_size = len(sequence.prefix.tokens), sequence.cache.block_size
         if sequence.prefix.last is not None:
             self._whole.append(whole_prompts.planned(sequence, length + 1))
-        elif prompt_length and self._runner.model.sees_shapes:
+        elif sequence.done < prompt_length and self._runner.model.sees_shapes:
             self._whole.append(whole_prompts.planned(sequence, prompt_length))
         while (start := sequence.done) < length:
             sliding = [table.stop + table.pool.blocks.available for table in sequence.tails if table.pool.window]
@@ -65,9 +74,10 @@ class Prefill:
         """Run what is planned. Returns whether there was anything."""
         runner, chunks, sources, whole = self._runner, self._chunks, self._sources, self._whole
         self._chunks, self._sources, self._whole, self._room = [], [], [], self._size
-        batches, self._batches = self._batches, {}
+        batches, copies, self._batches, self._copies = self._batches, self._copies, {}, []
         if not isinstance(runner, PagedRunner):
             return False
+        generated.make(copies)
         for (batch, width), prompts in batches.items():
             whole_prompts.compute_batch(runner, batch, width, prompts)
         if sources and runner.model.seq2seq:

@@ -28,10 +28,10 @@ class Planned(NamedTuple):
 
 
 def planned(sequence: SequenceBlocks, length: int) -> Planned:
-    """Take the blocks for the first `length` tokens of a sequence that has none yet."""
+    """Take the blocks for the first `length` tokens of a sequence, which are all computed anew."""
     prefix, slots = sequence.prefix, np.zeros((len(sequence.tails), length), np.int64)
     for own, table in zip(slots, sequence.tails, strict=True):
-        table.skip_to(sequence.keep_from)
+        table.skip_to(min(sequence.keep_from, length))
         start = table.first * table.pool.block_size
         own[start:] = table.extend(start, length, reuse=False)
     sequence.done = length

@@ -9,6 +9,7 @@ import numpy as np
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.allocator import blocks_for
 from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
+from decodelab.engine.kv.generated import Handle
 from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
 from decodelab.kernels.sizes import power_of_two
@@ -21,6 +22,10 @@ class OpenRequest(RequestSpec):
     companion_ids: dict[str, list[int]] = field(default_factory=dict)  # of those with a prompt of their own
     stats: Stats  # of its call
     error_at_limit: str | None = None  # if its limit is a context that an output must not reach
+    # Of a span. Where the engine shares no blocks between requests, those of one program are found by its `salt`.
+    salt: bytes | None = None
+    continues: Handle | None = None
+    earlier_steps: int = 0  # that its path has taken
 
     jobs: dict["Job", None] = field(default_factory=dict)  # those that have not ended
     # One for each of `runners`. All its jobs share them, from the first one's start for as long as any holds blocks.

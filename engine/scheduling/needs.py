@@ -11,6 +11,7 @@ import numpy as np
 from decodelab.engine.kv.allocator import blocks_for
 from decodelab.engine.kv.block_hash import Prefix
 from decodelab.engine.kv.pool import Pool
+from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.forecast import Demand
 from decodelab.engine.scheduling.job import Job, OpenRequest
 from decodelab.engine.scheduling.roster import IN_USE, LONGEST, Roster
@@ -35,12 +36,17 @@ class Needs:
             for runner in request.runners:
                 # A companion may lack the padding.
                 source, prompt = (np.minimum(ids, runner.model.input_vocab - 1) for ids in request.input_of(runner))
-                generated = request.options.max_new_tokens if runner is request.runner else 0
-                fills_a_block = len(source) > 0 or len(prompt) + generated > runner.cache.block_size
-                keyed = fills_a_block and (self._reuse or request.options.keep_cache)
-                prefixes.append(runner.prefix(source, prompt, keyed))
+                prefixes.append(self._prefix(request, runner, source, prompt))
             self._prefixes[request] = prefixes
         return self._prefixes[request]
+
+    def _prefix(self, request: OpenRequest, runner: Runner, source: np.ndarray, prompt: np.ndarray) -> Prefix:
+        size, model = runner.cache.block_size, runner.model
+        if request.salt and not (self._reuse and model.hashable) and (request.earlier or not model.sees_shapes):
+            return Prefix(source, prompt[:-1], size, request.salt)
+        generated = request.options.max_new_tokens if runner is request.runner else 0
+        may_be_found = request.is_span or len(source) > 0 or len(prompt) + generated > size
+        return runner.prefix(source, prompt, may_be_found and (self._reuse or request.options.keep_cache))
 
     def prompt_blocks(self, request: OpenRequest, counted: set[object]) -> Counter[Pool]:
         """What its prompts would take of each pool. Blocks that are held, or among those `counted`, cost nothing."""

@@ -13,6 +13,7 @@ from decodelab.engine.kv.pool import Pool
 _MEMORY_SHARE = 0.7  # of what the pools have and what is free, at most; the rest is for activations and logits
 _LEAST_TOKENS = {"cuda": 8192, "cpu": 1024}  # growing costs a GPU its graphs, so it does not start from nothing
 _LEAST_BYTES = 2**30  # at most, for those
+_SLACK = 1.25  # new prompts grow a pool a little early, so that they do not evict what their neighbours will reuse
 
 
 def free_bytes(device: torch.device) -> int:
@@ -30,18 +31,21 @@ class Sizing:
         self.graphs = weakref.WeakSet[Graphs]()  # which hold the pools' addresses
         self._pools = weakref.WeakSet[Pool]()
 
-    def provide(self, wanted: Mapping[Pool, int], slack: float = 1.0) -> list[Pool]:
+    def provide(self, wanted: Mapping[Pool, int], early: bool = False) -> list[Pool]:
         """Let each pool have so many available blocks. Returns those that cannot.
 
-        A pool that would be fuller than 1 / `slack` grows to twice its use.
+        A pool that would be full grows to twice its use. With `early` it does so a little before, and also for the
+        paths that programs hold on to.
         """
         self._pools.update(wanted)
         use = {pool: pool.blocks.held + count for pool, count in wanted.items()}
-        for pool, blocks in use.items():
+        kept = {pool: pool.blocks.kept_tokens // pool.block_size for pool in use if early}
+        wished = {pool: max(blocks, kept.get(pool, 0)) for pool, blocks in use.items()}
+        for pool, blocks in wished.items():
             if self.fixed and pool.blocks.size < self.fixed:
                 self._resize(pool, self.fixed)
-            elif not self.fixed and blocks * slack > pool.blocks.size:
-                self._grow(pool, use)
+            elif not self.fixed and blocks * (_SLACK if early else 1) > pool.blocks.size:
+                self._grow(pool, use, blocks)
             pool.return_to_device()  # after a failure to grow, now or in an earlier call
         return [pool for pool, blocks in use.items() if blocks > pool.blocks.size]
 
@@ -62,7 +66,7 @@ class Sizing:
         others = ", beside the open ranges and kept requests" if pinned > 0 else ""
         return f"{needs}, and the whole pool holds {(pool.blocks.size - pinned) * pool.block_size}{others}; {remedy}"
 
-    def _grow(self, pool: Pool, use: Mapping[Pool, int]) -> None:
+    def _grow(self, pool: Pool, use: Mapping[Pool, int], wished: int) -> None:
         device, size = pool.device, pool.blocks.size
         least = min(_LEAST_TOKENS[device.type] // pool.block_size, _LEAST_BYTES // pool.block_bytes)
         free, have = free_bytes(device), sum(one.bytes for one in self._pools)
@@ -73,7 +77,7 @@ class Sizing:
         fits_beside = 0.9 * free >= max(1.25 * size, use[pool]) * pool.block_bytes
         movable = free if fits_beside or not _host_has_room(pool) else free + pool.bytes
         most = min(share, size + (budget - have) / pool.block_bytes, 0.9 * movable / pool.block_bytes)
-        blocks = int(min(max(2 * use[pool], least), most))
+        blocks = int(min(max(2 * wished, least), most))
         if blocks > 1.05 * size or size < use[pool] <= blocks:  # a copy must be worth its time
             with suppress(torch.OutOfMemoryError):
                 self._resize(pool, blocks)

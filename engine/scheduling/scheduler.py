@@ -17,7 +17,6 @@ from decodelab.engine.scheduling.pool_sizing import Sizing
 from decodelab.engine.scheduling.roster import LONGEST, Roster
 
 MOST_ROWS = {"cuda": 1024, "cpu": 256}  # at once, unless one job is wider; more would not use the device better
-_SLACK = 1.25  # new prompts grow a pool a little early, so that they do not evict what their neighbours will reuse
 _REPLAN_STEPS = 16
 
 
@@ -63,7 +62,7 @@ class Scheduler:
             return []
         wave = self._next_in_line()
         if wave and not self._short:
-            self._short.update(self._sizing.provide(self._needs.of_wave(wave), _SLACK))
+            self._short.update(self._sizing.provide(self._needs.of_wave(wave), early=True))
         if self._short:
             wave = self._replan(wave)
             if not self.paused and len(wave) == len(self.waiting):
@@ -279,7 +278,7 @@ class Scheduler:
             if not request.holders:
                 request.close_prompts()
             for runner, prefix in zip(request.runners, self._needs.prefixes(request), strict=True):
-                prompt = SequenceBlocks(runner.cache, prefix, self._reuse)
+                prompt = SequenceBlocks(runner.cache, prefix, self._reuse or request.is_span)
                 new.append((runner, prompt, spans := prompt.match()))
                 needed.update(dict(zip(runner.cache.pools, prompt.wanted(spans), strict=True)))
         if short := self._sizing.provide(needed):
@@ -297,7 +296,10 @@ class Scheduler:
         for blocks, (pool, count) in zip(job.blocks(), tails.items(), strict=True):
             blocks.extend(pool.blocks.take() for _ in range(count))
         for place, (runner, prompt, _) in enumerate(new):
-            found[place] += prefills.setdefault(runner, self._prefill(runner)).add(prompt, request)
+            prefill = prefills.get(runner) or prefills.setdefault(runner, self._prefill(runner))
+            root = len(prompt.prefix.tokens) + 1 - request.earlier if request.earlier else 0
+            continued = request.continues() if request.continues and runner is request.runner else None
+            found[place] += prefill.add(prompt, request, root, continued)
         if new:
             computed = len(request.source) + len(request.prompt) - 1 - found[0]
             request.stats.prefill_tokens += computed

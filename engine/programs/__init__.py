@@ -1,0 +1,1 @@
+"""Running programs: coroutines whose spans are requests of the loop."""

@@ -1,0 +1,111 @@
+"""One request whose strategy is a program, from its start to its outcome."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+
+from decodelab.engine.core.call import Outcome
+from decodelab.engine.programs.rules import RuleBook
+from decodelab.engine.programs.scope import Scope
+from decodelab.engine.programs.spans import Spans
+from decodelab.engine.programs.tracing import Traces
+from decodelab.engine.programs.tree import Tree
+from decodelab.engine.protocol.search import PathOutput
+from decodelab.engine.results.compute import Meter, metered
+from decodelab.engine.results.path import Path, Segment
+from decodelab.engine.results.result import Output
+from decodelab.engine.results.trace import Trace
+from decodelab.engine.scheduling.job import OpenRequest
+
+
+@dataclass
+class ProgramOutcome(Outcome):
+    """What its spans have cost in all, and what it has returned."""
+
+    made: list[PathOutput] = field(default_factory=list)
+    traces: Traces | None = None
+    longest_chain: int = 0  # steps of spans that each went on from the one before
+
+    @property
+    def steps(self) -> int:
+        return self.longest_chain
+
+    def outputs(self) -> list[Output]:
+        names, id = [one.name for one in fields(Output)], self.request.id
+        return [
+            Output(**{name: vars(output)[name] for name in names} | {"id": f"{index}_{id}", "index": index})
+            for index, output in enumerate(self.made)
+        ]
+
+    def trace(self) -> Trace | None:
+        return self.traces and self.traces.joined(self.request, [] if self.request.error else self.made)
+
+
+class Run:
+    """`submit` gets each of its spans, and `withdraw` those that nobody waits for any more."""
+
+    def __init__(
+        self,
+        request: OpenRequest,
+        rule_book: RuleBook,
+        spans: Spans,
+        submit: Callable[["Run", OpenRequest], None],
+        withdraw: Callable[[OpenRequest], None],
+    ) -> None:
+        request.salt = os.urandom(16)
+        self.request, self.meter, self.is_over = request, Meter(), False
+        self.outcome = ProgramOutcome(request, traces=Traces() if request.options.trace else None)
+        self.open: dict[OpenRequest, asyncio.Future[Outcome]] = {}
+        self._submit, self._withdraw = submit, withdraw
+        self.task = asyncio.create_task(self._main(rule_book, spans), name=f"the request {request.id!r}")
+
+    def deliver(self, outcome: Outcome) -> None:
+        """One of its spans has ended."""
+        span, request, total = outcome.request, self.request, self.outcome
+        future = self.open.pop(span)
+        total.scored += outcome.rows
+        total.longest_chain = max(total.longest_chain, span.earlier_steps + outcome.steps)
+        if request.first_token_at is None:
+            request.first_token_at, request.cached_tokens = span.first_token_at, span.cached_tokens
+        if future.cancelled():
+            return
+        if span.error:
+            request.fail(f"in a span after {span.earlier} tokens: {span.error}" if span.earlier else span.error)
+            self.stop()
+            future.cancel()
+        else:
+            future.set_result(outcome)
+
+    def stop(self) -> None:
+        """End it, and whatever it still waits for."""
+        if not self.is_over:
+            self.is_over = True
+            self.task.cancel()
+            for span, future in self.open.items():
+                future.cancel()
+                self._withdraw(span)
+
+    async def _main(self, rule_book: RuleBook, spans: Spans) -> None:
+        request, root, traces = self.request, Path(Segment(), 0), self.outcome.traces
+        main = request.strategy.as_program()
+        assert main is not None
+        tree = Tree(Scope.of(request), root, request.seed, rule_book, spans, traces, self._compute, self._check_open)
+        with metered(self.meter):
+            self.outcome.made = await main(tree)
+
+    async def _compute(self, span: OpenRequest) -> Outcome:
+        if self.is_over:
+            await asyncio.sleep(0)  # a program that catches the error and tries again must not block the others
+            self._check_open()
+        future = self.open[span] = asyncio.get_running_loop().create_future()
+        self._submit(self, span)
+        try:
+            return await future
+        finally:
+            if future.cancelled():
+                self._withdraw(span)
+
+    def _check_open(self) -> None:
+        if self.is_over:
+            raise RuntimeError(f"the program of the request {self.request.id!r} has ended, and its nodes with it")
