@@ -29,6 +29,7 @@ from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.scorers import Candidate
 from decodelab.decoding.selection import MBR, BestOfN, MajorityVote
 from decodelab.decoding.smc import SMC
+from decodelab.decoding.soft_thinking import SoftThinking
 from decodelab.decoding.speculative import Speculative
 from decodelab.decoding.step_beam import StepBeam
 from decodelab.decoding.stochastic_beam import StochasticBeam
@@ -101,6 +102,7 @@ __all__ = [
     "Rows",
     "Sampling",
     "Settings",
+    "SoftThinking",
     "Speculative",
     "Stats",
     "StepBeam",

@@ -21,6 +21,7 @@ from decodelab.engine.core.input_processor import InputProcessor
 from decodelab.engine.inputs.options import ENCODING_OPTIONS, Options, checked_options
 from decodelab.engine.inputs.prompts import check_used, encode
 from decodelab.engine.inputs.request import Prompt
+from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.ranges import BlockRange
 from decodelab.engine.models.loading import has_tokenizer, load_adapter, load_model, load_tokenizer
 from decodelab.engine.programs.driver import waiting, waiting_async
@@ -28,6 +29,7 @@ from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Event, Result, Stats
 from decodelab.engine.runner.range_builder import KeptRequest
 from decodelab.engine.runner.runner import RUNNERS, Runner
+from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.scheduling.pool_sizing import Sizing, free_bytes
 
 logger = logging.getLogger("decodelab")
@@ -225,7 +227,7 @@ class Engine:
         """
         with self._core.range_builder() as builder:
             running = filter(None, (loop.rows_of(request_id) for loop in self._core.loops))
-            each = (KeptRequest(request.source, request.prompt, rows, None) for request, rows in running)
+            each = (_kept_request(request, rows, None) for request, rows in running)
             if (found := next(each, None) or self._kept.get(request_id)) is None:
                 raise UnknownRequest(f"the request {request_id!r} is not running, and was not kept by keep_cache=True")
             return builder.of_request(found, checks.integer("row", row, 0, len(found.rows) - 1))
@@ -300,7 +302,7 @@ class Engine:
                 rows = [output.token_ids for output in result.outputs]
                 with self._core.lock.held():
                     self.release(request.id)
-                    self._kept[request.id] = KeptRequest(request.source, request.prompt, rows, outcome.kept)
+                    self._kept[request.id] = _kept_request(request, rows, outcome.kept)
                     outcome.kept = None
             elif outcome.kept:
                 outcome.kept.cache.dropped.append(outcome.kept)
@@ -312,6 +314,10 @@ class Engine:
     def _show(self, stats: Stats) -> None:
         self._own_stats.set(stats)
         self._latest_stats = stats
+
+
+def _kept_request(request: OpenRequest, rows: list[list[int]], sequence: SequenceBlocks | None) -> KeptRequest:
+    return KeptRequest(request.source, request.prompt, rows, sequence, request.fed_embeddings)
 
 
 def _checked_callback(on_result: object) -> bool:

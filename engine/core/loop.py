@@ -179,7 +179,7 @@ class Loop:
             self.scheduler.run(roster, jobs)
             if resumed:
                 self.buffers.fit_table(span=roster.span(np.array([job.line for job in resumed])))
-                recompute(roster, resumed, self.buffers.table, self._chunk_size)
+                recompute(roster, resumed, self.buffers.table, self.buffers.embeddings(roster), self._chunk_size)
         refused = itertools.takewhile(lambda job: job.request.error, self.scheduler.waiting)
         self._end_failed(itertools.chain(admitted, refused))
 
@@ -284,7 +284,7 @@ class Loop:
 
     def _may_remember(self, job: Job) -> bool:
         """Whether its keys lie where its tree says, and are those of the weights that the prefix cache stands for."""
-        if not job.tails or job.preempted:
+        if not job.tails or job.preempted or job.request.fed_embeddings:
             return False
         request, tail, prompt = job.request, job.tails[0], job.request.prompts[0]
         salted = request.salt is not None and prompt.prefix.fingerprint == request.salt

@@ -43,6 +43,7 @@ class Transfer:
         self.roster, self._lines, self._requests = part.roster, part.lines, part.requests
         self._serials = part.roster["serial"][part.lines]
         self._head = send({"counts": record.counts, "faults": record.faults})
+        self._head |= {} if record.embedded is None else send({"embedded": record.embedded})
         self._nodes, self._late, self._extras = send(record.nodes), send(record.late), send(record.extras)
         self._notes = send(record.notes) if record.notes and any(one.options.trace for one in part.requests) else {}
         self._rows = {name: rows[: len(part.lines)].clone() for name, rows in record.rows.items()}  # a graph's own
@@ -80,6 +81,8 @@ class Transfer:
                 own = ({name: values[index].copy() for name, values in part.items()} for part in (extras, notes))
                 rows = {name: values[places[index]] for name, values in self._rows.items()}
                 history.attach(lines.item(index), step.item(index), *own, rows)  # type: ignore[call-arg]
+        for line in lines[head["embedded"]].tolist() if "embedded" in head else ():
+            roster.jobs[line].request.fed_embeddings = True
         if not step.all():
             now = time.perf_counter()
             for request in self._requests:

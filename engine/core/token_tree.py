@@ -88,6 +88,7 @@ class TokenTree:
                 finish_reason=reason,
                 extras={name: values[branch].tolist() for name, values in extras.items()},
                 details=deferred(partial(details.assemble, fields)) if fields else None,
+                fed_embeddings=spec.fed_embeddings,
             )
 
         return [output(*found) for found in self._ends]

@@ -44,6 +44,7 @@ class RequestSpec:
     ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `source` and then `prompt`
     truncated_tokens: int = 0
     error: str | None = None
+    fed_embeddings: bool = False  # whether any row got one in place of a token's, so that ids do not tell its keys
     detokenizer: Detokenizer | None = None
     stop_strings: Callable | None = None  # their matcher
     stops_on_host: tuple[Callable, ...] = ()  # that matcher, unless the device runs it

@@ -73,6 +73,20 @@ class Model:
         """A hook may register another, in a call that runs no other code of its caller's."""
         return self.sees_shapes and self._hooks_made != hooks_made()
 
+    @property
+    def plain(self) -> Any:
+        """The copy that has the model's own attention."""
+        return self._plain
+
+    @property
+    def module(self) -> Any:
+        """The copy that runs the engine's passes."""
+        return self._plain
+
+    def caller(self, module: Any) -> Any:
+        """What runs a `module` of any copy."""
+        return _caller(module, self._code.patches)
+
     def chunk(self, size: int) -> int:
         """How many known tokens to compute in one pass, if the engine's chunks have that `size`."""
         return min(size, _SHOWN_ROWS) if self.sees_shapes else size
@@ -297,6 +311,10 @@ class PagedModel(Model):
 
         between_graphs(run, hidden, logits)
         return logits
+
+    @property
+    def module(self) -> Any:
+        return self._row_model.module
 
     def settings(self) -> dict[str, list[float]]:
         return fingerprint.settings(self._model, self._code)

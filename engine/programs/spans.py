@@ -108,6 +108,11 @@ def without_seed(strategy: object, key: int) -> tuple[Strategy, int]:
 
 
 def _span(request: OpenRequest, path: Path, strategy: Strategy, options: Options) -> OpenRequest:
+    if path.segment.fed_embeddings:
+        raise ValueError(
+            "this node's span was fed embeddings in place of its tokens, so nothing can go on from its ids; "
+            "return it, or extend the node before that span with them"
+        )
     ids = path.ids()
     return OpenRequest(
         index=request.index,

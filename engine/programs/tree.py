@@ -70,6 +70,7 @@ class Tree:
             extras=extras,
             details=None if top is None else deferred(partial(_details, path, start, top)),
             given=path.given(start),
+            fed_embeddings=path.segment.fed_embeddings,
             path=path,
         )
 
@@ -138,6 +139,7 @@ class Tree:
             for place, output in enumerate(own):
                 details = None if outcome.request.options.logprobs is None else partial(getattr, output, "details")
                 fields = {"details": details, "keys": handles[place], "nodes": nodes and nodes[place], "given": given}
+                fields["fed_embeddings"] = output.fed_embeddings
                 longer = path.then(output.token_ids, tree.steps, logprobs=output.token_logprobs, **fields)
                 paths.append(longer if output.token_ids else path)
             outputs += own

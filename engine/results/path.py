@@ -17,6 +17,7 @@ class Segment:
     logprobs: list[float] = field(default_factory=list)
     details: Callable[[], list[TokenDetails] | None] | None = None
     given: bool = False
+    fed_embeddings: bool = False  # as in `Output`; no segment can follow such a one
     steps: int = 0  # of that call, and of those that it has built on
     keys: Any = None  # where the cache may still have them
     nodes: Any = None  # where a trace has them

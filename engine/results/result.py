@@ -46,6 +46,8 @@ class Output:
     """For each token, with the option `logprobs`."""
     given: list[bool] = field(default_factory=list, repr=False)
     """For each token, whether a program appended it with `Node.extend`."""
+    fed_embeddings: bool = False
+    """Whether any row of its request got `Branches.embedding`. Its ids then do not say what the model has read."""
 
     def __post_init__(self) -> None:
         if len(self.given) != len(self.token_ids):

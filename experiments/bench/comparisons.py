@@ -30,6 +30,7 @@ from decodelab import (
     Result,
     Rows,
     Sampling,
+    SoftThinking,
     Strategy,
 )
 from decodelab.experiments.bench import peers
@@ -43,6 +44,7 @@ from decodelab.experiments.bench.workloads import (
     random_task,
     uniform,
 )
+from decodelab.experiments.hf.reference import ConceptRescorer, Rescorer
 from decodelab.experiments.runs.timing import SetUp
 
 _SAMPLING, _BEAM = Sampling(4, temperature=TEMPERATURE, top_p=TOP_P), BeamHF(4)
@@ -86,6 +88,7 @@ class Comparison(NamedTuple):
     aside: Aside | None = None
     holds: Callable[[Result, Output], bool] = lambda result, output: True  # what the rescoring does not show
     all_rows_finish: bool = True
+    rescorer: Callable[[], Rescorer] | None = None  # if the ids alone do not say what the model was fed
 
 
 @contextmanager
@@ -273,6 +276,18 @@ def _constrained(setting: Setting) -> Comparison:
     return _strategy(setting, ConstrainedBeam(4, constraints=_PHRASES), _BEAM)._replace(holds=holds)
 
 
+def _soft_thinking(setting: Setting) -> Comparison:
+    """It thinks to the limit. A second call, which is not timed, tells the rescoring of which tokens it thought."""
+    strategy = SoftThinking(end_of_thinking=setting.model.config.vocab_size - 1, base=_SAMPLING)
+    comparison = _strategy(setting, strategy, _SAMPLING)
+
+    def rescorer() -> Rescorer:
+        with _engine(comparison.task, strategy, logprobs=strategy.num_tokens, logprobs_of="processed") as call:
+            return ConceptRescorer(setting.model, call().results)
+
+    return comparison._replace(rescorer=rescorer)
+
+
 def _no_potential(candidates: Sequence[object]) -> list[float]:
     return [0.0] * len(candidates)
 
@@ -294,6 +309,7 @@ WORKLOADS: dict[str, Callable[[Setting], Comparison]] = {
     "S-contrastive": partial(_strategy, strategy=ContrastiveSearch(4), baseline=_BEAM),
     "S-smc": partial(_strategy, strategy=SMC(_no_potential, 4), baseline=_SAMPLING),
     "S-dola": partial(_strategy, strategy=DoLa(base=_SAMPLING), baseline=_SAMPLING),
+    "S-soft": _soft_thinking,
     "S-diverse": partial(_strategy, strategy=DiverseBeam(4, 2), baseline=_BEAM),
 }
 READ_TEXT = {"P1", "P3-regex", "P3-json", "S-smc"}

@@ -117,7 +117,9 @@ def _measure(name: str, comparison: Comparison, repeats: int, with_hf: bool) -> 
 
 def _check(comparison: Comparison, results: Sequence[Result]) -> OutputCheck:
     task = comparison.task
-    if comparison.all_rows_finish:
+    if comparison.rescorer:
+        check = check_outputs(task, results, comparison.rescorer(), _RESCORED)
+    elif comparison.all_rows_finish:
         check = check_samples(task, results, _RESCORED)
     else:
         check = check_outputs(task, results, Rescorer(task.model), _RESCORED)

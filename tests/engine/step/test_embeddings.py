@@ -19,6 +19,7 @@ from decodelab import (
     Request,
     Strategy,
     check_strategy,
+    program,
     takes_batches,
 )
 from decodelab.engine.scheduling import embedding_store, recompute
@@ -257,6 +258,23 @@ def test_a_running_request_has_no_range_once_it_is_fed():
     with pytest.raises(CacheError, match="fed embeddings"):
         engine.generate([[1]], Looks())
     assert lengths == [0]
+
+
+def test_a_program_may_end_with_a_span_that_was_fed_and_cannot_go_on_from_it():
+    @program
+    async def spans(node, again):
+        node = await node.extend([3, 4])
+        fed, *_ = await node.generate(CapturedBlends(), max_new_tokens=4)
+        return await (fed if again == "from it" else fed[:2]).generate() if again else fed
+
+    engine = Engine(shared(), block_size=2)
+    (output,) = engine.generate([[1]], spans(None))[0].outputs
+    (alone,) = engine.generate([[1, 3, 4]], CapturedBlends(), max_new_tokens=4)
+    assert output.fed_embeddings
+    assert output.token_logprobs[2:] == close(alone.outputs[0].token_logprobs)
+    assert not engine.generate([[1]], spans("from before it"))[0].outputs[0].fed_embeddings
+    with pytest.raises(ValueError, match="nothing can go on from its ids"):
+        engine.generate([[1]], spans("from it"))
 
 
 def store_of(engine):

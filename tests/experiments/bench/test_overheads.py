@@ -83,6 +83,10 @@ def as_a_plain_beam(engine, requests, options):
     return engine, [Request(one.prompt, BeamHF(4), **one.options) for one in requests], options
 
 
+def as_plain_samples(engine, requests, options):
+    return engine, [Request(one.prompt, comparisons._SAMPLING, **one.options) for one in requests], options
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -93,6 +97,7 @@ def as_a_plain_beam(engine, requests, options):
         ("P7", on_the_plain_model),
         ("P8", without("trace")),
         ("S-constrained", as_a_plain_beam),
+        ("S-soft", as_plain_samples),
     ],
 )
 def test_leaving_the_work_out_does_not_count(name, change, tiny_shapes, monkeypatch):
