@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.request import Prompt
-from decodelab.engine.protocol.host_request import HostRequest
-from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.host_request import HostRequest, meter_for
+from decodelab.engine.protocol.rows import Rows, context_of
+from decodelab.engine.results.compute import Meter, shared_among
 from decodelab.engine.results.deferred import deferrable, deferred
 
 
@@ -31,6 +32,8 @@ class Candidate:
     """Whether it has met a stop rule."""
     prompt: Prompt
     record: Mapping[str, Any]
+    meter: Meter | None = field(default=None, compare=False, repr=False)
+    """Its request's, if the scorer's call may serve others too. Work for it is otherwise charged to the present one."""
 
 
 Scorer = Callable[[list[Candidate]], Sequence[float] | Tensor]
@@ -66,6 +69,7 @@ def candidates(rows: Rows, parent: Tensor, token: Tensor, logprob: Tensor, finis
 def candidates_of(owner: Rows | HostRequest, branches: Iterable[Sequence[float]]) -> list[Candidate]:
     """Each of one request's `branches` is a parent, a token, a log-probability and whether it finishes."""
     request, text_of, found = owner.request, owner.text_of, []
+    meter = meter_for(context_of(owner).host if isinstance(owner, Rows) else owner)
     for parent, token, logprob, ends in branches:
         ids, finished = owner.path(int(parent), int(token)), bool(ends)
         text = deferred(partial(text_of, ids.copy(), finished))
@@ -77,6 +81,7 @@ def candidates_of(owner: Rows | HostRequest, branches: Iterable[Sequence[float]]
                 finished=finished,
                 prompt=request.prompt,
                 record=request.record,
+                meter=meter,
             )
         )
     return found
@@ -86,7 +91,9 @@ def score_together(name: str, scorer: Scorer, groups: Sequence[list[Candidate]])
     """Each group's scores, from at most one call."""
     batch = [one for group in groups for one in group]
     count = len(batch)
-    return numbers(name, scorer(batch) if batch else [], count).split([len(group) for group in groups])
+    with shared_among([one.meter for one in batch]):
+        values = scorer(batch) if batch else []
+    return numbers(name, values, count).split([len(group) for group in groups])
 
 
 def numbers(name: str, values: Any, count: int) -> Tensor:

@@ -9,13 +9,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+)
 from transformers.utils import has_file
 
 from decodelab.engine.base import checks
 from decodelab.engine.models.support import check_paged
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_TRUST = "pass trust_remote_code=True (in a config, model.trust_remote_code=true)"
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -59,22 +67,43 @@ def load_model(
     dtype, device = resolve_dtype(dtype), resolve_device(device)
     # Given None, transformers would ask on standard input.
     source = {"revision": revision, "trust_remote_code": checks.boolean("trust_remote_code", trust_remote_code)}
-    try:
-        config = AutoConfig.from_pretrained(name, **source)
-    except (OSError, ValueError) as error:
-        _refuse_untrusted("config", name, error)
-        where = "the folder holds no usable config.json" if Path(name).is_dir() else "no such folder or hub model"
-        raise OSError(f"cannot load the model {str(name)!r}: {where} ({str(error).splitlines()[0]})") from error
+    config = _load_config(name, source)
     if paged:
         check_paged(config)  # before any weights are downloaded
     dtype = _auto_dtype(config.dtype, device) if dtype == "auto" else dtype
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    return _load_weights(kind, name, config, dtype, source).to(device)
+
+
+def load_classifier(name: str | os.PathLike[str]) -> Any:
+    """A sequence- or token-classification model, in float32, on the GPU if there is one."""
+    source = {"trust_remote_code": False}
+    config = _load_config(name, source, "load it with transformers, and pass the model itself")
+    saved = (config.architectures or ["ForSequenceClassification"])[0]  # a missing head is then noticed below
+    if saved.endswith("ForTokenClassification"):
+        kind: Any = AutoModelForTokenClassification
+    elif saved.endswith("ForSequenceClassification"):
+        kind = AutoModelForSequenceClassification
+    else:
+        raise ValueError(f"{str(name)!r} holds a {saved}, which is not a sequence- or token-classification model")
+    return _load_weights(kind, name, config, torch.float32, source).to(resolve_device(None))
+
+
+def _load_config(name: str | os.PathLike[str], source: Mapping[str, Any], remedy: str = _TRUST) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, **source)
+    except (OSError, ValueError) as error:
+        _refuse_untrusted("config", name, error, remedy)
+        where = "the folder holds no usable config.json" if Path(name).is_dir() else "no such folder or hub model"
+        raise OSError(f"cannot load the model {str(name)!r}: {where} ({str(error).splitlines()[0]})") from error
+
+
+def _load_weights(kind: Any, name: str | os.PathLike[str], config: Any, dtype: Any, source: Mapping[str, Any]) -> Any:
     with _reading("weights", name):
-        model, report = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, **source
-        )
+        model, report = kind.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True, **source)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the model {str(name)!r} lacks weights, which would be random: {', '.join(missing):.200}")
-    return model.to(device)
+    return model
 
 
 def load_adapter(model: Any, name: str | os.PathLike[str]) -> Any:
@@ -130,12 +159,12 @@ def load_tokenizer(name: str | os.PathLike[str], revision: str | None, *, trust_
         return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 
 
-def _refuse_untrusted(part: str, name: str | os.PathLike[str], error: Exception) -> None:
+def _refuse_untrusted(part: str, name: str | os.PathLike[str], error: Exception, remedy: str = _TRUST) -> None:
     """transformers has no class for this refusal, but names the argument in it."""
     if isinstance(error, ValueError) and "trust_remote_code" in str(error):
         raise OSError(
             f"cannot load the {part} of {str(name)!r} without running the Python code that comes with it. If you trust "
-            "that code, pass trust_remote_code=True (in a config, model.trust_remote_code=true)"
+            f"that code, {remedy}"
         ) from error
 
 

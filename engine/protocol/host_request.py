@@ -12,6 +12,7 @@ from decodelab.engine.base.constants import KEEP
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.models.model import Model
+from decodelab.engine.results.compute import Meter, meter_of
 from decodelab.engine.results.output_text import OutputText, output_text_of
 from decodelab.engine.state.prompt_states import prompt_states
 from decodelab.engine.text.spelling import continuation
@@ -108,6 +109,10 @@ class HostRequest:
         if (reader := output_text_of(self._spec)) is None:
             raise ValueError(f"{type(self._spec.strategy).__name__} reads text, which needs Engine(model, tokenizer)")
         return reader
+
+
+def meter_for(request: HostRequest) -> Meter:
+    return meter_of(request._spec)
 
 
 def layer_number(layer: int, layers: int) -> int:

@@ -1,6 +1,7 @@
 """Computing prompts: packed into passes of a bounded size, so that a sliding pool can let go as they advance."""
 
 import numpy as np
+from torch import Tensor
 
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import padded
@@ -21,7 +22,10 @@ class Prefill:
     all the pass's keys before it reads any. Nothing else may read the pools until `flush`.
     """
 
-    def __init__(self, runner: Runner, chunk_size: int, graphs: Graphs | None = None) -> None:
+    def __init__(self, runner: Runner, chunk_size: int, graphs: Graphs | None = None, logits: bool = False) -> None:
+        """With `logits`, the head is applied to every token, which suits only one as small as a classifier's."""
+        self.last_logits: dict[SequenceBlocks, Tensor] = {}  # with `logits`: at each sequence's latest token
+        self._logits = logits
         self._runner, self._size, self._graphs = runner, runner.model.chunk(chunk_size), graphs
         self._chunks: list[tuple[SequenceBlocks, Run]] = []
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []  # tokens and slots
@@ -77,14 +81,17 @@ class Prefill:
         if whole:
             whole_prompts.compute(runner, whole, self._graphs)
         if chunks:
-            _run(runner, chunks, self._graphs)
+            logits = _run(runner, chunks, self._graphs, self._logits)
+            if self._logits:
+                ends = np.cumsum([len(run.tokens) for _, run in chunks]) - 1
+                self.last_logits.update(zip([sequence for sequence, _ in chunks], logits[ends], strict=True))
         for sequence, run in chunks:
             for table in sequence.tails:
                 table.slide(min(run.position + len(run.tokens), sequence.keep_from))
         return bool(chunks or sources or whole or batches)
 
 
-def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: Graphs | None) -> None:
+def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: Graphs | None, logits: bool) -> Tensor:
     model, (sequences, runs) = runner.model, zip(*chunks, strict=True)
     by_token, tiles, tile_size = packed_runs(model, runs)
     width = max(len(table.prompt) for sequence in sequences for table in sequence.block_tables)
@@ -93,6 +100,6 @@ def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: 
     if graphs is not None and model.capturable and not model.sees_shapes and tokens <= _CAPTURED:
         by_token = padded(by_token, power_of_two(max(64, tokens)))
         by_tile = padded(by_tile, power_of_two(max(32, len(tiles))))
-        key = "prefill", id(runner), tile_size
+        key = "prefill", id(runner), tile_size, logits
     graphs = Graphs(model.device) if graphs is None else graphs
-    graphs.run(model.name, key, lambda plan: runner.prefill(plan, tile_size), by_token | by_tile)
+    return graphs.run(model.name, key, lambda plan: runner.prefill(plan, tile_size, logits), by_token | by_tile)

@@ -17,6 +17,8 @@ from decodelab.kernels.layout import SCRATCH
 from decodelab.kernels.row_table import RowTable, Status, take
 from decodelab.kernels.slots import Space
 
+SCORED, CAUGHT_UP = range(2)  # the last axis of `Lookahead.work`
+
 
 class _Nodes(NamedTuple):
     parent: Tensor  # [requests, n], numbered as in `Branches`
@@ -33,6 +35,8 @@ class CompanionStep:
     pools: slice  # of the row table
     spaces: Sequence[Space]
     made: list[_Nodes] = field(default_factory=list)
+    # For each of `made`, [requests, n, 2]: the lengths of the nodes that it scored and of the parents that it lacked.
+    work: list[Tensor] = field(default_factory=list)
     logits: Logits | None = None  # for the step's own rows, once they are asked for
 
     def offers(self, parent: Tensor, token: Tensor) -> Tensor:
@@ -62,6 +66,15 @@ class Lookahead:
         if name not in self.companions:
             raise ValueError(f"a step names the companion {name!r}, and the strategy has {list(self.companions)}")
         return self.companions[name]
+
+    def work(self, branches: int) -> Tensor:
+        """[requests, branches, companions, 2]: each companion's `work` in this step, with -1 for none."""
+        found = self._limit.new_full((len(self._limit), branches, len(self.companions), 2), -1, dtype=torch.int64)
+        for place, companion in enumerate(self.companions.values()):
+            if companion.work:
+                own = torch.cat(companion.work, 1) if len(companion.work) > 1 else companion.work[0]
+                found[:, : own.shape[1], place] = own
+        return found
 
     def extend(
         self, origin: RowTable, first: int, parent: Tensor, token: Tensor, wanted: Tensor, name: str | None
@@ -93,16 +106,17 @@ class Lookahead:
         if first < 0 or number + parent.shape[1] > self._most:
             raise ValueError("a companion scores at most Bounds.rows nodes in a step, on rows or on its own nodes")
 
-        parts = []
+        parts, caught_up = [], torch.zeros_like(live)
         if origin is self._table:
-            lagging = self._catch_up(companion, parent, live)
+            caught_up = grows & self._catch_up(companion, parent, live)
             before = before._replace(slots=take(origin.slots, parent))
-            parts.append((before, grows & lagging))
+            parts.append((before, caught_up))
         slots = self._allocate(companion, grows)
         nodes = nodes._replace(slots=before.slots.clone())
         end = length[..., None, None].expand(*slots.shape, 1)
         nodes.slots[:, :, companion.pools].scatter_add_(3, end, slots[..., None])
         companion.made.append(_Nodes(first + parent, token, slots))
+        companion.work.append(torch.stack([length.where(live, -1), before.length.where(caught_up, -1)], 2))
         logits = _score(companion, [*parts, (nodes, live)])
         fitted = logits[:, : self._vocab].contiguous()
         if fitted.shape[1] < self._vocab:

@@ -1,15 +1,69 @@
-"""What the loop writes into its calls' `Stats`."""
+"""What the loop writes into its calls' `Stats`, and the price of a request."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.kv.pool import Pool
+from decodelab.engine.results.compute import Compute, meter_of, shared_among
+from decodelab.engine.results.model_size import ModelSize
 from decodelab.engine.results.result import Stats
 from decodelab.engine.scheduling.job import OpenRequest
+from decodelab.engine.state.lookahead import CAUGHT_UP, SCORED
 from decodelab.engine.step.forward import Part
 from decodelab.engine.step.group import graph_name
 
 _CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
+
+
+class Work(NamedTuple):
+    """What a job's models computed in its steps. A token is given by how many were generated up to it."""
+
+    rows: np.ndarray  # [rows]
+    ahead: np.ndarray | None  # [nodes, companions, 2], as `Lookahead.work` gives it
+
+
+def price(request: OpenRequest, jobs: Sequence[Work], paid: int = 0) -> Compute:
+    """What the request's own models needed for its prompt and its `jobs`.
+
+    The first `paid` tokens of its prompt cost nothing, but the last one is the first step's row and always counts. A
+    companion that has a prompt of its own pays for all of that.
+    """
+    if not jobs:
+        return Compute()
+    source, prompt, rows = len(request.source), len(request.prompt), np.concatenate([job.rows for job in jobs])
+    total = price_of(request.runner.model.size, source, prompt, rows, paid=paid)
+    for place, (name, runner) in enumerate(request.companions.items()):
+        ahead = np.concatenate([job.ahead[:, place] for job in jobs if job.ahead is not None])
+        source, prompt = map(len, request.input_of(runner))
+        own_paid = 0 if name in request.companion_ids else paid
+        total += price_of(runner.model.size, source, prompt, ahead[:, SCORED], ahead[:, CAUGHT_UP], own_paid)
+    return total
+
+
+def price_of(
+    size: ModelSize, source: int, prompt: int, rows: np.ndarray, headless: np.ndarray | None = None, paid: int = 0
+) -> Compute:
+    """One model's part, after a `source` and a `prompt` of so many tokens. It gave no logits for `headless` tokens.
+
+    Those and the `rows` are as in `Work`, with -1 for none. All jobs start with one and the same row, which counts once.
+    """
+    starts = bool((rows == 0).any())
+    later = rows[rows > 0]
+    own = later if headless is None else np.concatenate([later, headless[headless > 0]])
+    known = np.arange(min(max(paid - source, 0), prompt - 1), prompt)
+    total = size.causal(np.concatenate([known, own + (prompt - 1)]), len(later) + starts, source)
+    return total + size.encoded(source) if paid < source else total
+
+
+def charged_to(part: Part) -> AbstractContextManager[None]:
+    """Around a step. What the user's code asks of other models there is for these requests, whoever takes the step."""
+    if part.requests[0].calls_python or part.requests[0].runs_users_code:
+        return shared_among([meter_of(request) for request in part.requests])
+    return nullcontext()
 
 
 def count_step(parts: Sequence[Part], pools: Sequence[Pool]) -> None:

@@ -31,6 +31,7 @@ _NOTE_EVERY = 1.0  # seconds; a kill loses at most so much of the time and count
 # They depend on a request's neighbours, and a line must be the same in a shard or after a resume.
 _CIRCUMSTANTIAL = ("time_to_first_token", "cached_tokens")
 _STATS = [field.name for field in dataclasses.fields(RequestStats) if field.name not in _CIRCUMSTANTIAL]
+_NEVER_RAN = RequestStats(n=0, longest=0, prompt_tokens=0, cached_tokens=0, time_to_first_token=None)
 
 
 class _Decoded(NamedTuple):
@@ -146,6 +147,7 @@ def _call(run: DecodeRun, examples: Sequence[Example], before: Progress, bar: tq
 
 def _line(run: DecodeRun, example: Example, result: Result | None, error: str | None = None) -> dict[str, Any]:
     """What becomes an `OutputLine` once it is written."""
+    stats = dataclasses.asdict(result.stats if result else _NEVER_RAN)
     return {
         "id": example.id,
         "prompt": example.prompt,
@@ -153,7 +155,7 @@ def _line(run: DecodeRun, example: Example, result: Result | None, error: str | 
         "error": result.error if result else error,
         "references": example.references,
         "record": example.record,
-        "stats": {name: getattr(result.stats, name) if result else 0 for name in _STATS},
+        "stats": {name: stats[name] for name in _STATS},
         **({"trace": traces.saved(result.trace)} if run.keeps_traces and result and result.trace else {}),
     }
 

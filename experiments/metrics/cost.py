@@ -1,40 +1,32 @@
 """What a prompt cost. Its tokens count even if they were cached, so a job gains nothing by its place in a sweep."""
 
-import re
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from decodelab import Strategy
+from decodelab import Compute, Strategy
+from decodelab.engine.models.support import unwrapped
 from decodelab.engine.protocol.strategy import Companion
+from decodelab.engine.results.model_size import ModelSize
 from decodelab.experiments.metrics.metric import Item, Metric, Ratio
-from decodelab.experiments.runs.formats import ModelSize
-
-_PER_SOURCE_TOKEN = re.compile(r"(^|\.)encoder\.|(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)\b")
-_FOR_IMAGES = re.compile("vision_tower|multi_modal_projector")
+from decodelab.experiments.runs import formats
 
 
-class _Weights(NamedTuple):
-    prompt: float
-    row: float
-
-
-def model_size(model: Any, strategy: Strategy, trust_remote_code: bool = False) -> ModelSize:
-    """How many weights multiply one token of a prompt, and one row. A run stores this, to be scored without its model.
-
-    A companion, such as a draft model, counts as if it read the same prompts and rows.
-    """
-    weights = [_weights(model)]
+def model_size(model: Any, strategy: Strategy, trust_remote_code: bool = False) -> formats.ModelSize:
+    """How many weights multiply one token of a prompt, and one row, in the model and its companions together."""
+    models = [model]
     for companion in strategy.companions().values():
         other = companion.model if isinstance(companion, Companion) else companion
         other = model if other is None else other
-        weights.append(_weights(other if isinstance(other, nn.Module) else _shell(other, trust_remote_code)))
-    return ModelSize(
+        models.append(other if isinstance(other, nn.Module) else _shell(other, trust_remote_code))
+    sizes = [ModelSize.of(unwrapped(one)) for one in models]
+    return formats.ModelSize(
         encoder_decoder=model.config.is_encoder_decoder,
-        prompt_weights=round(sum(one.prompt for one in weights)),
-        row_weights=round(sum(one.row for one in weights)),
+        prompt_weights=sum(size.encoder or size.body for size in sizes) // 2,
+        row_weights=sum(size.body + size.head for size in sizes) // 2,
     )
 
 
@@ -46,57 +38,47 @@ def _shell(name: Any, trust_remote_code: bool) -> Any:
         return kind.from_config(config, trust_remote_code=trust_remote_code)
 
 
-def _weights(model: Any) -> _Weights:
-    head, source, body = model.get_output_embeddings(), 0.0, 0.0
-    for prefix, module in model.named_modules():
-        if module is head or isinstance(module, nn.Embedding) or _FOR_IMAGES.search(prefix):
-            continue
-        matrices = [w for name, w in module.named_parameters(recurse=False) if w.dim() > 1 and "bias" not in name]
-        size: float = sum(matrix.numel() for matrix in matrices)
-        if matrices and prefix.endswith(".experts"):  # each is [experts, ...]
-            size *= model.config.num_experts_per_tok / len(matrices[0])
-        if _PER_SOURCE_TOKEN.search(prefix):
-            source += size
-        else:
-            body += size
-    return _Weights(prompt=source if model.config.is_encoder_decoder else body, row=body + head.weight.numel())
-
-
-def _forwarded(item: Item, size: ModelSize) -> int:
-    """The prompt's tokens that are not rows. A decoder's last one is the first step's row."""
-    return item.stats["prompt_tokens"] - (not size["encoder_decoder"])
-
-
-class RowsComputed(Metric):
-    kind = "cost"
-    unit = "rows"
-    meaning = "next-token distributions computed for a prompt"
-
-    def statistics(self, item: Item) -> float | None:
-        return item.stats.get("rows")
-
-
-class TokensForwarded(Metric):
-    kind = "cost"
-    unit = "tokens"
-    meaning = "those rows and the prompt's own tokens"
-
-    def statistics(self, item: Item) -> float | None:
-        return _forwarded(item, item.run["model_size"]) + item.stats["rows"] if "rows" in item.stats else None
-
-
-class Flops(Metric):
-    """Two for each weight that multiplies a token (Kaplan et al. 2020), so without attention over the context."""
+class _Cost(Metric):
+    """A figure of the request's `Compute`. Older lines lack that, and get an estimate from the run's model size."""
 
     kind = "cost"
-    unit = "FLOP"
-    meaning = "arithmetic for a prompt, without attention"
+    figure: ClassVar[Literal["rows", "tokens", "flops"]]
+    _estimated = False
 
     def statistics(self, item: Item) -> float | None:
+        if "compute" in item.stats:
+            return item.stats["compute"][self.figure]
         if "rows" not in item.stats:
             return None
-        size = item.run["model_size"]
-        return 2 * (_forwarded(item, size) * size["prompt_weights"] + item.stats["rows"] * size["row_weights"])
+        self._estimated = True
+        return getattr(_estimate(item.stats, item.run["model_size"]), self.figure)
+
+    def signature(self) -> str | None:
+        return "estimated for an older run, without attention or scorers" if self._estimated else None
+
+
+def _estimate(stats: Mapping[str, Any], size: formats.ModelSize) -> Compute:
+    """A decoder's last prompt token is the first step's row."""
+    rows, prompt = stats["rows"], stats["prompt_tokens"] - (not size["encoder_decoder"])
+    return Compute(rows, prompt + rows, 2 * (prompt * size["prompt_weights"] + rows * size["row_weights"]))
+
+
+class RowsComputed(_Cost):
+    figure = "rows"
+    unit = "rows"
+    meaning = "distributions and rewards computed for a prompt"
+
+
+class TokensForwarded(_Cost):
+    figure = "tokens"
+    unit = "tokens"
+    meaning = "through any model, with the prompt's own"
+
+
+class Flops(_Cost):
+    figure = "flops"
+    unit = "FLOP"
+    meaning = "arithmetic of all models for a prompt"
 
 
 class Seconds(Metric):

@@ -33,7 +33,7 @@ _MODEL_FILES = (
     "*.spm",
     "chat_template.*",
 )
-_MODEL_KEYS = ("draft", "amateur")  # of strategies; their values may be hub names
+_MODEL_KEYS = ("draft", "amateur", "name_or_model")  # of strategies and scorers; their values may be hub names
 _CONFIGS = ("config.json", "adapter_config.json")
 
 

@@ -29,7 +29,7 @@ class OutputLine(TypedDict):
     error: str | None
     references: list[str]
     record: dict[str, Any]
-    stats: dict[str, int] | None
+    stats: dict[str, Any] | None
     trace: NotRequired[dict[str, Any]]
 
 

@@ -1,0 +1,1 @@
+"""Classifiers as scorers, for strategies and programs."""
