@@ -50,10 +50,12 @@ from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.host_request import HostRequest
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Companion, Settings, Strategy, takes_batches
+from decodelab.engine.results.compute import Compute
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
 from decodelab.grammar import JsonSchema, Regex
 from decodelab.hf.drop_in import engine_of, generate
 from decodelab.kernels.topk_topp import Warp
+from decodelab.reward.reward_model import RewardModel
 from decodelab.testing.check_strategy import StrategyReport, check_strategy
 from decodelab.testing.toy import toy_model
 
@@ -76,6 +78,7 @@ __all__ = [
     "Candidate",
     "ChainTooShort",
     "Companion",
+    "Compute",
     "ConstrainedBeam",
     "ContrastiveDecoding",
     "ContrastiveSearch",
@@ -98,6 +101,7 @@ __all__ = [
     "Request",
     "RequestStats",
     "Result",
+    "RewardModel",
     "Rows",
     "Sampling",
     "Settings",

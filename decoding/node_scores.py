@@ -9,6 +9,7 @@ from operator import attrgetter
 from decodelab.decoding import scorers
 from decodelab.decoding.node import Node
 from decodelab.decoding.scorers import Candidate, Scorer
+from decodelab.engine.results.compute import current_meter
 from decodelab.engine.results.deferred import deferred
 
 _Question = tuple[list[Candidate], asyncio.Future[list[float]]]
@@ -49,4 +50,5 @@ def _candidate(node: Node) -> Candidate:
         finished=node.finished,
         prompt=node.request.prompt,
         record=node.request.record,
+        meter=current_meter(),
     )

@@ -17,6 +17,7 @@ LAYERS = [
     *(f"engine.{name}" for name in ENGINE.split()),
     "engine",
     "decoding",
+    "reward",
     "hf",
     "testing",
     "",

@@ -13,10 +13,12 @@ from decodelab.engine.core.token_tree import TokenTree, trace_of
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.generated import Handle
 from decodelab.engine.protocol.strategy import Strategy, selects
+from decodelab.engine.results.compute import Compute, meter_of, metered
 from decodelab.engine.results.output_text import TextStream, finished, output_text_of
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats
 from decodelab.engine.results.trace import Trace
 from decodelab.engine.scheduling.job import OpenRequest
+from decodelab.engine.step.accounting import price
 from decodelab.kernels.row_table import Status
 
 
@@ -46,6 +48,10 @@ class Outcome:
     def rows(self) -> int:
         """The samples' first rows are one and the same."""
         return self.scored - max(0, len(self.trees) - 1)
+
+    def compute(self, paid: int = 0) -> Compute:
+        """Of its own models, if so many tokens of its prompt are `paid` for."""
+        return price(self.request, [tree.work() for tree in self.trees.values()], paid)
 
     def outputs(self) -> list[Output]:
         return [output for _, tree in sorted(self.trees.items()) for output in tree.outputs(self.request)]
@@ -166,7 +172,8 @@ class Call:
         outputs = [] if request.error else outcome.outputs()
         trace = outcome.trace() if options.trace else None
         if outputs and selects(request.strategy):
-            outputs, places = selected(request.strategy, request, outputs)
+            with metered(meter_of(request)):
+                outputs, places = selected(request.strategy, request, outputs)
             if not outputs:
                 request.fail(f"{name} finished nothing: it kept no output")
             trace = trace and replace(trace, paths=[trace.paths[place] for place in places])
@@ -182,6 +189,7 @@ class Call:
             steps=outcome.steps,
             rows=outcome.rows,
             truncated_tokens=request.truncated_tokens,
+            compute=outcome.compute() + meter_of(request).total,
             time_to_first_token=request.first_token_at and request.first_token_at - self._start,
         )
         result = self.results[request.id] = Result(

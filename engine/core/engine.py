@@ -25,6 +25,7 @@ from decodelab.engine.kv.ranges import BlockRange
 from decodelab.engine.models.loading import has_tokenizer, load_adapter, load_model, load_tokenizer
 from decodelab.engine.programs.driver import waiting, waiting_async
 from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.results.compute import current_meter
 from decodelab.engine.results.result import Event, Result, Stats
 from decodelab.engine.runner.range_builder import KeptRequest
 from decodelab.engine.runner.runner import RUNNERS, Runner
@@ -290,8 +291,13 @@ class Engine:
     @contextmanager
     def _running(self, call: Call) -> Iterator[None]:
         self._show(call.stats)
-        with self._core.running(call):
-            yield
+        meter = current_meter()  # a stream may be closed from anywhere
+        try:
+            with self._core.running(call):
+                yield
+        finally:
+            if meter:
+                meter.charge(*(call.results[id].stats.compute for id in call.requests if id in call.results))
 
     def _collect(self, call: Call, on_result: Callable[[Result], object] | None) -> None:
         for outcome, result in call.collect():

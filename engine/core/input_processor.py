@@ -27,6 +27,7 @@ from decodelab.engine.processors.processor import Processor
 from decodelab.engine.processors.stop_strings import StopAutomaton, stop_matcher
 from decodelab.engine.protocol.one_sample import one_sample_of
 from decodelab.engine.protocol.strategy import Companion, Settings, Strategy, batches, identity, selects
+from decodelab.engine.results.compute import meter_of, metered
 from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import OpenRequest
@@ -238,7 +239,8 @@ def _too_wide(spec: OpenRequest) -> str | None:
 def _prepare(spec: OpenRequest, encoded: list[Prompt]) -> str | None:
     """Run the strategy's own code for a request, and add its prompts to `encoded`. Returns any fault."""
     try:
-        spec.prepared = spec.strategy.prepare_request(spec.request, spec.tokenizer)
+        with metered(meter_of(spec)):
+            spec.prepared = spec.strategy.prepare_request(spec.request, spec.tokenizer)
         if isinstance(spec.prepared, Settings):
             spec.settings = {**spec.settings, **spec.prepared}
         for name, given in spec.strategy.companions().items():

@@ -205,7 +205,8 @@ class Loop:
             try:
                 if not (failed and all(self._open[request][0] in failed for request in part.requests)):
                     self.in_strategies = True
-                    record, checks = group.step(part, scored, first_rows, rows() if rows else None)
+                    with accounting.charged_to(part):
+                        record, checks = group.step(part, scored, first_rows, rows() if rows else None)
                     transfers.append((group, Transfer(part, record, checks)))
                     roster["steps"][lines] += 1
                     roster["in_flight"][lines] += 1

@@ -7,6 +7,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 
 from decodelab.engine.base import checks
@@ -20,7 +21,9 @@ from decodelab.engine.models.model import Model
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Strategy
-from decodelab.engine.results.result import Result
+from decodelab.engine.results.compute import Compute, charge, metered
+from decodelab.engine.results.result import Output, Result
+from decodelab.engine.step.accounting import price_of
 from decodelab.engine.text.detokenizer import Detokenizer
 from decodelab.engine.text.spelling import continuation
 
@@ -79,7 +82,9 @@ def score(
         ids.append(start)
         following.append(tokens)
     remaining = {name: value for name, value in options.items() if name not in ENCODING_OPTIONS}
-    results = _scored(model, ids, following, partial(generate, ignore_eos=True, **remaining))
+    with metered():  # its requests are not the caller's, which are priced one by one
+        results = _scored(model, ids, following, partial(generate, ignore_eos=True, **remaining))
+    charge(*(result.stats.compute for result in results))
     return [replace(result, error=faults.get(place, result.error)) for place, result in enumerate(results)]
 
 
@@ -127,6 +132,14 @@ def _dropped_space(detokenizer: Detokenizer, end: str, start: list[int]) -> str:
     return "" if not space or detokenizer.ending(start, 1)[-1:].isspace() else space
 
 
+def _price(model: Model, result: Result, outputs: Sequence[Output]) -> Compute:
+    """Of its prompt and these continuations alone, whatever equal prompts the call had."""
+    if not outputs:
+        return Compute()
+    rows, prompt = np.concatenate([np.arange(len(one.token_ids)) for one in outputs]), len(result.prompt_ids)
+    return price_of(model.size, prompt, 1, rows) if model.has_encoder else price_of(model.size, 0, prompt, rows)
+
+
 def _scored(
     model: Model,
     prompts: Sequence[list[int]],
@@ -153,6 +166,6 @@ def _scored(
                 for index, output in zip(range(len(continuations[place])), found, strict=False)
             ]
             longest = max((len(output.token_ids) for output in outputs), default=0)
-            stats = replace(result.stats, n=len(outputs), longest=longest)
+            stats = replace(result.stats, n=len(outputs), longest=longest, compute=_price(model, result, outputs))
             results[place] = replace(result, id=str(place), outputs=outputs, stats=stats)
     return [results[place] for place in range(len(prompts))]

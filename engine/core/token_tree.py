@@ -19,10 +19,12 @@ from decodelab.engine.results.output_text import finished, output_text_of
 from decodelab.engine.results.result import Output
 from decodelab.engine.results.trace import Trace
 from decodelab.engine.step import details
+from decodelab.engine.step.accounting import Work
 from decodelab.kernels.row_table import Status
 
 _TRACE_FATES = np.array(["kept", "parked", "finished"])
-_FINISHED, _PARKED = int(Status.FINISHED), int(Status.PARKED)  # numpy is slow to compare with an enum
+# numpy is slow to compare with an enum.
+_LIVE, _FINISHED, _PARKED = int(Status.LIVE), int(Status.FINISHED), int(Status.PARKED)
 
 
 @dataclass
@@ -39,6 +41,7 @@ class TokenTree:
         self._links, self._step, self._attached = nodes["links"], nodes["step"], attached
         self._parent, self._token, self._status = self._links.T[:3]
         self._score, self._logprob = nodes["values"].T
+        self._ahead = nodes.get("ahead")
         self._details = {name: nodes[name] for name in details.FIELDS if name in nodes}
         if late:
             came = late["node"] >= 0
@@ -91,6 +94,13 @@ class TokenTree:
             )
 
         return [output(*found) for found in self._ends]
+
+    def work(self) -> Work:
+        """A live row that is only carried over needs no new logits, and a parked one gets them when it is woken."""
+        grows = self._token != KEEP
+        woken = np.append(self._status, _LIVE)[self._parent] == _PARKED
+        scored = (self._status == _LIVE) & (self._step < self.steps - 1) & (grows | woken)
+        return Work(np.append(0, _lengths(self._parent, grows)[scored]), self._ahead)
 
     def rows(self, name: str) -> tuple[Tensor, ...]:
         return tuple(step[name] for step in self._attached.rows)
@@ -174,6 +184,16 @@ def _ancestry(parent: np.ndarray, node: int) -> np.ndarray:
         path.append(node)
         node = above[node]
     return np.array(path[::-1])
+
+
+def _lengths(parent: np.ndarray, grows: np.ndarray) -> np.ndarray:
+    """The tokens on the path to each node. Each round doubles the ancestors that a node has counted."""
+    if (parent == np.arange(-1, len(parent) - 1)).all():
+        return grows.cumsum()  # the tree of one sample
+    length, above = np.append(grows, 0), np.append(parent, -1)  # the last entry serves the parent -1
+    while above.max() >= 0:
+        length, above = length + length[above], above[above]
+    return length[:-1]
 
 
 def _slots(links: np.ndarray, end: int, first_slots: Sequence[int]) -> np.ndarray:

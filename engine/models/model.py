@@ -28,6 +28,7 @@ from decodelab.engine.models.hooks import CustomLayer, Hooks, by_token, detach, 
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.seq2seq import Seq2Seq
 from decodelab.engine.models.shallow_copy import at_rest, in_place, refresh, shallow_copy
+from decodelab.engine.results.model_size import ModelSize
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Packed, packs
@@ -62,6 +63,10 @@ class Model:
         self._model, self._hooks_made, self._changed_in_a_call = model, hooks_made(), False
         self._read_code()
         self._dynamic_rope = support.rope_settings(model.config.get_text_config()).get("rope_type") == "dynamic"
+
+    @functools.cached_property
+    def size(self) -> ModelSize:
+        return ModelSize.of(self._model)
 
     @property
     def user_seconds(self) -> float:

@@ -12,11 +12,13 @@ from decodelab.engine.programs.spans import Spans
 from decodelab.engine.programs.tracing import Traces
 from decodelab.engine.programs.tree import Tree
 from decodelab.engine.protocol.search import PathOutput
-from decodelab.engine.results.compute import Meter, metered
+from decodelab.engine.results.compute import Compute, meter_of, metered
 from decodelab.engine.results.path import Path, Segment
 from decodelab.engine.results.result import Output
 from decodelab.engine.results.trace import Trace
+from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import OpenRequest
+from decodelab.engine.step.accounting import root_prices
 
 
 @dataclass
@@ -26,10 +28,15 @@ class ProgramOutcome(Outcome):
     made: list[PathOutput] = field(default_factory=list)
     traces: Traces | None = None
     longest_chain: int = 0  # steps of spans that each went on from the one before
+    spent: Compute = field(default_factory=Compute)  # by its spans, after their prompts
+    roots: dict[Runner, Compute] = field(default_factory=dict)  # each model reads the request's prompt once
 
     @property
     def steps(self) -> int:
         return self.longest_chain
+
+    def compute(self, paid: int = 0) -> Compute:
+        return sum(self.roots.values(), self.spent)
 
     def outputs(self) -> list[Output]:
         names, id = [one.name for one in fields(Output)], self.request.id
@@ -54,7 +61,7 @@ class Run:
         withdraw: Callable[[OpenRequest], None],
     ) -> None:
         request.salt = os.urandom(16)
-        self.request, self.meter, self.is_over = request, Meter(), False
+        self.request, self.is_over = request, False
         self.outcome = ProgramOutcome(request, traces=Traces() if request.options.trace else None)
         self.open: dict[OpenRequest, asyncio.Future[Outcome]] = {}
         self._submit, self._withdraw = submit, withdraw
@@ -65,6 +72,9 @@ class Run:
         span, request, total = outcome.request, self.request, self.outcome
         future = self.open.pop(span)
         total.scored += outcome.rows
+        total.spent += outcome.compute(paid=len(span.ids))
+        if outcome.trees and not total.roots.keys() >= set(span.runners):
+            total.roots |= root_prices(span)
         total.longest_chain = max(total.longest_chain, span.earlier_steps + outcome.steps)
         if request.first_token_at is None:
             request.first_token_at, request.cached_tokens = span.first_token_at, span.cached_tokens
@@ -91,7 +101,7 @@ class Run:
         main = request.strategy.as_program()
         assert main is not None
         tree = Tree(Scope.of(request), root, request.seed, rule_book, spans, traces, self._compute, self._check_open)
-        with metered(self.meter):
+        with metered(meter_of(request)):
             self.outcome.made = await main(tree)
 
     async def _compute(self, span: OpenRequest) -> Outcome:

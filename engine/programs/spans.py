@@ -21,6 +21,7 @@ from decodelab.engine.programs.scope import Scope
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Strategy, identity, selects
+from decodelab.engine.results.compute import Meter, meter_of
 from decodelab.engine.results.path import Path
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import OpenRequest
@@ -125,6 +126,7 @@ def _span(request: OpenRequest, path: Path, strategy: Strategy, options: Options
         source=request.source,
         ids=np.concatenate([request.ids, packed(ids)]),
         detokenizer=request.detokenizer,
+        memory={Meter: meter_of(request)},
         is_span=True,
         earlier=len(ids),
         shows_text=False,

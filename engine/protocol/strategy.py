@@ -12,8 +12,9 @@ from torch import Tensor
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Prompt, Request
 from decodelab.engine.protocol.branches import Branches
-from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.protocol.search import Main
+from decodelab.engine.results.compute import meter_of, metered
 from decodelab.engine.results.result import Output
 
 Step = TypeVar("Step", bound=Callable[..., Branches])
@@ -115,7 +116,11 @@ class Strategy:
         """One step of all the running requests that have this strategy."""
         if _step_takes_batches(self):
             return self.step(rows)
-        return Branches.stack([self.step(one) for one in rows.unbind()], rows)
+        each = []
+        for one, spec in zip(rows.unbind(), context_of(rows).specs, strict=False):
+            with metered(meter_of(spec)):
+                each.append(self.step(one))
+        return Branches.stack(each, rows)
 
 
 def takes_batches(step: Step) -> Step:

@@ -11,6 +11,7 @@ from decodelab.engine.kv.pool import Pool
 from decodelab.engine.results.compute import Compute, meter_of, shared_among
 from decodelab.engine.results.model_size import ModelSize
 from decodelab.engine.results.result import Stats
+from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.state.lookahead import CAUGHT_UP, SCORED
 from decodelab.engine.step.forward import Part
@@ -29,8 +30,8 @@ class Work(NamedTuple):
 def price(request: OpenRequest, jobs: Sequence[Work], paid: int = 0) -> Compute:
     """What the request's own models needed for its prompt and its `jobs`.
 
-    The first `paid` tokens of its prompt cost nothing, but the last one is the first step's row and always counts. A
-    companion that has a prompt of its own pays for all of that.
+    The first `paid` tokens of its prompt cost nothing, but the last one is the first step's row and always counts. If
+    they are all paid for, so is a companion's own prompt.
     """
     if not jobs:
         return Compute()
@@ -39,9 +40,18 @@ def price(request: OpenRequest, jobs: Sequence[Work], paid: int = 0) -> Compute:
     for place, (name, runner) in enumerate(request.companions.items()):
         ahead = np.concatenate([job.ahead[:, place] for job in jobs if job.ahead is not None])
         source, prompt = map(len, request.input_of(runner))
-        own_paid = 0 if name in request.companion_ids else paid
+        own_paid = source + prompt if paid >= len(request.ids) else 0 if name in request.companion_ids else paid
         total += price_of(runner.model.size, source, prompt, ahead[:, SCORED], ahead[:, CAUGHT_UP], own_paid)
     return total
+
+
+def root_prices(span: OpenRequest) -> dict[Runner, Compute]:
+    """For each model of a program's span, what precedes the first row at the program's root."""
+    found = {}
+    for runner in span.runners:
+        size, (source, prompt) = runner.model.size, map(len, span.input_of(runner))
+        found[runner] = size.encoded(source) + size.causal(np.arange(prompt - span.earlier - 1), 0, source)
+    return found
 
 
 def price_of(

@@ -22,7 +22,8 @@ class StepOutput(NamedTuple):
 
     counts: Tensor  # as in `Forked`
     faults: Tensor
-    # Each [jobs, branches, ...]: the "links" and "values" of `Forked`, and any fields of details.py.
+    # Each [jobs, branches, ...]: the "links" and "values" of `Forked`, any fields of details.py, and with
+    # companions their work as "ahead".
     nodes: Mapping[str, Tensor]
     # Tokens of the step before that hung on another branch have a log-probability only now. Each [jobs, width, ...]:
     # the "node", or -1 for none, its "raw_logprob", and any fields of details.py.
@@ -57,6 +58,8 @@ def fork(
 
     nodes = {"links": forked.links, "values": forked.values}
     nodes |= details.of_tokens(options, rows, branches.parent, branches.token)
+    if context.ahead.companions:
+        nodes["ahead"] = context.ahead.work(branches.parent.shape[1])
     late = {}
     if bounds.chain > 1:
         last = table.tokens.gather(2, table.length[..., None])[..., 0]

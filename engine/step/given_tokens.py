@@ -25,6 +25,7 @@ from decodelab.engine.scheduling.recompute import free_slots, slots_in_use
 from decodelab.engine.scheduling.roster import IN_USE, LIVE, LONGEST, Roster
 from decodelab.engine.scheduling.scheduler import Scheduler
 from decodelab.engine.state.logits import Logits
+from decodelab.engine.state.lookahead import SCORED
 from decodelab.engine.step import details
 from decodelab.engine.step.buffers import GraphBuffers
 from decodelab.kernels.fork import Fault
@@ -224,6 +225,11 @@ def _taken(roster: Roster, skip: _Skip, scores: dict[str, np.ndarray]) -> Skippe
         "step": (step + np.arange(steps))[:, None].repeat(branches, 1),
         **{name: by_branch(of_tokens(field)) for name, field in scores.items()},
     }
+    if companions := len(job.request.companions):  # each has scored every live row, at the length that it had then
+        work = np.full((*grows.shape, companions, 2), -1)
+        length = rows.length[:, None] - grows[:, ::-1].cumsum(1)[:, ::-1]
+        work[..., SCORED] = np.where(status == Status.LIVE, length, -1)[..., None]
+        nodes["ahead"] = by_branch(work, -1)
 
     rows.node[:] = node[:, -1]
     for pool, window in enumerate(roster.windows):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from decodelab import SMC, BestOfN, Candidate, Compute, Engine, Request, RewardModel, Sampling, StepBeam
+from decodelab import SMC, BestOfN, Candidate, Compute, Engine, Request, RewardModel, Sampling, StepBeam, program
 from decodelab.engine.results.compute import metered
 from decodelab.engine.results.model_size import ModelSize
 from decodelab.engine.runner.runner import PagedRunner
@@ -245,6 +245,27 @@ def test_a_strategy_decodes_as_with_hfs_numbers_and_each_request_pays_for_its_ow
         assert ours.stats.compute == theirs.stats.compute + spent
     gc.collect()
     assert not reward._paid
+
+
+def test_programs_share_each_rounds_pass_and_pay_what_they_would_alone(passes):
+    model, engine = classifier(), Engine(shared(vocab_size=257), byte_tokenizer())
+    reward, rounds = RewardModel(model, tokenizer()), []
+
+    @program
+    async def best_steps(node):
+        while not node.finished:
+            steps = await node.generate(Sampling(n=3), max_new_tokens=3)
+            scores = await reward.score(steps)
+            assert scores == close([by_hf(model, node.request.prompt + step.text) for step in steps])
+            node = steps[np.argmax(scores)]
+        return node
+
+    scores, reward._scores = reward._scores, lambda sequences: rounds.append(len(sequences)) or scores(sequences)
+    requests, options = [Request("Q" * size, id=str(size)) for size in (1, 5, 40)], {"max_new_tokens": 9, "seed": 0}
+    together = engine.generate(requests, best_steps(), ignore_eos=True, **options)
+    assert rounds == [9, 9, 9]
+    assert together == [engine.generate([one], best_steps(), ignore_eos=True, **options)[0] for one in requests]
+    assert [one.stats.compute.rows - one.stats.rows for one in together] == [9, 9, 9]
 
 
 @pytest.mark.parametrize("kind", KINDS)

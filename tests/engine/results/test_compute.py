@@ -23,7 +23,9 @@ from decodelab import (
     Request,
     Sampling,
     Speculative,
+    StepBeam,
     Strategy,
+    program,
 )
 from decodelab.engine.core import call
 from decodelab.engine.models.model import PagedModel
@@ -158,8 +160,27 @@ def test_samples_share_their_prompt_and_first_row_whether_or_not_they_run_apart(
 def test_tokens_that_are_paid_for_cost_nothing(monkeypatch):
     whole = compute(shared(), Greedy(), max_new_tokens=7)
     first = compute(shared(), Greedy(), max_new_tokens=3)
-    monkeypatch.setattr(call, "price", lambda request, jobs: price(request, jobs, paid=len(request.prompt)))
+    monkeypatch.setattr(call, "price", lambda request, jobs, _: price(request, jobs, paid=len(request.prompt)))
     assert first + compute(shared(), Greedy(), PROMPT + [0] * 3, max_new_tokens=4) == whole
+
+
+@program
+async def in_spans(node, strategy, wasted=False):
+    while not node.finished:
+        if wasted:
+            await node.generate(strategy, max_new_tokens=2)
+        (node,) = await node.generate(strategy, max_new_tokens=2)
+    return node
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy"), [("mistral", Greedy()), ("t5", Greedy()), ("llama", Guidance(negative_prompt=[7, 8, 9]))]
+)
+def test_a_program_of_spans_costs_what_one_go_does_and_its_discarded_branches_count(family, strategy):
+    whole, prompts = (compute(shared(family), strategy, max_new_tokens=size) for size in (7, 1))
+    assert compute(shared(family), in_spans(strategy)) == whole
+    wasteful = compute(shared(family), in_spans(strategy, wasted=True))
+    assert (wasteful.rows, wasteful.tokens) == (2 * whole.rows, 2 * whole.tokens - prompts.tokens + prompts.rows)
 
 
 def test_a_request_that_never_ran_costs_nothing():
@@ -197,7 +218,7 @@ def judged(judge, how):
 
 
 @pytest.mark.parametrize("how", ["score", "one by one"])
-@pytest.mark.parametrize("search", [lambda f: SMC(f, n=2), lambda f: BestOfN(f, base=Sampling(n=2))])
+@pytest.mark.parametrize("search", [lambda f: SMC(f, n=2), lambda f: BestOfN(f, base=Sampling(n=2)), StepBeam])
 def test_a_scorers_calls_go_to_the_request_that_they_were_for(search, how, pace):
     engine, prompts = Engine(text_model(), byte_tokenizer()), ["a", "a longer prompt"]
     scorer = judged(Engine(text_model(1, num_hidden_layers=1), byte_tokenizer()), how)

@@ -160,6 +160,15 @@ def test_costs(score):
     assert score(target("Seconds"), *[("a",)] * 20, whole=True)["low"] is None
 
 
+def test_costs_are_the_requests_own_compute_and_an_older_runs_estimate_says_so(tmp_path):
+    metrics = {name: target(name) for name in ("RowsComputed", "TokensForwarded", "Flops")}
+    lines = [line("a")]
+    assert all("estimated" in one["signature"] for one in save(tmp_path / "old", lines, metrics).values())
+    lines[0]["stats"]["compute"] = {"rows": 7, "tokens": 11, "flops": 13}
+    found = [(one["value"], one["signature"]) for one in save(tmp_path / "new", lines, metrics).values()]
+    assert found == [(7, None), (11, None), (13, None)]
+
+
 def matmul_flops(work):
     """As torch counts them, without attention's batched products."""
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
