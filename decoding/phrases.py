@@ -27,8 +27,13 @@ def spelt(phrase: Phrase, tokenizer: Any) -> Sequence[int]:
 def check_field(field: object, pattern: str | None) -> None:
     if not isinstance(field, str):
         raise TypeError(f"field must be the name of a record's field, not {field!r}")
+    if pattern is not None:
+        check_pattern(pattern)
+
+
+def check_pattern(pattern: str) -> None:
     try:
-        if pattern is not None and re.compile(pattern).groups > 1:
+        if re.compile(pattern).groups > 1:
             raise re.error("it has several groups")
     except (re.error, TypeError) as error:
         raise ValueError(f"pattern must be a regular expression with at most one group: {error}") from error

@@ -1,0 +1,5 @@
+defaults:
+  - deepconf
+  - _self_
+
+warmup: 4  # the authors use 16

@@ -1,0 +1,4 @@
+defaults:
+  - phrase_ban
+  - sampling@base
+  - _self_

@@ -1,0 +1,50 @@
+"""Diverse verifier tree search (Beeching, Tunstall and Rush, 2024)."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from decodelab.decoding.node import Node
+from decodelab.decoding.sampling import Sampling
+from decodelab.decoding.verifier_search import VerifierSearch
+from decodelab.decoding.votes import Scored, ranked
+from decodelab.engine.base import checks
+from decodelab.engine.results.result import Output
+
+
+@dataclass(frozen=True)
+class DVTS(VerifierSearch):
+    """`n` / `samples` independent subtrees. In each round, a subtree samples so many steps and keeps the best.
+
+    It ends when that step has finished, adds no text or completes `answer_mark`. The outputs are all the candidates of
+    each subtree's last round.
+    """
+
+    samples: int = 4
+    max_rounds: int = 40
+    answer_mark: str | None = field(default="\\boxed{", kw_only=True)
+    sampling: Sampling = field(default=Sampling(temperature=0.8), kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.n % checks.integer("samples", self.samples, 1):
+            raise ValueError(f"n ({self.n}) must be a multiple of samples ({self.samples})")
+        checks.integer("max_rounds", self.max_rounds, 1)
+        if self.answer_mark is not None and not (isinstance(self.answer_mark, str) and self.answer_mark):
+            raise ValueError(f"answer_mark must be some text or None, not {self.answer_mark!r}")
+
+    async def run(self, node: Node) -> list[Output]:
+        subtrees = await asyncio.gather(*(self._subtree(node, index) for index in range(self.n // self.samples)))
+        return ranked([one for candidates in subtrees for one in candidates], self.extract, "reward")
+
+    async def _subtree(self, node: Node, index: int) -> list[Scored]:
+        reward = None
+        for round in range(self.max_rounds):
+            draws = self.draws(node, (index * self.max_rounds + round) * self.samples, self.samples)
+            steps = await node.generate(draws, until=self.delimiter if round + 1 < self.max_rounds else None)
+            if not (candidates := await self.rewarded(steps, reward)):
+                break
+            best, reward = max(candidates, key=lambda one: one.score)
+            if best.finished or best.text == node.text or (self.answer_mark and self.answer_mark in (best.text or "")):
+                break
+            node = best
+        return candidates

@@ -1,0 +1,59 @@
+"""What the tree searches under a process reward model have in common."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from decodelab.decoding import scorers
+from decodelab.decoding.node import Node
+from decodelab.decoding.node_scores import score_nodes
+from decodelab.decoding.sampled_program import SampledProgram
+from decodelab.decoding.votes import Extract, Scored
+from decodelab.engine.base import checks
+
+_AGGREGATES: dict[str, Callable[[float, float], float]] = {
+    "last": lambda path, step: step,
+    "min": min,
+    "product": operator.mul,
+}
+
+
+def mean_probability(candidates: list[scorers.Candidate]) -> list[float]:
+    """The geometric mean of the tokens' probabilities. Like a reward model's numbers, it lies between 0 and 1."""
+    return list(map(math.exp, scorers.mean_logprob(candidates)))
+
+
+@dataclass(frozen=True)
+class VerifierSearch(SampledProgram):
+    """A step ends with the token that completes `delimiter`. `scorer` gives a reward to the text up to each step, and
+    a path's reward is the `aggregate` of its steps'. With `extract`, the outputs vote with their rewards as weights.
+    """
+
+    scorer: scorers.Scorer = mean_probability
+    n: int = 16
+    delimiter: str = field(default="\n\n", kw_only=True)
+    aggregate: str = field(default="last", kw_only=True)
+    extract: Extract | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        scorers.check_callable("scorer", self.scorer)
+        checks.integer("n", self.n, 1)
+        if not isinstance(self.delimiter, str) or not self.delimiter:
+            raise ValueError(f"delimiter must be some text, not {self.delimiter!r}")
+        checks.choice("aggregate", self.aggregate, _AGGREGATES)
+        if self.extract is not None:
+            scorers.check_callable("extract", self.extract)
+
+    async def rewarded(self, steps: Sequence[Node], before: float | None) -> list[Scored]:
+        """The `steps` that are not ruled out, after a path with the reward `before`. Equal steps are scored once."""
+        keys = [tuple(step.token_ids) for step in steps]
+        distinct = dict(zip(keys, steps, strict=True))
+        rewards = dict(zip(distinct, await score_nodes(self.scorer, list(distinct.values())), strict=True))
+        combined = _AGGREGATES[self.aggregate]
+        return [
+            Scored(step, rewards[key] if before is None else combined(before, rewards[key]))
+            for step, key in zip(steps, keys, strict=True)
+            if rewards[key] > -math.inf
+        ]
