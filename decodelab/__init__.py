@@ -42,7 +42,7 @@ from decodelab.engine.base.errors import (
     UnknownRequest,
     UnknownWindow,
 )
-from decodelab.engine.core.engine import Engine
+from decodelab.engine.engine import Engine
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.kv.ranges import BlockRange, Blocks

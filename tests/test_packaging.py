@@ -77,7 +77,7 @@ def test_a_clone_without_links_says_to_install_and_builds(checkout):
     assert "install it with `pip install .`" in done.stderr
     call(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=checkout)
     with zipfile.ZipFile(next((checkout / "dist").iterdir())) as archive:
-        assert "decodelab/engine/core/engine.py" in archive.namelist()
+        assert "decodelab/engine/engine.py" in archive.namelist()
 
 
 def test_kernels_is_no_top_level_package():

@@ -17,7 +17,7 @@ from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.speculative import MOST_DEPTH, Speculative
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.base import checks
-from decodelab.engine.core.engine import Engine
+from decodelab.engine.engine import Engine
 from decodelab.engine.inputs.batch_row import Batch, BatchRow
 from decodelab.engine.models import patches, support, wrappers
 from decodelab.engine.models.shallow_copy import at_rest

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from decodelab.engine.core.engine import Prompts
+from decodelab.engine.engine import Prompts
 from decodelab.engine.inputs.options import checked_options
 from decodelab.engine.inputs.prompts import listed
 from decodelab.engine.inputs.request import Request

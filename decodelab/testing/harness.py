@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from decodelab.engine.core.engine import Engine
+from decodelab.engine.engine import Engine
 from decodelab.engine.core.engine_core import EngineCore
 from decodelab.engine.core.loop import Loop
 from decodelab.engine.inputs.request import Request
