@@ -22,10 +22,14 @@ from decodelab.decoding.dola import DoLa
 from decodelab.decoding.drafters import Drafter, NgramDrafter
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.guidance import Guidance
+from decodelab.decoding.node import Node
+from decodelab.decoding.node_scores import score_nodes
+from decodelab.decoding.program import Program, program
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.scorers import Candidate
 from decodelab.decoding.selection import MBR, BestOfN, MajorityVote
 from decodelab.decoding.smc import SMC
+from decodelab.decoding.soft_thinking import SoftThinking
 from decodelab.decoding.speculative import Speculative
 from decodelab.decoding.step_beam import StepBeam
 from decodelab.decoding.stochastic_beam import StochasticBeam
@@ -38,7 +42,7 @@ from decodelab.engine.base.errors import (
     UnknownRequest,
     UnknownWindow,
 )
-from decodelab.engine.core.engine import Engine
+from decodelab.engine.engine import Engine
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.kv.ranges import BlockRange, Blocks
@@ -47,10 +51,12 @@ from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.host_request import HostRequest
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Companion, Settings, Strategy, takes_batches
+from decodelab.engine.results.compute import Compute
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats, TokenDetails, Trace
 from decodelab.grammar import JsonSchema, Regex
 from decodelab.hf.drop_in import engine_of, generate
 from decodelab.kernels.topk_topp import Warp
+from decodelab.reward.reward_model import RewardModel
 from decodelab.testing.check_strategy import StrategyReport, check_strategy
 from decodelab.testing.toy import toy_model
 
@@ -73,6 +79,7 @@ __all__ = [
     "Candidate",
     "ChainTooShort",
     "Companion",
+    "Compute",
     "ConstrainedBeam",
     "ContrastiveDecoding",
     "ContrastiveSearch",
@@ -87,15 +94,19 @@ __all__ = [
     "JsonSchema",
     "MajorityVote",
     "NgramDrafter",
+    "Node",
     "Output",
     "Processor",
+    "Program",
     "Regex",
     "Request",
     "RequestStats",
     "Result",
+    "RewardModel",
     "Rows",
     "Sampling",
     "Settings",
+    "SoftThinking",
     "Speculative",
     "Stats",
     "StepBeam",
@@ -111,6 +122,8 @@ __all__ = [
     "check_strategy",
     "engine_of",
     "generate",
+    "program",
+    "score_nodes",
     "takes_batches",
     "toy_model",
 ]

@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LINKED = ["conf", "decoding", "engine", "experiments", "kernels"]
 ENGINE = "base text inputs results kv architectures models runner state processors protocol scheduling step core"
+ENGINE += " programs"
 EXPERIMENTS = "config data runs hf metrics scoring parity bench decode"
 
 # Each may import itself and those before it. A folder's own files come after its packages.
@@ -17,6 +18,7 @@ LAYERS = [
     *(f"engine.{name}" for name in ENGINE.split()),
     "engine",
     "decoding",
+    "reward",
     "hf",
     "testing",
     "",

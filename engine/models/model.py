@@ -1,5 +1,6 @@
 """The engine's own view of the caller's model: the same classes and weights, with paged attention or with none."""
 
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -31,6 +32,7 @@ from decodelab.engine.models.patches import Code
 from decodelab.engine.models.seq2seq import Seq2Seq
 from decodelab.engine.models.shallow_copy import at_rest, caller, refresh, shallow_copy
 from decodelab.engine.models.trial import Trial
+from decodelab.engine.results.model_size import ModelSize
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Packed, packs
@@ -68,6 +70,10 @@ class Model:
         self._read_code()
         self._dynamic_rope = support.rope_settings(model.config.get_text_config()).get("rope_type") == "dynamic"
 
+    @functools.cached_property
+    def size(self) -> ModelSize:
+        return ModelSize.of(self._model)
+
     @property
     def user_seconds(self) -> float:
         """The host's time in the caller's hooks so far."""
@@ -77,6 +83,20 @@ class Model:
     def may_have_new_hooks(self) -> bool:
         """A hook may register another, in a call that runs no other code of its caller's."""
         return self.sees_shapes and self._hooks_made != hooks_made()
+
+    @property
+    def plain(self) -> Any:
+        """The copy that has the model's own attention."""
+        return self._plain
+
+    @property
+    def module(self) -> Any:
+        """The copy that runs the engine's passes."""
+        return self._plain
+
+    def caller(self, module: Any) -> Any:
+        """What runs a `module` of any copy."""
+        return caller(module, self._code.patches)
 
     def chunk(self, size: int) -> int:
         """How many known tokens to compute in one pass, if the engine's chunks have that `size`."""
@@ -317,6 +337,10 @@ class PagedModel(Model):
 
         between_graphs(run, hidden, logits)
         return logits
+
+    @property
+    def module(self) -> Any:
+        return self._row_model.module
 
     def settings(self) -> dict[str, list[float]]:
         return fingerprint.settings(self._model, self._code)

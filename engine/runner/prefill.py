@@ -1,13 +1,14 @@
 """Computing prompts: packed into passes of a bounded size, so that a sliding pool can let go as they advance."""
 
 import numpy as np
+from torch import Tensor
 
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.base.staging import padded
 from decodelab.engine.inputs.batch_row import Batch
 from decodelab.engine.inputs.request_spec import RequestSpec
+from decodelab.engine.kv import generated
 from decodelab.engine.kv.block_table import SequenceBlocks
-from decodelab.engine.kv.generated import recall
 from decodelab.engine.runner import whole_prompts
 from decodelab.engine.runner.runner import PagedRunner, Run, Runner, packed_runs
 from decodelab.kernels.sizes import power_of_two
@@ -21,18 +22,28 @@ class Prefill:
     all the pass's keys before it reads any. Nothing else may read the pools until `flush`.
     """
 
-    def __init__(self, runner: Runner, chunk_size: int, graphs: Graphs | None = None) -> None:
+    def __init__(self, runner: Runner, chunk_size: int, graphs: Graphs | None = None, logits: bool = False) -> None:
+        """With `logits`, the head is applied to every token, which suits only one as small as a classifier's."""
+        self.last_logits: dict[SequenceBlocks, Tensor] = {}  # with `logits`: at each sequence's latest token
+        self._logits = logits
         self._runner, self._size, self._graphs = runner, runner.model.chunk(chunk_size), graphs
         self._chunks: list[tuple[SequenceBlocks, Run]] = []
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []  # tokens and slots
         self._whole: list[whole_prompts.Planned] = []
         self._batches: dict[tuple[Batch, int], dict[int, whole_prompts.Planned]] = {}  # as `compute_batch` takes them
+        self._copies: list[generated.Copy] = []
         self._room = self._size
 
-    def add(self, sequence: SequenceBlocks, request: RequestSpec | None = None, prompt_length: int = 0) -> int:
-        """`sequence` is open, and the pools have the blocks that it `wanted`.
+    def add(
+        self,
+        sequence: SequenceBlocks,
+        request: RequestSpec | None = None,
+        prompt_length: int = 0,
+        continued: generated.Generated | None = None,
+    ) -> int:
+        """`sequence` is open, and the pools have the blocks that it `wanted`. It may be the prompt of a `request`.
 
-        It is the prompt of `request`, or else has generated tokens after the first `prompt_length`.
+        With a `prompt_length`, the tokens after so many were generated, and the last of them perhaps in `continued`.
 
         Returns how many of its tokens need no computing because an earlier request has generated them.
         """
@@ -42,13 +53,15 @@ class Prefill:
             rows = self._batches.setdefault((request.lockstep, request.bounds.rows), {})
             rows[request.index] = whole_prompts.planned(sequence, len(request.prompt))
             return 0
-        recalled = recall(sequence)
+        found = sequence.done
+        self._copies += generated.recall(sequence, continued)
+        recalled = sequence.done - found
         if (source := sequence.source) is not None and not source.stop:
             self._sources.append((sequence.prefix.source, source.extend(0, source.length, sequence.reuse)))
         length, block_size = len(sequence.prefix.tokens), sequence.cache.block_size
         if sequence.prefix.last is not None:
             self._whole.append(whole_prompts.planned(sequence, length + 1))
-        elif prompt_length and self._runner.model.sees_shapes:
+        elif sequence.done < prompt_length and self._runner.model.sees_shapes:
             self._whole.append(whole_prompts.planned(sequence, prompt_length))
         while (start := sequence.done) < length:
             sliding = [table.stop + table.pool.blocks.available for table in sequence.tails if table.pool.window]
@@ -65,9 +78,10 @@ class Prefill:
         """Run what is planned. Returns whether there was anything."""
         runner, chunks, sources, whole = self._runner, self._chunks, self._sources, self._whole
         self._chunks, self._sources, self._whole, self._room = [], [], [], self._size
-        batches, self._batches = self._batches, {}
+        batches, copies, self._batches, self._copies = self._batches, self._copies, {}, []
         if not isinstance(runner, PagedRunner):
             return False
+        generated.make(copies)
         for (batch, width), prompts in batches.items():
             whole_prompts.compute_batch(runner, batch, width, prompts)
         if sources and runner.model.seq2seq:
@@ -77,14 +91,17 @@ class Prefill:
         if whole:
             whole_prompts.compute(runner, whole, self._graphs)
         if chunks:
-            _run(runner, chunks, self._graphs)
+            logits = _run(runner, chunks, self._graphs, self._logits)
+            if self._logits:
+                ends = np.cumsum([len(run.tokens) for _, run in chunks]) - 1
+                self.last_logits.update(zip([sequence for sequence, _ in chunks], logits[ends], strict=True))
         for sequence, run in chunks:
             for table in sequence.tails:
                 table.slide(min(run.position + len(run.tokens), sequence.keep_from))
         return bool(chunks or sources or whole or batches)
 
 
-def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: Graphs | None) -> None:
+def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: Graphs | None, logits: bool) -> Tensor:
     model, (sequences, runs) = runner.model, zip(*chunks, strict=True)
     by_token, tiles, tile_size = packed_runs(model, runs)
     width = max(len(table.prompt) for sequence in sequences for table in sequence.block_tables)
@@ -93,6 +110,6 @@ def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: 
     if graphs is not None and model.capturable and not model.sees_shapes and tokens <= _CAPTURED:
         by_token = padded(by_token, power_of_two(max(64, tokens)))
         by_tile = padded(by_tile, power_of_two(max(32, len(tiles))))
-        key = "prefill", id(runner), tile_size
+        key = "prefill", id(runner), tile_size, logits
     graphs = Graphs(model.device) if graphs is None else graphs
-    graphs.run(model.name, key, lambda plan: runner.prefill(plan, tile_size), by_token | by_tile)
+    return graphs.run(model.name, key, lambda plan: runner.prefill(plan, tile_size, logits), by_token | by_tile)

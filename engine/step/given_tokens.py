@@ -25,6 +25,7 @@ from decodelab.engine.scheduling.recompute import free_slots, slots_in_use
 from decodelab.engine.scheduling.roster import IN_USE, LIVE, LONGEST, Roster
 from decodelab.engine.scheduling.scheduler import Scheduler
 from decodelab.engine.state.logits import Logits
+from decodelab.engine.state.lookahead import SCORED
 from decodelab.engine.step import details
 from decodelab.engine.step.buffers import GraphBuffers
 from decodelab.kernels.fork import Fault
@@ -71,6 +72,7 @@ class _HostRows(NamedTuple):
     score: np.ndarray
     node: np.ndarray
     branch: np.ndarray
+    lines: np.ndarray  # as `EmbeddingStore.paths`
 
 
 class _Skip(NamedTuple):
@@ -95,7 +97,10 @@ def skip_ahead(
     buffers.fit_table(span=span)
     table, device = buffers.table.narrow(len(roster.pools), span), buffers.model.device
     index = torch.from_numpy(roster.rows(lines)).to(device)
-    host = _HostRows(*(getattr(table, name)[index].cpu().numpy() for name in _HostRows._fields))
+    store = buffers.embeddings(roster)
+    columns = [getattr(table, name)[index].cpu().numpy() for name in _HostRows._fields[:-1]]
+    fed = store.paths[:, :span][index].cpu().numpy() if store else np.broadcast_to(0, columns[0].shape)
+    host = _HostRows._make([*columns, fed])
 
     skips = []
     for place, (job, steps) in enumerate(wishes.items()):
@@ -112,7 +117,7 @@ def skip_ahead(
         if number:
             paths.compute(runner, stretches, chunk_size)
         else:
-            scores = _scores(runner, stretches, options, chunk_size)
+            scores = _scores(runner, stretches, store.vectors if store else None, options, chunk_size)
 
     skipped, first = [], 0
     for skip in skips:
@@ -169,12 +174,13 @@ def _planned(roster: Roster, job: Job, rows: _HostRows, steps: int) -> _Skip | N
                 rows.slots[row, own, start:stop] = new[own]
             else:
                 rows.slots[row, own, start + 1 : stop + 1], skip.slots[row, :count, own] = new[own], new[own].T
-            skip.stretches[number].append(Stretch(request.prompts[number], tokens, rows.slots[row, own], start, stop))
+            stretch = Stretch(request.prompts[number], tokens, rows.slots[row, own], start, stop, rows.lines[row])
+            skip.stretches[number].append(stretch)
     return skip
 
 
 def _scores(
-    runner: PagedRunner, stretches: Sequence[Stretch], options: Options, chunk_size: int
+    runner: PagedRunner, stretches: Sequence[Stretch], vectors: torch.Tensor | None, options: Options, chunk_size: int
 ) -> dict[str, np.ndarray]:
     """For each token that follows one of `stretches`: its log-probability, that row's normaliser, and any details."""
     model, following = runner.model, np.concatenate([one.tokens[one.start + 1 : one.stop + 1] for one in stretches])
@@ -182,7 +188,7 @@ def _scores(
 
     def passes() -> Iterator[dict[str, torch.Tensor]]:
         start, most = 0, max(1, _LOGITS_BYTES // (model.vocab * model.dtype.itemsize))
-        for logits in paths.logits_of(runner, stretches, min(chunk_size, most)):
+        for logits in paths.logits_of(runner, stretches, min(chunk_size, most), vectors):
             token, line = tokens[start : (start := start + len(logits))], torch.arange(len(logits), device=model.device)
             normaliser = model.backend.logsumexp(logits, line)
             found = {"raw_logprob": logits[line, token] - normaliser, "normaliser": normaliser}
@@ -224,6 +230,11 @@ def _taken(roster: Roster, skip: _Skip, scores: dict[str, np.ndarray]) -> Skippe
         "step": (step + np.arange(steps))[:, None].repeat(branches, 1),
         **{name: by_branch(of_tokens(field)) for name, field in scores.items()},
     }
+    if companions := len(job.request.companions):  # each has scored every live row, at the length that it had then
+        work = np.full((*grows.shape, companions, 2), -1)
+        length = rows.length[:, None] - grows[:, ::-1].cumsum(1)[:, ::-1]
+        work[..., SCORED] = np.where(status == Status.LIVE, length, -1)[..., None]
+        nodes["ahead"] = by_branch(work, -1)
 
     rows.node[:] = node[:, -1]
     for pool, window in enumerate(roster.windows):
