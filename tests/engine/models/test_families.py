@@ -120,7 +120,7 @@ def test_the_drop_in_equals_hf_on_a_padded_batch(family):
 
 @pytest.mark.parametrize("kind", ["gemma3n_text", "hrm_text"])
 def test_hidden_states_that_are_not_one_for_each_layer_are_refused(kind):
-    with pytest.raises(ValueError, match="hidden states .* not one for each layer"):
+    with pytest.raises(ValueError, match=r"hidden states .* not one for each layer"):
         Engine(any_model(kind).to(DEVICE)).generate([[3, 4, 5]], DoLa([0]), max_new_tokens=2)
 
 

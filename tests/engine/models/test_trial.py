@@ -134,7 +134,8 @@ def test_a_wrong_fused_copy_gives_way_to_the_models_own_layers(dtype, monkeypatc
     engine, request = Engine(tiny().to(dtype)), Request([3, 1, 4], Greedy(), max_new_tokens=5)
     (result,) = engine.generate(request)
     (slow,) = engine.stats.slow_paths
-    assert slow.startswith("no fused layers") and OFF in slow
+    assert slow.startswith("no fused layers")
+    assert OFF in slow
     assert not engine._core.runner.model.fused
     if dtype == torch.float32:
         assert_right(engine.model, request, result)
