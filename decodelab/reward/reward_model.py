@@ -40,8 +40,8 @@ class _Asked:
 class RewardModel:
     """The probability that a classifier gives `label`, for a whole text or at its last token.
 
-    `label` is an index or a name. The classifier reads `format(prompt, text)` with its own tokenizer: by default the two
-    in its chat template, or joined if it has none. A causal one caches its keys, so that a text which continues an
+    `label` is an index or a name. The classifier reads `format(prompt, text)` with its own tokenizer: by default the
+    two in its chat template, or joined if it has none. A causal one caches its keys, so that a text which continues an
     earlier one costs only what it adds. It is a scorer for any strategy, and a program awaits `score`.
     """
 
@@ -217,7 +217,7 @@ def _is_causal(model: Any) -> bool:
 
 
 def _context(model: Any) -> int:
-    """The most tokens in a text. RoBERTa's positions start after its padding index, and XLNet states -1 for no limit."""
+    """The most tokens in a text. RoBERTa's positions start after its padding index; XLNet's -1 is no limit."""
     positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding, most = getattr(positions, "padding_idx", None), support.context(model.config, paged=True).tokens
     return most - (0 if padding is None else padding + 1) if most > 0 else 2**31

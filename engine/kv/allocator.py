@@ -90,7 +90,7 @@ class BlockAllocator:
     def demote(self, keys: Iterable[Hashable]) -> None:
         """The idle blocks with these hashes will be evicted first."""
         for block in map(self.by_hash.get, keys):
-            if block in self._idle:
+            if block is not None and block in self._idle:
                 self._idle.move_to_end(block, last=False)
 
     def reset_prefix_cache(self) -> None:

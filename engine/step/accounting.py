@@ -59,7 +59,7 @@ def price_of(
 ) -> Compute:
     """One model's part, after a `source` and a `prompt` of so many tokens. It gave no logits for `headless` tokens.
 
-    Those and the `rows` are as in `Work`, with -1 for none. All jobs start with one and the same row, which counts once.
+    Those and the `rows` are as in `Work`, with -1 for none. All jobs start with the same row, which counts once.
     """
     starts = bool((rows == 0).any())
     later = rows[rows > 0]
