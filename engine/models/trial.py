@@ -80,7 +80,8 @@ class Trial:
             if attempt not in self._expected:
                 self._expected[attempt] = self._own(sample)
             expected, found = self._expected[attempt], self._paged(rows, sample, packed)
-            if found.shape != expected.shape or found.shape[1] != support.vocab_size(self.model.config):
+            widths = support.vocab_size(self.model.config), self.model.config.num_labels  # a reward model gives labels
+            if found.shape != expected.shape or found.shape[1] not in widths:
                 return f"its logits have the shape {list(found.shape)}, which its config does not explain"
             tolerance, errors = max(_LEAST_TOLERANCE, _MARGIN * self._rounding), _errors(found, expected)
             if errors.max() > tolerance:  # some models magnify their rounding
@@ -130,8 +131,8 @@ class Trial:
         if limit == support.UNLIMITED or any(pool.index_dim for pool in self._pools.shapes):
             return 0  # an indexer finds each key at its position in the cache
         start = max(0, min(limit, _LATEST) - 2 * length)
-        for pool in self._pools.shapes:
-            if pool.chunked and isinstance(pool.window, int) and start > pool.window > length // 2:
+        for pool in sorted(self._pools.shapes, key=lambda pool: not pool.chunked):  # a window may be a misread chunk
+            if isinstance(pool.window, int) and start > pool.window > length // 2:
                 return start // pool.window * pool.window - length // 2
         return start
 
@@ -292,5 +293,6 @@ def _errors(found: Tensor, expected: Tensor) -> Tensor:
     """For each token, as a share of the spread of its logits. It is infinite for a NaN that the model does not give."""
     finite = expected.isfinite()
     expected, difference = expected.where(finite, 0), (found - expected).where(finite, 0)
-    spread = (expected - expected.mean(1, keepdim=True)).norm(dim=1) + 1e-2 * expected.norm(dim=1)
+    own = (expected - expected.mean(1, keepdim=True)).norm(dim=1) + 1e-2 * expected.norm(dim=1)
+    spread = own.maximum((expected - expected.mean(0)).norm(dim=1).mean())  # one or two labels have none of their own
     return (difference.norm(dim=1) / spread.clamp(min=1e-20)).nan_to_num(torch.inf, torch.inf).cpu()

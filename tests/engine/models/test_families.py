@@ -60,7 +60,8 @@ def test_greedy_and_beams_equal_hf_also_from_reused_blocks(family):
 
 @pytest.mark.parametrize("family", sweep(NAMED, quick=UNUSUAL))
 def test_a_tight_pool_changes_nothing(family, pace):
-    engine = Engine(named(family), block_size=4, cache_tokens=48 if family in SEQ2SEQ else 72)
+    tokens = 48 if family in SEQ2SEQ else 56 if family == "phimoe" else 72  # all of PhiMoE's layers have windows
+    engine = Engine(named(family), block_size=4, cache_tokens=tokens)
     assert_equals_hf(engine, family)
     assert engine.stats.preemptions or engine.stats.steps > REACH + 6  # some were recomputed, or had to wait
 
