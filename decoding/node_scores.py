@@ -2,9 +2,10 @@
 
 import asyncio
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from operator import attrgetter
+from typing import NamedTuple
 
 from decodelab.decoding import scorers
 from decodelab.decoding.node import Node
@@ -12,32 +13,48 @@ from decodelab.decoding.scorers import Candidate, Scorer
 from decodelab.engine.results.compute import current_meter
 from decodelab.engine.results.deferred import deferred
 
-_Question = tuple[list[Candidate], asyncio.Future[list[float]]]
+
+class _Question(NamedTuple):
+    candidates: list[Candidate]
+    answer: asyncio.Future[list[float]]
+
 
 _asked = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, list[_Question]]]()  # by the scorer's id
 
 
-async def score_nodes(scorer: Scorer, nodes: Sequence[Node]) -> list[float]:
+async def score_nodes(scorer: Scorer, nodes: Iterable[Node]) -> list[float]:
     """What `scorer` gives each of `nodes`, which it gets as `Candidate`s."""
     scorers.check_callable("scorer", scorer)
+    if isinstance(nodes, Node):
+        raise TypeError("a scorer takes a list of nodes; for one node, pass [node]")
     loop, candidates = asyncio.get_running_loop(), list(map(_candidate, nodes))
     waiting = _asked.setdefault(loop, {})
     if id(scorer) not in waiting:
         loop.call_soon(_answer, scorer, waiting)
-    waiting.setdefault(id(scorer), []).append((candidates, answer := loop.create_future()))
-    return await answer
+    waiting.setdefault(id(scorer), []).append(question := _Question(candidates, loop.create_future()))
+    return await question.answer
 
 
 def _answer(scorer: Scorer, waiting: dict[int, list[_Question]]) -> None:
-    questions = [(candidates, answer) for candidates, answer in waiting.pop(id(scorer)) if not answer.cancelled()]
+    """If the shared call fails, each question is asked alone, so that only the programs at fault get an error."""
+    questions = [one for one in waiting.pop(id(scorer)) if not one.answer.cancelled()]
+    replies = _replies(scorer, questions)
+    if len(questions) > 1 and isinstance(replies[0], Exception):
+        alone = [reply for one in questions for reply in _replies(scorer, [one])]
+        if any(isinstance(reply, Exception) for reply in alone):  # or else the fault lies in sharing a call
+            replies = alone
+    for question, reply in zip(questions, replies, strict=True):
+        if isinstance(reply, Exception):
+            question.answer.set_exception(reply)
+        else:
+            question.answer.set_result(reply)
+
+
+def _replies(scorer: Scorer, questions: Sequence[_Question]) -> list[list[float] | Exception]:
     try:
-        scores = scorers.score_together("scorer", scorer, [candidates for candidates, _ in questions])
+        return [own.tolist() for own in scorers.score_together("scorer", scorer, [one.candidates for one in questions])]
     except Exception as error:
-        for _, answer in questions:
-            answer.set_exception(error)
-    else:
-        for (_, answer), own in zip(questions, scores, strict=True):
-            answer.set_result(own.tolist())
+        return [error] * len(questions)
 
 
 def _candidate(node: Node) -> Candidate:

@@ -24,6 +24,8 @@ __all__ = ["load_outputs", "load_runs", "load_table", "load_trace", "paired_test
 
 Folder = str | os.PathLike[str]
 
+_OUTPUT_COLUMNS = "index", "text", "finish_reason", "score", "output_logprob", "token_ids", "given", "fed_embeddings"
+
 
 def load_runs(*folders: Folder) -> pd.DataFrame:
     """A row for each run in these runs' or sweeps' folders: its folder, settings, seed and scores."""
@@ -60,7 +62,7 @@ def load_outputs(folder: Folder) -> pd.DataFrame:
 def _output_rows(line: OutputLine) -> Iterator[dict[str, Any]]:
     prompt = {"id": line["id"], "prompt": line["prompt"], "references": line["references"], "error": line["error"]}
     if not line["outputs"]:
-        yield prompt | dict.fromkeys(("index", "text", "finish_reason", "score", "output_logprob"))
+        yield prompt | dict.fromkeys(_OUTPUT_COLUMNS)
     for index, output in enumerate(line["outputs"]):
         yield prompt | {
             "index": index,
@@ -68,6 +70,10 @@ def _output_rows(line: OutputLine) -> Iterator[dict[str, Any]]:
             "finish_reason": output["finish_reason"],
             "score": output["score"],
             "output_logprob": output["logprob"],
+            "token_ids": output["token_ids"],
+            "given": output.get("given") or [False] * len(output["token_ids"]),
+            "fed_embeddings": output.get("fed_embeddings", False),
+            **{f"extras.{name}": value for name, value in output.get("extras", {}).items()},
         }
 
 

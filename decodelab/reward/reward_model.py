@@ -1,17 +1,17 @@
 """A sequence- or token-classification model as a scorer."""
 
-import asyncio
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from decodelab.decoding.node import Node
+from decodelab.decoding.node_scores import score_nodes
 from decodelab.decoding.scorers import Candidate, check_callable
 from decodelab.engine.base import checks
 from decodelab.engine.base.modes import running_on
@@ -27,14 +27,6 @@ from decodelab.reward.whole import WholeClassifier, agree
 logger = logging.getLogger("decodelab")
 
 _SAMPLE = "A short text."
-
-
-@dataclass(eq=False)
-class _Asked:
-    """One task's part of a batch."""
-
-    sequences: list[list[int]]
-    scores: list[float] | None = None
 
 
 class RewardModel:
@@ -67,7 +59,6 @@ class RewardModel:
             self._label = _label_index(label, classifier.config, self._whole.labels)
             self._paged = self._make_paged() if self._causal else None
         self._lock = threading.RLock()
-        self._waiting: dict[asyncio.AbstractEventLoop, list[_Asked]] = {}
         # For each meter, the tree of the tokens that it has paid for: a node's number, by its parent's and its token.
         self._paid = weakref.WeakKeyDictionary[Meter, dict[tuple[int, int], int]]()
 
@@ -81,26 +72,9 @@ class RewardModel:
         self._charge(sequences, [one.meter or current_meter() for one in candidates])
         return scores
 
-    async def score(self, nodes: Iterable[Any]) -> list[float]:
-        """A number for each node. The tasks that ask in one turn of the event loop share a pass."""
-        if hasattr(nodes, "request"):
-            raise TypeError("score takes a list of nodes, as in (value,) = await reward.score([node])")
-        own, loop = _Asked([self._tokens(node.request.prompt, node.text) for node in nodes]), asyncio.get_running_loop()
-        (batch := self._waiting.setdefault(loop, [])).append(own)
-        try:
-            await asyncio.sleep(0)
-        except BaseException:
-            batch.remove(own)
-            raise
-        finally:
-            if self._waiting.get(loop) is batch:  # the first to wake closes the batch
-                del self._waiting[loop]
-        if own.scores is None:  # it is the first, or the passes of those before it have failed
-            scores = iter(self._scores([ids for asked in batch for ids in asked.sequences]))
-            for asked in batch:
-                asked.scores = [next(scores) for _ in asked.sequences]
-        self._charge(own.sequences, [current_meter()] * len(own.sequences))
-        return own.scores or []
+    async def score(self, nodes: Iterable[Node]) -> list[float]:
+        """A number for each of a program's nodes. The programs that ask at the same time share a pass."""
+        return await score_nodes(self, nodes)
 
     def clear_cache(self) -> None:
         """Forget the cached keys, and give their memory back."""

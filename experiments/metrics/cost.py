@@ -38,23 +38,21 @@ def _shell(name: Any, trust_remote_code: bool) -> Any:
         return kind.from_config(config, trust_remote_code=trust_remote_code)
 
 
-class _Cost(Metric):
-    """A figure of the request's `Compute`. Older lines lack that, and get an estimate from the run's model size."""
+class RecordedCost(Metric):
+    """A figure of the request's `Compute`. Lines of 0.1.0 lack that, and get the estimate which was definition 1."""
 
     kind = "cost"
     figure: ClassVar[Literal["rows", "tokens", "flops"]]
-    _estimated = False
+    definition = 2
 
     def statistics(self, item: Item) -> float | None:
         if "compute" in item.stats:
             return item.stats["compute"][self.figure]
-        if "rows" not in item.stats:
-            return None
-        self._estimated = True
-        return getattr(_estimate(item.stats, item.run["model_size"]), self.figure)
+        self.definition = 1
+        return getattr(_estimate(item.stats, item.run["model_size"]), self.figure) if "rows" in item.stats else None
 
     def signature(self) -> str | None:
-        return "estimated for an older run, without attention or scorers" if self._estimated else None
+        return "estimated for an older run, without attention or scorers" if self.definition == 1 else None
 
 
 def _estimate(stats: Mapping[str, Any], size: formats.ModelSize) -> Compute:
@@ -63,19 +61,19 @@ def _estimate(stats: Mapping[str, Any], size: formats.ModelSize) -> Compute:
     return Compute(rows, prompt + rows, 2 * (prompt * size["prompt_weights"] + rows * size["row_weights"]))
 
 
-class RowsComputed(_Cost):
+class RowsComputed(RecordedCost):
     figure = "rows"
     unit = "rows"
     meaning = "distributions and rewards computed for a prompt"
 
 
-class TokensForwarded(_Cost):
+class TokensForwarded(RecordedCost):
     figure = "tokens"
     unit = "tokens"
     meaning = "through any model, with the prompt's own"
 
 
-class Flops(_Cost):
+class Flops(RecordedCost):
     figure = "flops"
     unit = "FLOP"
     meaning = "arithmetic of all models for a prompt"

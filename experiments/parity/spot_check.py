@@ -30,15 +30,14 @@ def as_stored(result: Result, line: OutputLine) -> Result:
     """What is checked is what the folder holds. `result` is the line's prompt decoded now, and lends it its trace."""
     if not line["outputs"]:
         return result
-    fed_embeddings = any(output.fed_embeddings for output in result.outputs)
-    outputs = [_output(stored, fed_embeddings) for stored in line["outputs"]]
+    outputs = list(map(_output, line["outputs"]))
     same = [output.token_ids for output in outputs] == [output.token_ids for output in result.outputs]
     if not same:
         print(f"note: prompt {result.id} now gives other tokens; the saved ones are kept, and checked", file=sys.stderr)
     return dataclasses.replace(result, outputs=outputs, error=None, trace=result.trace if same else None)
 
 
-def _output(stored: StoredOutput, fed_embeddings: bool) -> Output:
+def _output(stored: StoredOutput) -> Output:
     """With the fields that are checked."""
     return Output(
         id=stored["id"],
@@ -49,7 +48,8 @@ def _output(stored: StoredOutput, fed_embeddings: bool) -> Output:
         logprob=stored["logprob"],
         token_logprobs=stored["token_logprobs"],
         finish_reason=cast(FinishReason, stored["finish_reason"]),
-        fed_embeddings=fed_embeddings,
+        given=stored.get("given", []),
+        fed_embeddings=stored.get("fed_embeddings", False),
     )
 
 

@@ -18,6 +18,8 @@ class StoredOutput(TypedDict):
     finish_reason: str
     extras: dict[str, Any]
     details: list[dict[str, Any]] | None
+    given: NotRequired[list[bool]]  # lines of 0.1.0 lack these two
+    fed_embeddings: NotRequired[bool]
 
 
 class OutputLine(TypedDict):

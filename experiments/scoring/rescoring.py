@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from decodelab.experiments.config.overrides import spell
-from decodelab.experiments.scoring.scores import ScoredRun
+from decodelab.experiments.metrics.cost import RecordedCost
+from decodelab.experiments.scoring.scores import ScoredRun, shipped_class
 
 
 class _Scoring(NamedTuple):
@@ -52,10 +53,19 @@ def request(runs: Sequence[ScoredRun], names: Collection[str]) -> str:
     latest = {name: run.config["metrics"][name] for run, name in scored}
     folders = dict.fromkeys(os.path.relpath(run.source.resolve()) for run in runs)
     command = ["decodelab", "experiment=score", f"runs={spell(list(folders))}", *_overrides(latest)]
-    return (
-        f"left out, as the runs were scored under different definitions: {', '.join(names)}. "
-        f"Rescore them, which decodes nothing:\n  {shlex.join([*command, 'output_dir=rescored'])}"
-    )
+    recorded = [name for name in names if issubclass(shipped_class(latest[name]), RecordedCost)]
+    notes = []
+    if recorded:
+        notes.append(
+            "left out, as runs of 0.1.0 did not count attention, drafts or scorers as later ones do: "
+            f"{', '.join(recorded)}. Decode those runs again to compare their costs."
+        )
+    if changed := [name for name in names if name not in recorded]:
+        notes.append(
+            f"left out, as the runs were scored under different definitions: {', '.join(changed)}. "
+            f"Rescore them, which decodes nothing:\n  {shlex.join([*command, 'output_dir=rescored'])}"
+        )
+    return "\n".join(notes)
 
 
 def _overrides(section: Mapping[str, Any]) -> list[str]:

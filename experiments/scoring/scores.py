@@ -111,11 +111,16 @@ def with_units(saved: Mapping[str, Any]) -> dict[str, ScoreEntry]:
     scores = {}
     for name, entry in saved.get("scores", {}).items():
         if "unit" not in entry:
-            target = saved["config"]["metrics"][name]["_target_"]
-            shipped = getattr(metrics, target.removeprefix(f"{metrics.__name__}."), Metric)
+            shipped = shipped_class(saved["config"]["metrics"][name])
             entry = {"unit": shipped.unit, "meaning": shipped.meaning, **entry}
         scores[name] = entry
     return scores
+
+
+def shipped_class(config: Mapping[str, Any]) -> type[Metric]:
+    """The class that a metric's config names, or `Metric` for a user's own, whose code is never imported for this."""
+    found = getattr(metrics, config["_target_"].removeprefix(f"{metrics.__name__}."), None)
+    return found if isinstance(found, type) and issubclass(found, Metric) else Metric
 
 
 def find_scored(paths: Iterable[str | os.PathLike[str]]) -> list[ScoredRun]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -55,10 +54,6 @@ def by_hf(model, whole, label=-1, words=None):
 
 def candidates(texts, prompt="Q:"):
     return [Candidate(text=text, token_ids=[], logprob=0.0, finished=False, prompt=prompt, record={}) for text in texts]
-
-
-def nodes(texts, prompt="Q:"):
-    return [SimpleNamespace(text=text, request=Request(prompt)) for text in texts]
 
 
 def close(values):
@@ -200,30 +195,42 @@ def test_a_lora_with_a_trained_head_keeps_the_cache(passes):
     assert passes.count(4) == 2
 
 
-def test_tasks_that_ask_in_one_turn_share_a_pass_and_each_pays_as_if_alone(passes):
-    model = classifier()
-    reward, asked = RewardModel(model, tokenizer()), [GROWING[:2], GROWING[1:4], [], ["other"]]
+@program
+async def judged(node, reward):
+    """Returns what the record's texts score, or the error."""
+    nodes = [await node.extend(text) for text in node.request.record["texts"]]
+    await node.request.record["ready"].wait()
+    try:
+        return node.output(scores=await reward.score(nodes))
+    except ValueError as error:
+        return node.output(error=str(error))
 
-    async def task(texts):
-        with metered() as meter:
-            return await reward.score(nodes(texts)), meter.total
 
-    async def together():
-        dropped = asyncio.create_task(task(["never computed"]))
-        tasks = [asyncio.create_task(task(texts)) for texts in [*asked, ["too long" * 40]]]
-        await asyncio.sleep(0)
-        dropped.cancel()
-        return await asyncio.gather(*tasks, return_exceptions=True)
+def judge_together(reward, asked):
+    engine = Engine(shared(vocab_size=257, max_position_embeddings=512), byte_tokenizer())
+    ready = asyncio.Barrier(len(asked))
+    requests = [Request("Q:", record={"texts": texts, "ready": ready}) for texts in asked]
+    return engine.generate(requests, judged(reward), max_new_tokens=300)
 
-    passes.clear()
-    *found, error = asyncio.run(together())
-    assert len(passes) == 1
-    assert "exceeds" in str(error)
-    for texts, (scores, spent) in zip(asked, found, strict=True):
-        assert scores == close([by_hf(model, "Q:" + text) for text in texts])
-        assert spent == asyncio.run(task(texts))[1]
-        assert (spent.rows, spent.tokens) == (len(texts), max((len("Q:" + text) for text in texts), default=0))
-    assert not reward._waiting
+
+def test_programs_that_ask_together_share_a_pass_and_each_pays_as_if_alone():
+    model, asked = classifier(), [GROWING[:2], GROWING[1:4], [], ["other"]]
+    reward, calls = RewardModel(model, tokenizer()), []
+    scores, reward._scores = reward._scores, lambda sequences: calls.append(len(sequences)) or scores(sequences)
+    found = judge_together(reward, asked)
+    assert calls == [6]
+    for texts, result in zip(asked, found, strict=True):
+        assert result.outputs[0].extras["scores"] == close([by_hf(model, "Q:" + text) for text in texts])
+        assert result.stats.compute == judge_together(reward, [texts])[0].stats.compute
+        assert result.stats.compute.rows == result.stats.rows + len(texts)
+
+
+def test_a_text_that_it_cannot_read_troubles_only_its_own_program():
+    reward = RewardModel(classifier(), tokenizer())
+    long, short = judge_together(reward, [["too long" * 35], ["fine"]])
+    assert "exceeds the reward model's context" in long.outputs[0].extras["error"]
+    (alone,) = judge_together(reward, [["fine"]])
+    assert (short.outputs[0].extras, short.stats.compute) == (alone.outputs[0].extras, alone.stats.compute)
 
 
 @pytest.mark.parametrize(
@@ -298,7 +305,6 @@ def test_mistakes_are_named(tmp_path):
         "prompt of token ids": lambda: RewardModel(model, words)(candidates(["a"], [1, 2])),
         "format must be a function": lambda: RewardModel(model, words, format="{prompt}{text}"),
         "format must return": lambda: RewardModel(model, words, format=lambda *_: None)(candidates(["a"])),
-        "list of nodes": lambda: asyncio.run(RewardModel(model, words).score(nodes("a")[0])),
     }
     for message, mistake in mistakes.items():
         with pytest.raises((TypeError, ValueError), match=message):

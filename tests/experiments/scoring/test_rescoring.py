@@ -97,6 +97,18 @@ def test_a_users_metric_has_a_definition_too(tmp_path, monkeypatch):
         assert "mine" not in load_table(tmp_path)
 
 
+def test_an_older_runs_estimated_costs_are_not_set_against_counted_ones(tmp_path):
+    metrics, lines = {"flops": target("Flops"), "length": target("Length")}, [line("a")]
+    for name in "old", "also old":
+        save(tmp_path / name, lines, metrics, seed=len(name))
+    as_format_1(tmp_path / "old")
+    assert "flops" in load_table(tmp_path)
+    lines[0]["stats"]["compute"] = {"rows": 7, "tokens": 11, "flops": 13}
+    save(tmp_path / "new", lines, metrics)
+    with pytest.warns(UserWarning, match="flops. Decode those runs again to compare their costs.$"):
+        assert {"flops", "length"} & set(load_table(tmp_path)) == {"length"}
+
+
 def test_a_sweep_over_extractors_is_compared(tmp_path):
     for name in ("last_number", "normalised"):
         save(tmp_path / name, [line("so 7", "7")], {"match": target("Match", extract=target(name))})
