@@ -256,7 +256,7 @@ def test_a_strategy_decodes_as_with_hfs_numbers_and_each_request_pays_for_its_ow
     assert not reward._paid
 
 
-def test_programs_share_each_rounds_pass_and_pay_what_they_would_alone(passes):
+def test_programs_share_each_rounds_pass_and_pay_what_they_would_alone():
     model, engine = classifier(), Engine(shared(vocab_size=257), byte_tokenizer())
     reward, rounds = RewardModel(model, tokenizer()), []
 
@@ -273,7 +273,9 @@ def test_programs_share_each_rounds_pass_and_pay_what_they_would_alone(passes):
     requests, options = [Request("Q" * size, id=str(size)) for size in (1, 5, 40)], {"max_new_tokens": 9, "seed": 0}
     together = engine.generate(requests, best_steps(), ignore_eos=True, **options)
     assert rounds == [9, 9, 9]
-    assert together == [engine.generate([one], best_steps(), ignore_eos=True, **options)[0] for one in requests]
+    for request, result in zip(requests, together, strict=True):
+        (alone,) = engine.generate([request], best_steps(), ignore_eos=True, **options)
+        assert (result.outputs[0].token_ids, result.stats) == (alone.outputs[0].token_ids, alone.stats)
     assert [one.stats.compute.rows - one.stats.rows for one in together] == [9, 9, 9]
 
 
@@ -318,3 +320,18 @@ def test_a_real_sentiment_model_equals_hf():
     found = reward(candidates(texts, "The film was"))
     assert found == close([by_hf(reward.model, "The film was" + text, 1, reward.tokenizer) for text in texts])
     assert found[0] > 0.9 > 0.1 > found[1]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_real_language_model_under_a_new_head_equals_hf_from_its_cache(kind, passes):
+    """Its tokenizer merges characters across the end of a step, so a longer text need not continue the same ids."""
+    torch.manual_seed(0)
+    model = KINDS[kind].from_pretrained("distilbert/distilgpt2").to(DEVICE)
+    reward, whole = RewardModel(model), " ".join(STEPS * 3)
+    texts = [whole[:end] for end in range(11, len(whole), 29)]
+    passes.clear()
+    assert [reward(candidates([text]))[0] for text in texts] == close(
+        [by_hf(model, "Q:" + text, words=reward.tokenizer) for text in texts]
+    )
+    assert passes[-1] < 32 < len(reward.tokenizer(texts[-1])["input_ids"])
