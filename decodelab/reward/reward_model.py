@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from decodelab.decoding.node import Node
@@ -149,7 +148,7 @@ class RewardModel:
         known = len(tree)
         for token in ids:
             node = tree.setdefault((node, token), len(tree) + 1)
-        return self._size.causal(np.arange(len(ids) - (len(tree) - known), len(ids)), rows=1)
+        return self._size.causal(range(len(ids) - (len(tree) - known), len(ids)), rows=1)
 
 
 def _checked_classifier(model: Any) -> Any:

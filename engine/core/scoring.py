@@ -7,7 +7,6 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
 
 from decodelab.engine.base import checks
@@ -136,7 +135,7 @@ def _price(model: Model, result: Result, outputs: Sequence[Output]) -> Compute:
     """Of its prompt and these continuations alone, whatever equal prompts the call had."""
     if not outputs:
         return Compute()
-    rows, prompt = np.concatenate([np.arange(len(one.token_ids)) for one in outputs]), len(result.prompt_ids)
+    rows, prompt = [range(1, max(1, len(one.token_ids))) for one in outputs], len(result.prompt_ids)
     return price_of(model.size, prompt, 1, rows) if model.has_encoder else price_of(model.size, 0, prompt, rows)
 
 

@@ -99,9 +99,12 @@ class TokenTree:
     def work(self) -> Work:
         """A live row that is only carried over needs no new logits, and a parked one gets them when it is woken."""
         grows = self._token != KEEP
+        if len(grows) == self.steps == np.count_nonzero(grows):  # one sample, with a token from each step
+            return Work(range(1, self.steps), self._ahead)
         woken = np.append(self._status, _LIVE)[self._parent] == _PARKED
         scored = (self._status == _LIVE) & (self._step < self.steps - 1) & (grows | woken)
-        return Work(np.append(0, _lengths(self._parent, grows)[scored]), self._ahead)
+        lengths = _lengths(self._parent, grows)[scored]
+        return Work(lengths[lengths > 0], self._ahead)
 
     def rows(self, name: str) -> tuple[Tensor, ...]:
         return tuple(step[name] for step in self._attached.rows)
@@ -189,8 +192,6 @@ def _ancestry(parent: np.ndarray, node: int) -> np.ndarray:
 
 def _lengths(parent: np.ndarray, grows: np.ndarray) -> np.ndarray:
     """The tokens on the path to each node. Each round doubles the ancestors that a node has counted."""
-    if (parent == np.arange(-1, len(parent) - 1)).all():
-        return grows.cumsum()  # the tree of one sample
     length, above = np.append(grows, 0), np.append(parent, -1)  # the last entry serves the parent -1
     while above.max() >= 0:
         length, above = length + length[above], above[above]

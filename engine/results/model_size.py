@@ -11,6 +11,8 @@ from torch import nn
 
 from decodelab.engine.results.compute import Compute
 
+Positions = np.ndarray | range  # consecutive ones are priced without numpy, which a short span would notice
+
 _PER_SOURCE_TOKEN = re.compile(r"(^|\.)encoder\.|(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)\b")
 _FOR_IMAGES = re.compile("vision_tower|multi_modal_projector")
 
@@ -46,12 +48,11 @@ class ModelSize:
             cross_attention=decoder,
         )
 
-    def causal(self, positions: np.ndarray, rows: int, source: int = 0) -> Compute:
-        """Tokens at these `positions`, of which so many are `rows`. They also see an encoder's `source` tokens."""
+    def causal(self, positions: Positions, rows: int, source: int = 0, offset: int = 0) -> Compute:
+        """Tokens at these `positions` after `offset`, of which so many are `rows`. They also see `source` tokens."""
         flops = len(positions) * (self.body + source * self.cross_attention) + rows * self.head
         for window, each in self.attention.items():
-            seen = positions if window is None else np.minimum(positions, window - 1)
-            flops += each * (int(seen.sum()) + len(positions))
+            flops += each * _seen(positions, offset, window)
         return Compute(rows, len(positions), flops)
 
     def encoded(self, source: int) -> Compute:
@@ -61,11 +62,24 @@ class ModelSize:
     def bidirectional(self, tokens: int) -> Compute:
         """One row from a text all of whose tokens see each other. A window reaches to both sides."""
         if self.encoder:  # such a classifier gives the text to both its halves
-            return self.encoded(tokens) + self.causal(np.arange(tokens), 1, tokens)
+            return self.encoded(tokens) + self.causal(range(tokens), 1, tokens)
         flops = tokens * self.body + self.head
         for window, each in self.attention.items():
             flops += each * (tokens + 2 * int(np.minimum(np.arange(tokens), window or tokens).sum()))
         return Compute(1, tokens, flops)
+
+
+def _seen(positions: Positions, offset: int, window: int | None) -> int:
+    """How many keys these tokens attend to in all, with their own."""
+    if isinstance(positions, range):
+        return _seen_by_first(offset + positions.stop, window) - _seen_by_first(offset + positions.start, window)
+    keys = positions + (offset + 1)
+    return int((keys if window is None else np.minimum(keys, window)).sum())
+
+
+def _seen_by_first(tokens: int, window: int | None) -> int:
+    growing = tokens if window is None else min(tokens, window)
+    return growing * (growing + 1) // 2 + (tokens - growing) * growing
 
 
 def _weights(model: Any) -> Iterator[tuple[str, float]]:

@@ -9,7 +9,7 @@ import numpy as np
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.results.compute import Compute, meter_of, shared_among
-from decodelab.engine.results.model_size import ModelSize
+from decodelab.engine.results.model_size import ModelSize, Positions
 from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import OpenRequest
@@ -23,7 +23,7 @@ _CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria
 class Work(NamedTuple):
     """What a job's models computed in its steps. A token is given by how many were generated up to it."""
 
-    rows: np.ndarray  # [rows]
+    rows: Positions  # after the first, which a request's jobs share
     ahead: np.ndarray | None  # [nodes, companions, 2], as `Lookahead.work` gives it
 
 
@@ -35,13 +35,15 @@ def price(request: OpenRequest, jobs: Sequence[Work], paid: int = 0) -> Compute:
     """
     if not jobs:
         return Compute()
-    source, prompt, rows = len(request.source), len(request.prompt), np.concatenate([job.rows for job in jobs])
-    total = price_of(request.runner.model.size, source, prompt, rows, paid=paid)
+    size, rows = request.runner.model.size, [job.rows for job in jobs]
+    total = price_of(size, len(request.source), len(request.prompt), rows, paid)
     for place, (name, runner) in enumerate(request.companions.items()):
         ahead = np.concatenate([job.ahead[:, place] for job in jobs if job.ahead is not None])
-        source, prompt = map(len, request.input_of(runner))
+        scored, caught_up = ahead[:, SCORED], ahead[:, CAUGHT_UP]
+        size, (source, prompt) = runner.model.size, map(len, request.input_of(runner))
         own_paid = source + prompt if paid >= len(request.ids) else 0 if name in request.companion_ids else paid
-        total += price_of(runner.model.size, source, prompt, ahead[:, SCORED], ahead[:, CAUGHT_UP], own_paid)
+        total += price_of(size, source, prompt, [scored[scored > 0]], own_paid, first_row=bool((scored == 0).any()))
+        total += size.causal(caught_up[caught_up > 0], 0, source, prompt - 1)
     return total
 
 
@@ -50,22 +52,17 @@ def root_prices(span: OpenRequest) -> dict[Runner, Compute]:
     found = {}
     for runner in span.runners:
         size, (source, prompt) = runner.model.size, map(len, span.input_of(runner))
-        found[runner] = size.encoded(source) + size.causal(np.arange(prompt - span.earlier - 1), 0, source)
+        found[runner] = size.encoded(source) + size.causal(range(prompt - span.earlier - 1), 0, source)
     return found
 
 
 def price_of(
-    size: ModelSize, source: int, prompt: int, rows: np.ndarray, headless: np.ndarray | None = None, paid: int = 0
+    size: ModelSize, source: int, prompt: int, rows: Iterable[Positions], paid: int = 0, first_row: bool = True
 ) -> Compute:
-    """One model's part, after a `source` and a `prompt` of so many tokens. It gave no logits for `headless` tokens.
-
-    Those and the `rows` are as in `Work`, with -1 for none. All jobs start with the same row, which counts once.
-    """
-    starts = bool((rows == 0).any())
-    later = rows[rows > 0]
-    own = later if headless is None else np.concatenate([later, headless[headless > 0]])
-    known = np.arange(min(max(paid - source, 0), prompt - 1), prompt)
-    total = size.causal(np.concatenate([known, own + (prompt - 1)]), len(later) + starts, source)
+    """One model's part: a `source` and a `prompt` of so many tokens, and each job's `rows` as in `Work`."""
+    total = size.causal(range(min(max(paid - source, 0), prompt - 1), prompt), int(first_row), source)
+    for own in rows:
+        total += size.causal(own, len(own), source, prompt - 1)
     return total + size.encoded(source) if paid < source else total
 
 

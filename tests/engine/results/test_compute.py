@@ -1,6 +1,7 @@
 """A result's compute: against what the models' modules really saw, and unmoved by the batch, the pool and the cache."""
 
 import asyncio
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,6 +78,15 @@ def test_greedy_costs_what_torch_counts_in_hfs_passes_of_one_token(family):
 def test_the_configs_windows_and_heads_are_those_that_the_layers_ask_for(family):
     asked = {shape.window: 4 * shape.layers * shape.heads * shape.dim for shape in PagedModel(shared(family)).shapes}
     assert ModelSize.of(shared(family)).attention == asked
+
+
+def test_consecutive_tokens_cost_the_same_as_a_range_and_one_by_one():
+    size = ModelSize(body=1000, head=100, attention={None: 1, 1: 3, 5: 7})
+    for start, stop, offset in itertools.product(range(8), range(8, 11), range(7)):
+        keys = [offset + position + 1 for position in range(start, stop)]
+        wanted = Compute(2, len(keys), 200 + sum(1000 + count + 3 + 7 * min(count, 5) for count in keys))
+        assert size.causal(range(start, stop), 2, 0, offset) == wanted
+        assert size.causal(np.arange(start, stop), 2, 0, offset) == wanted
 
 
 def test_sparse_attention_costs_its_selected_keys_and_its_index():
@@ -181,6 +191,17 @@ def test_a_program_of_spans_costs_what_one_go_does_and_its_discarded_branches_co
     assert compute(shared(family), in_spans(strategy)) == whole
     wasteful = compute(shared(family), in_spans(strategy, wasted=True))
     assert (wasteful.rows, wasteful.tokens) == (2 * whole.rows, 2 * whole.tokens - prompts.tokens + prompts.rows)
+
+
+def test_a_span_that_is_cancelled_costs_what_it_had_computed():
+    @program
+    async def impatient(node):
+        slow = asyncio.create_task(node.generate(Sampling()))
+        (quick,) = await node.generate(max_new_tokens=5)
+        slow.cancel()
+        return quick
+
+    assert 5 + 5 <= compute(shared(), impatient(), max_new_tokens=40).rows <= 5 + 7
 
 
 def test_a_request_that_never_ran_costs_nothing():

@@ -60,7 +60,8 @@ def test_saved_outputs_that_were_fed_embeddings_say_so_and_pass_a_later_check(co
     assert command(*run, "parity.limit=0")[0] == 0
     assert load_outputs("out")["fed_embeddings"].all()
     assert command(*run, "parity.limit=all")[0] == 0
-    assert read_run("out").metrics["parity"]["rescored"] == 2
+    parity = read_run("out").metrics["parity"]
+    assert (parity["checked"], parity["fault"]) == (2, 0)
 
 
 def test_an_older_folders_outputs_have_nothing_given_or_fed():
