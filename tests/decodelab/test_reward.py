@@ -6,6 +6,7 @@ import gc
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from decodelab import SMC, BestOfN, Candidate, Compute, Engine, Request, RewardModel, Sampling, StepBeam, program
@@ -101,7 +102,7 @@ def test_a_bidirectional_model_equals_hf_in_one_padded_batch(family, kind):
 
 
 def test_a_bidirectional_model_costs_what_torch_counts():
-    model, counter = classifier("bert"), torch.utils.flop_counter.FlopCounterMode(display=False)
+    model, counter = classifier("bert"), FlopCounterMode(display=False)
     with counter, torch.no_grad():
         model(torch.arange(9, device=DEVICE)[None])
     assert ModelSize.of(model).bidirectional(9) == Compute(1, 9, counter.get_total_flops())
