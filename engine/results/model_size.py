@@ -105,16 +105,17 @@ def _weights(model: Any) -> Iterator[tuple[str, float]]:
 
 def _attention(config: Any) -> dict[int | None, int]:
     """As in `ModelSize`. The layers have the windows that transformers' own cache gives them."""
-    heads, found = _first(config, "num_attention_heads"), Counter[int | None]()
-    if not heads:
-        return found
-    dim = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
-    each = 2 * heads * (dim + (_first(config, "v_head_dim") or dim))
-    window = _first(config, "sliding_window", "attention_chunk_size") or None
-    layers = _first(config, "num_hidden_layers")
-    for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * layers:
-        if selected := _first(config, "index_topk"):  # an indexer scores all the keys, and selects so many
-            found[None] += 2 * config.index_n_heads * config.index_head_dim
+    found = Counter[int | None]()
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * _first(config, "num_hidden_layers")
+    for index, kind in enumerate(kinds):
+        layer = config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+        if not (heads := _first(layer, "num_attention_heads")):
+            continue
+        dim = _first(layer, "qk_head_dim", "head_dim") or layer.hidden_size // heads
+        each = 2 * heads * (dim + (_first(layer, "v_head_dim") or dim))
+        window = _first(layer, "sliding_window", "attention_chunk_size") or None
+        if selected := _first(layer, "index_topk"):  # an indexer scores all the keys, and selects so many
+            found[None] += 2 * _first(layer, "index_n_heads") * _first(layer, "index_head_dim")
             found[selected] += each
         elif kind in ("sliding_attention", "chunked_attention"):
             found[window] += each
