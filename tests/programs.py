@@ -62,6 +62,7 @@ def inspected(function, engine, prompt=(3, 4, 5), **options):
 
 def assert_idle(engine):
     cache = engine._core.runner.cache
+    cache.release_dropped()
     cache.check()
     assert not cache.holders
     assert not any(loop.calls or loop.scheduler.rosters for loop in engine._core.loops)

@@ -18,7 +18,9 @@ def default(tokenizer: Any, prompt: Prompt, text: str) -> Prompt:
             return prompt + text
         prompt = [{"role": "user", "content": prompt}]
     if not chat.is_chat(prompt):
-        raise ValueError("a reward model cannot read a prompt of token ids, which are another model's; give it a format")
+        raise ValueError(
+            "a reward model cannot read a prompt of token ids, which are another model's; give it a format"
+        )
     messages = chat.checked_messages(prompt)
     answer = chat.as_string(messages.pop()) if chat.is_continued(messages[-1], None) else {"content": ""}
     messages.append(answer | {"role": "assistant", "content": answer["content"] + text})

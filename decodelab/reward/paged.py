@@ -106,7 +106,9 @@ def _as_language_model(model: Any) -> Any:
     config.update({name: neutral for name, neutral in _ON_LOGITS.items() if hasattr(config, name)})
     (head,) = heads
     if hasattr(head, "modules_to_save"):  # PEFT keeps a trained head beside the original
-        trained = [] if head.disable_adapters else [name for name in head.active_adapters if name in head.modules_to_save]
+        trained = (
+            [] if head.disable_adapters else [name for name in head.active_adapters if name in head.modules_to_save]
+        )
         head = head.modules_to_save[trained[0]] if trained else head.original_module
     with torch.device("meta"):
         language_model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from decodelab.engine.engine import Engine
 from decodelab.engine.core.engine_core import EngineCore
 from decodelab.engine.core.loop import Loop
+from decodelab.engine.engine import Engine
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.models import support

@@ -63,7 +63,7 @@ class InputProcessor:
         matcher = functools.cache(functools.partial(stop_matcher, rules_tokenizer))
         detokenizer = functools.cache(functools.partial(Detokenizer, self._tokenizer))
         steppers = Steppers()
-        requests = [one if isinstance(one, Request) else Request(one) for one in given]
+        requests = [one if isinstance(one, Request) else Request(one, id=str(i)) for i, one in enumerate(given)]
         ids = _request_ids(requests)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else checks.integer("seed", seed, 0)
 

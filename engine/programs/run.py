@@ -65,7 +65,8 @@ class Run:
         self.outcome = ProgramOutcome(request, traces=Traces() if request.options.trace else None)
         self.open: dict[OpenRequest, asyncio.Future[Outcome]] = {}
         self._submit, self._withdraw = submit, withdraw
-        self.task = asyncio.create_task(self._main(rule_book, spans), name=f"the request {request.id!r}")
+        with metered(meter_of(request)):  # the task keeps a copy of this context
+            self.task = asyncio.create_task(self._main(rule_book, spans), name=f"the request {request.id!r}")
 
     def deliver(self, outcome: Outcome) -> None:
         """One of its spans has ended."""
@@ -101,8 +102,7 @@ class Run:
         main = request.strategy.as_program()
         assert main is not None
         tree = Tree(Scope.of(request), root, request.seed, rule_book, spans, traces, self._compute, self._check_open)
-        with metered(meter_of(request)):
-            self.outcome.made = await main(tree)
+        self.outcome.made = await main(tree)
 
     async def _compute(self, span: OpenRequest) -> Outcome:
         if self.is_over:

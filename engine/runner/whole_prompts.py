@@ -43,8 +43,10 @@ def planned(sequence: SequenceBlocks, length: int) -> Planned:
 def compute(runner: PagedRunner, prompts: Sequence[Planned], graphs: Graphs | None) -> None:
     """Each in a pass of its own."""
     model = runner.model
-    lines = runner.ends.assign([prompt.sequence for prompt in prompts])
-    for (sequence, tokens, slots), line in zip(prompts, lines, strict=True):
+    # A program's span may go on past its request's prompt, whose end is then not its own.
+    ending = [prompt.sequence for prompt in prompts if prompt.sequence.prefix.last is not None]
+    lines = dict(zip(ending, runner.ends.assign(ending), strict=True))
+    for sequence, tokens, slots in prompts:
         length = len(tokens)
         captured = graphs is not None and model.capturable and length <= _CAPTURED
         unit = max(64, power_of_two(length) // 4) if captured else 1
@@ -55,7 +57,8 @@ def compute(runner: PagedRunner, prompts: Sequence[Planned], graphs: Graphs | No
             logits, hidden = _run(
                 runner, [sequence], stacked([tokens], width), real, kept, graphs if captured else None
             )
-        runner.ends.put(line, logits[0], None if hidden is None else hidden[0])
+        if sequence in lines:
+            runner.ends.put(lines[sequence], logits[0], None if hidden is None else hidden[0])
 
 
 def compute_batch(runner: PagedRunner, batch: Batch, width: int, prompts: Mapping[int, Planned]) -> None:

@@ -19,9 +19,7 @@ from tests.models import DEVICE, byte_tokenizer, save_text_model, shared, tiny_c
 from tests.sweeps import sweep
 
 KINDS = {"sequence": AutoModelForSequenceClassification, "token": AutoModelForTokenClassification}
-TEMPLATE = (
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}[bot]{% endif %}"
-)
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}[bot]{% endif %}"
 STEPS = ["First, add the two numbers up.", " Then halve what comes out.", " So", " the answer is 42."]
 GROWING = ["".join(STEPS[:count]) for count in range(5)]
 TEXTS = [*GROWING, "x" * 14, "x" * 30, "First, add the two numbers and stop.", GROWING[2]]  # two fill whole blocks
@@ -226,7 +224,8 @@ def test_tasks_that_ask_in_one_turn_share_a_pass_and_each_pays_as_if_alone(passe
 
 
 @pytest.mark.parametrize(
-    "search", [lambda f: BestOfN(f, base=Sampling(n=3)), lambda f: SMC(f, n=3), lambda f: StepBeam(f, max_line_tokens=2)]
+    "search",
+    [lambda f: BestOfN(f, base=Sampling(n=3)), lambda f: SMC(f, n=3), lambda f: StepBeam(f, max_line_tokens=2)],
 )
 def test_a_strategy_decodes_as_with_hfs_numbers_and_each_request_pays_for_its_own_texts(search, pace):
     model, engine = classifier(), Engine(shared(vocab_size=257), byte_tokenizer())
@@ -278,7 +277,9 @@ def test_it_loads_either_kind_from_a_folder_with_its_tokenizer(kind, tmp_path):
 def test_mistakes_are_named(tmp_path):
     model, words = classifier(), tokenizer()
     mistakes = {
-        "holds a LlamaForCausalLM, which is not a sequence- or token-class": lambda: RewardModel(save_text_model(tmp_path)),
+        "holds a LlamaForCausalLM, which is not a sequence- or token-class": lambda: RewardModel(
+            save_text_model(tmp_path)
+        ),
         "LlamaForCausalLM is not a sequence- or token-class": lambda: RewardModel(shared(), words),
         "no label 'good'; its labels are LABEL_0, LABEL_1": lambda: RewardModel(model, words, label="good"),
         "label must be": lambda: RewardModel(model, words, label=2),

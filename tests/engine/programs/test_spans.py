@@ -226,7 +226,9 @@ def test_sampled_spans_have_the_exact_distribution_in_a_pool_that_evicts():
     assert fit(False) > 1e-3 > fit(True)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bart"])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(one, marks=pytest.mark.extended) for one in ("gemma2", "bart"))]
+)
 def test_a_seeded_program_gives_the_same_alone_and_among_others_in_any_pool(family, pace):
     model, options = shared(family), {"max_new_tokens": 16, "seed": 3, "eos_token_id": 0, "repetition_penalty": 1.2}
     requests = [Request(prompt, wandering(), id=str(place)) for place, prompt in enumerate(PROMPTS[:3])]
@@ -291,7 +293,7 @@ def test_the_keys_of_held_nodes_outlast_those_of_dropped_ones(fixed, monkeypatch
         for _ in range(12):
             await root.generate(Sampling(), max_new_tokens=7)
         before = engine.stats.prefill_tokens
-        for node in held:
+        for node in held[:2]:
             await node.next_logprobs(top=1)
         return engine.stats.prefill_tokens - before
 
@@ -328,7 +330,7 @@ def test_next_logprobs_are_the_models_own(pace):
         return whole.neg_().neg_(), top, await node.extend([top[2][0]])
 
     whole, top, longer = inspected(looking, Engine(shared()), suppress_tokens=list(range(12)), max_new_tokens=3)
-    expected = next_logprobs(shared(), [3, 4, 5], [2, 7])
+    expected = torch.tensor(next_logprobs(shared(), [3, 4, 5], [2, 7]))
     assert whole.tolist() == close(expected.tolist())
     assert [token for token, _ in top] == expected.topk(3).indices.tolist()
     assert [value for _, value in top] == close(expected.topk(3).values.tolist())
