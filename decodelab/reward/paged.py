@@ -38,7 +38,7 @@ class PagedClassifier:
         return self._parts == _parts(self._model) and self.runner.model.follows(self._language_model)
 
     def __call__(self, sequences: Sequence[list[int]]) -> Tensor:
-        """The logits [sequences, labels]. It computes only what follows their cached blocks, and a shared block once."""
+        """The logits [sequences, labels]. It computes only blocks that are not cached, and a shared one once."""
         runner, opened = self.runner, list[SequenceBlocks]()
         runner.begin(keyed=True)
         prefill = Prefill(runner, CHUNK_SIZE[runner.model.device.type], logits=True)

@@ -19,7 +19,10 @@ from tests.models import DEVICE, byte_tokenizer, save_text_model, shared, tiny_c
 from tests.sweeps import sweep
 
 KINDS = {"sequence": AutoModelForSequenceClassification, "token": AutoModelForTokenClassification}
-TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}[bot]{% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}[bot]{% endif %}"
+)
 STEPS = ["First, add the two numbers up.", " Then halve what comes out.", " So", " the answer is 42."]
 GROWING = ["".join(STEPS[:count]) for count in range(5)]
 TEXTS = [*GROWING, "x" * 14, "x" * 30, "First, add the two numbers and stop.", GROWING[2]]  # two fill whole blocks
