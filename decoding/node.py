@@ -75,6 +75,11 @@ class Node:
         return self._place.finish_reason
 
     @property
+    def tokens_left(self) -> int:
+        """How many more the request's `max_new_tokens` and the model's context allow."""
+        return self._search.limit - self._place.path.length
+
+    @property
     def span_end(self) -> SpanEnd | None:
         """Whether the span that made it ended at a stop rule of its own, or at its length."""
         return self._place.span_end

@@ -112,7 +112,9 @@ def remember(prompt: SequenceBlocks, tail: TailBlocks, paths: Sequence[Path], fo
             pool.blocks.publish(block, (key, block), outputs)
     if not for_program:
         return []
-    keeper = _Keeper(_Wish(tail, key, sum(len(tokens) - 1 for tokens, _ in paths)))
+    # Blocks that are mostly empty are not worth a larger pool.
+    room = min(len(tail.held(0)) * cache.block_size, 2 * sum(len(tokens) - 1 for tokens, _ in paths))
+    keeper = _Keeper(_Wish(tail, key, room))
     return [partial(keeper.output, weakref.ref(output)) for output in outputs]
 
 

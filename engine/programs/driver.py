@@ -146,7 +146,8 @@ class Driver:
         run.stop()
         self._make_due(self._held_back.pop(run, []))
         self._under_way.discard(run)
-        if not run.open and self._runs.pop(run.request, None):
+        if not run.open and run.request in self._runs:
+            del self._runs[run.request]
             self._call.news.append(run.outcome)
         self._stir()
 

@@ -39,14 +39,14 @@ class ProgramOutcome(Outcome):
         return sum(self.roots.values(), self.spent)
 
     def outputs(self) -> list[Output]:
-        names, id = [one.name for one in fields(Output)], self.request.id
-        return [
-            Output(**{name: vars(output)[name] for name in names} | {"id": f"{index}_{id}", "index": index})
+        names = [one.name for one in fields(Output) if one.name not in ("id", "index")]
+        return [  # `vars` leaves the deferred fields unread
+            Output(id=f"{index}_{self.request.id}", index=index, **{name: vars(output)[name] for name in names})
             for index, output in enumerate(self.made)
         ]
 
     def trace(self) -> Trace | None:
-        return self.traces and self.traces.joined(self.request, [] if self.request.error else self.made)
+        return self.traces.joined(self.request, [] if self.request.error else self.made) if self.traces else None
 
 
 class Run:

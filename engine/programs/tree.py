@@ -47,6 +47,10 @@ class Tree:
     def request(self) -> Request:
         return self.scope.request.request
 
+    @property
+    def limit(self) -> int:
+        return self.scope.limit
+
     def text(self, place: Place) -> str | None:
         if (reader := output_text_of(self.scope.request)) is None:
             return None

@@ -45,6 +45,10 @@ class Search(Protocol):
     def root(self) -> Path:
         """It has no tokens, unless the program is the strategy of another one's span."""
 
+    @property
+    def limit(self) -> int:
+        """The most tokens on a path."""
+
     def text(self, place: Place) -> str | None: ...
 
     def output(self, place: Place, score: float, extras: dict[str, Any]) -> PathOutput: ...

@@ -84,7 +84,9 @@ def test_programs_run_on_their_callers_thread_even_inside_an_event_loop(engine):
     places = []
     loop = asyncio.run(cell())
     assert [thread for thread, _ in places] == [threading.get_ident()] * 2
-    assert places[0][1].is_closed() and places[0][1] is not loop and places[1][1] is loop
+    assert places[0][1].is_closed()
+    assert places[0][1] is not loop
+    assert places[1][1] is loop
 
 
 def test_calls_from_threads_and_tasks_and_a_stream_give_the_same(engine):
@@ -128,7 +130,8 @@ def test_a_cancelled_span_stops_and_one_that_is_left_ends_with_its_program(engin
 
     left = []
     (result,) = engine.generate([[3]], racing(), max_new_tokens=200, ignore_eos=True)
-    assert len(result.outputs[0].token_ids) == 8 and left[0].cancelled()
+    assert len(result.outputs[0].token_ids) == 8
+    assert left[0].cancelled()
     assert 8 + 3 + 8 <= result.stats.rows <= 26
 
 
@@ -229,13 +232,16 @@ def test_nothing_of_a_program_outlives_its_call(engine):
     references, threads = [], threading.active_count()
     results = engine.generate(PROMPTS, holding())
     gc.collect()
-    assert results and [reference() for reference in references] == [None] * 12
+    assert results
+    assert [reference() for reference in references] == [None] * 12
     assert threading.active_count() == threads
 
 
 def test_a_node_can_be_read_after_its_program_but_not_continued(engine):
     (node,) = inspected(lambda root: root.generate(max_new_tokens=3), engine, ignore_eos=True)
-    assert node.text.startswith(node[:2].text) and len(node[:-1]) == 2 and node[:0]
+    assert node.text.startswith(node[:2].text)
+    assert len(node[:-1]) == 2
+    assert node[:0]
     with pytest.raises(RuntimeError, match="has ended"):
         asyncio.run(node.generate())
 
@@ -249,7 +255,9 @@ def test_a_fault_in_a_span_fails_only_its_request():
     failed, sound = engine.generate(
         [Request([2], in_spans(), id="a", prefix_allowed_tokens_fn=lambda *_: [9]), [3]], extending()
     )
-    assert failed.error and not failed.outputs and sound.error is None
+    assert failed.error
+    assert not failed.outputs
+    assert sound.error is None
     assert_idle(engine)
 
 
@@ -346,7 +354,8 @@ def test_a_trace_shows_the_whole_tree_whenever_its_spans_ran(engine):
         assert frame.given[path].tolist() == output.given
         assert frame.position[path].tolist() == list(range(len(path)))
         assert (frame.total[path[-1]], frame.score[path[-1]]) == close((output.logprob, output.score))
-    assert frame.fate.value_counts()["finished"] == 2 and "pruned" in set(frame.fate)
+    assert frame.fate.value_counts()["finished"] == 2
+    assert "pruned" in set(frame.fate)
     assert "searching" in trace.draw().svg
     crowded = Engine(shared(), letter_tokenizer(), 24, 4).generate([[3], [4, 5]], searching(), **options)[0].trace
     assert (crowded.parent.tolist(), crowded.token.tolist()) == (trace.parent.tolist(), trace.token.tolist())
@@ -362,7 +371,8 @@ def test_a_kept_program_has_block_ranges(engine):
 @pytest.mark.parametrize("strategy", [best_steps(2), wandering(2)], ids=repr)
 def test_sound_programs_pass_the_check(strategy):
     report = check_strategy(strategy)
-    assert report.passed and "skipped" not in repr(report), report
+    assert report.passed, report
+    assert "skipped" not in repr(report)
 
 
 def test_the_check_finds_a_program_that_is_not_seeded_and_one_that_raises():

@@ -259,7 +259,8 @@ def test_equal_calls_and_equal_slices_draw_independently():
         return [one.token_ids[2:] for some in found for one in some], [start.random.random() for start in starts[1:]]
 
     paths, numbers = inspected(draws, Engine(shared()))
-    assert len(set(map(tuple, paths))) == 10 and len(set(numbers)) == 4
+    assert len(set(map(tuple, paths))) == 10
+    assert len(set(numbers)) == 4
     assert inspected(draws, Engine(shared())) == (paths, numbers) != inspected(draws, Engine(shared()), seed=1)
 
 
@@ -318,6 +319,7 @@ def test_extend_gives_the_models_logprobs_past_bans_and_up_to_a_stop():
         ([4, 0], "eos"),
         ([8] * 4, "length"),
     ]
+    assert [node.tokens_left for node in found] == [4, 3, 2, 0]
     assert [node.text for node in found[:2]] == [" eeg\n", " eeg"]
     for node in found:
         assert node.token_logprobs == close(token_logprobs(shared(), [3, 4, 5], node.token_ids))
