@@ -52,7 +52,8 @@ class Trial:
     """Of one model, whose hooks take no part.
 
     The `callers_code` in a model is promised whole prompts and rows of one token, so it is tried token by token against
-    HF's own cache. An `opaque` model has quantised weights or kernels of its own, and is tried in its own precision.
+    HF's own cache. An `opaque` model has quantised weights or kernels of its own. It is tried in its own precision and
+    without NaN, which such a kernel may take for a whole pass's scale, or turn into an index.
     """
 
     def __init__(self, model: Any, pools: Pools, callers_code: Sequence[object], opaque: bool) -> None:
@@ -68,7 +69,7 @@ class Trial:
         try:
             with torch.inference_mode(), torch.autocast(self.model.device.type, enabled=False):
                 return self._fault(rows, packed)
-        except torch.OutOfMemoryError:
+        except RuntimeError:  # there is no room for a weight in float32, or the device has no such kernel
             if not self._widened:
                 raise
         self._widened, self._expected = False, {}
@@ -206,7 +207,7 @@ class Trial:
                 rows.seq2seq.encode(sample.sources, source_slots, entries[-1], 0 if self._callers_code else 2**10)
             if self._callers_code:
                 return torch.cat([run(slice(i, i + 1), None) for i in range(len(tree.tokens))])[plan["places"]]
-            with _embeddings_changed(rows.module, poison):
+            with nullcontext() if self._opaque else _embeddings_changed(rows.module, poison):
                 return run(slice(None), plan["places"]) if packed else run(slice(None), None)[plan["places"]]
 
     @contextmanager
@@ -239,7 +240,6 @@ def _tree(paths: Sequence[Path], in_order: bool) -> _Tree:
     wanted = [node for path in paths for node in lineage((path.source, path.start, tuple(path.tokens.tolist())))]
     nodes = list(dict.fromkeys(wanted))
     poisoned = (0, 0, wanted[0][2])
-    places = {}
     if not in_order:
         nodes = [nodes[i] for i in np.random.default_rng(0).permutation(len(nodes))]
     extra = [] if in_order else [0, len(nodes) // 2, len(nodes) + 2]

@@ -125,7 +125,7 @@ def test_hidden_states_that_are_not_one_for_each_layer_are_refused(kind):
         Engine(any_model(kind).to(DEVICE)).generate([[3, 4, 5]], DoLa([0]), max_new_tokens=2)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_of_all_model_types_none_is_wrong_and_most_are_equal():
     found = {(kind, name): survey.surveyed(kind, name) for name, kinds in survey.MAPPINGS.items() for kind in kinds}
     assert {kind: one.cause for kind, one in found.items() if one.verdict == "wrong"} == {}

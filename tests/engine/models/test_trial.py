@@ -228,11 +228,12 @@ def test_a_widened_pass_is_that_of_the_model_in_float32(family):
     torch.testing.assert_close(widened, model.float()(ids).logits, atol=1e-5, rtol=1e-5)
 
 
-def test_without_room_to_widen_a_weight_the_trial_runs_in_half_precision(monkeypatch):
-    def full(*_, **__):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, NotImplementedError])
+def test_without_room_or_a_kernel_for_float32_the_trial_runs_in_half_precision(error, monkeypatch):
+    def failing(*_, **__):
+        raise error
 
-    monkeypatch.setattr(Widened, "__torch_dispatch__", full)
+    monkeypatch.setattr(Widened, "__torch_dispatch__", failing)
     assert Engine(tiny().bfloat16())._core.runner.model.fused
     with pytest.raises(ValueError, match=OFF):
         Engine(keys_of_the_wrong_layer(monkeypatch).bfloat16())
