@@ -170,7 +170,7 @@ def _paged_attention(
     """
     if paged is None:
         raise unsupported(f"{type(module).__name__} is called without the **kwargs that carry the paged attention")
-    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    q, k, v = map(_by_token, (query, key, value))
     shape = query.shape[0], query.shape[2], query.shape[1], value.shape[3]
     index, is_source = take_index(module), getattr(module, "attends_to_source", False)
     if isinstance(paged, Probe):
@@ -196,6 +196,12 @@ def _paged_attention(
     scale = q.shape[2] ** -0.5 if scaling is None else scaling
     attended = paged.attend(q, kv, scale, softcap=softcap, sinks=s_aux, index=index)
     return attended[:tokens, :, :size].view(shape), None
+
+
+def _by_token(heads: Tensor) -> Tensor:
+    """[tokens, heads, dim]. Triton's kernels, which take no part in a trial, count on the stride of the last."""
+    heads = heads.transpose(1, 2).flatten(0, 1)
+    return heads if heads.stride(2) == 1 else heads.contiguous()
 
 
 def _causal_rule(module: Any, mask: Tensor | None) -> masks.Rule:

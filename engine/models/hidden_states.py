@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 
 def decoder_layers(module: Any) -> nn.ModuleList:
-    return next(part for part in module.get_decoder().modules() if isinstance(part, nn.ModuleList))
+    return next(part for part in _decoder(module).modules() if isinstance(part, nn.ModuleList))
+
+
+def _decoder(module: Any) -> nn.Module:
+    """ModernBERT's decoder gives that name to its head."""
+    found = module.get_decoder()
+    return module.base_model if found is module.get_output_embeddings() else found
 
 
 @contextmanager
@@ -69,5 +75,5 @@ def _taps(module: Any, keep: Callable[[int, Tensor], None]) -> Iterator[None]:
     with ExitStack() as hooks:
         for index, layer in enumerate(decoder_layers(module)):
             hooks.enter_context(layer.register_forward_pre_hook(partial(before, index), with_kwargs=True))
-        hooks.enter_context(module.get_decoder().register_forward_hook(lambda _, __, output: keep(-1, output[0])))
+        hooks.enter_context(_decoder(module).register_forward_hook(lambda _, __, output: keep(-1, output[0])))
         yield

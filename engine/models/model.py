@@ -418,8 +418,13 @@ class PagedModel(Model):
             """In torch's kernels, which Triton's are tested against."""
             fusion = FusionContext(backend.TORCH, None) if fused else None
             paging = _Paging(backend.TORCH, self._pools)
-            rows = _RowModel(trial.model, callers_code, paging, fusion, Hooks(), layers if fused else ())
-            return trial.fault(rows, packed)
+            try:
+                rows = _RowModel(trial.model, callers_code, paging, fusion, Hooks(), layers if fused else ())
+                return trial.fault(rows, packed)
+            except RuntimeError as error:
+                if not fused or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                return _raised("its fused layers", error)
 
         # Hooks make a model run partly unfused, and in rows of one token, so each copy is tried in one of the shapes.
         with self._refusing(callers_code):
@@ -443,5 +448,8 @@ class PagedModel(Model):
         except Exception as error:
             if callers_code or isinstance(error, support.UnsupportedModel | torch.OutOfMemoryError | Warning):
                 raise
-            reason = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
-            raise support.unsupported(f"a trial of {self.name} raised {reason}") from error
+            raise support.unsupported(_raised(self.name, error)) from error
+
+
+def _raised(what: str, error: Exception) -> str:
+    return f"a trial of {what} raised {type(error).__name__}: {error}".splitlines()[0].rstrip(".")

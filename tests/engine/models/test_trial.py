@@ -1,5 +1,7 @@
 """The trial rejects planted faults, in the engine and in models, and passes what is right in any precision."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import masking_utils
@@ -139,6 +141,20 @@ def test_a_wrong_fused_copy_gives_way_to_the_models_own_layers(dtype, monkeypatc
     assert not engine._core.runner.model.fused
     if dtype == torch.float32:
         assert_right(engine.model, request, result)
+
+
+def test_a_fused_copy_that_raises_gives_way_too(monkeypatch):
+    monkeypatch.setattr(paged_model, "fuse", lambda *_: torch.zeros(2) @ torch.zeros(3))
+    engine, request = Engine(tiny()), Request([3, 1, 4], Greedy(), max_new_tokens=5)
+    assert_right(engine.model, request, engine.generate(request)[0])
+    assert "a trial of its fused layers raised RuntimeError" in engine.stats.slow_paths[0]
+
+
+def test_the_kernels_get_heads_whose_values_are_adjacent():
+    given, heads = [], torch.randn(1, 2, 8, 3).mT
+    context = SimpleNamespace(attend=lambda q, kv, *_, **__: given.extend([q, *kv]) or q)
+    attention._paged_attention(torch.nn.Module(), heads, heads, heads, None, paged=context)
+    assert [one.stride(2) for one in given] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
