@@ -9,6 +9,7 @@ import random
 import sys
 import warnings
 from collections import Counter
+from contextlib import redirect_stdout
 from typing import NamedTuple
 
 import transformers
@@ -32,18 +33,18 @@ class Finding(NamedTuple):
     cause: str = ""
 
 
-def mixed_batch():
-    """Two of its prompts are longer than a window, and the third grows past one."""
-    rng = random.Random(0)
+def mixed_batch(mapping):
+    """Two of its prompts are longer than a window, and the third grows past one. So must a decoder after an encoder."""
+    rng, new = random.Random(0), REACH + 4 if mapping == "seq2seq" else 7
+    options = {"max_new_tokens": new, "min_new_tokens": new - 2, "eos_token_id": [2]}
     plans = (3 * REACH, BeamHF(3, num_return_sequences=3)), (REACH - 4, BeamHF(2)), (2 * REACH - 2, Greedy())
     return [
-        Request([rng.randrange(3, VOCAB - 1) for _ in range(length)], strategy, max_new_tokens=7, eos_token_id=[2])
-        for length, strategy in plans
+        Request([rng.randrange(3, VOCAB - 1) for _ in range(length)], strategy, **options) for length, strategy in plans
     ]
 
 
 def surveyed(kind, mapping):
-    group, requests = mapping, mixed_batch()
+    group, requests = mapping, mixed_batch(mapping)
     try:
         config = transformers.CONFIG_MAPPING[kind]()
         if not support.is_recurrent(config):  # such a model is refused by its config, so it is never built
@@ -87,7 +88,8 @@ def main(kinds):
     counts = Counter()
     for mapping, names in MAPPINGS.items():
         for kind in (name for name in names if name in kinds or not kinds):
-            finding = surveyed(kind, mapping)
+            with redirect_stdout(None):  # Reformer prints its warnings
+                finding = surveyed(kind, mapping)
             counts[finding[:2]] += 1
             print(f"{finding.group:10}{kind:28}{finding.verdict:9}{finding.cause}", flush=True)
     print(f"\ntransformers {transformers.__version__}")

@@ -1,6 +1,7 @@
 """The families that docs/models.md names, each against HF with texts that are longer than its windows."""
 
 import functools
+import math
 import random
 
 import pytest
@@ -75,7 +76,7 @@ def test_speculation_equals_greedy(family):
     assert engine.stats.steps < len(expected[0][0])
 
 
-@pytest.mark.parametrize("family", sweep(NAMED, quick=UNUSUAL))
+@pytest.mark.parametrize("family", UNUSUAL)
 def test_a_hooked_model_runs_in_hfs_shapes(family, pace):
     """Its prompts attend in scratch memory, where a layer that shares another's keys no longer finds them."""
     seen, model = [], named(family)
@@ -84,10 +85,21 @@ def test_a_hooked_model_runs_in_hfs_shapes(family, pace):
     assert seen
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", NAMED)
+def test_on_a_gpu_it_equals_hf_through_the_kernels(family, triton):
+    """So do the tests above, since their engines are made in the same way."""
+    engine = Engine(named(family), block_size=4)
+    assert engine._core.runner.model.backend is triton
+    assert_equals_hf(engine, family)
+
+
 @pytest.mark.extended
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about padding rows
-@pytest.mark.parametrize("family", ["gemma4_text", "llama4_text"])
-def test_the_triton_kernels_serve_shared_keys_and_chunks(family, triton, monkeypatch):
+@pytest.mark.parametrize(
+    "family", [one if one in UNUSUAL[:2] else pytest.param(one, marks=pytest.mark.slow) for one in NAMED]
+)
+def test_the_triton_kernels_serve_it_in_the_interpreter_too(family, triton, monkeypatch):
     monkeypatch.setattr(backend, "choose", lambda device: triton)
     if DEVICE.type == "cpu":
         monkeypatch.setattr("decodelab.kernels.attention_triton._PROGRAMS", 1)
@@ -125,9 +137,35 @@ def test_hidden_states_that_are_not_one_for_each_layer_are_refused(kind):
         Engine(any_model(kind).to(DEVICE)).generate([[3, 4, 5]], DoLa([0]), max_new_tokens=2)
 
 
+def decoded_in(dtype, kind, encoder_decoder):
+    engine = Engine(any_model(kind, encoder_decoder).to(DEVICE, dtype))
+    (result,) = engine.generate([list(range(3, 20))], BeamHF(2), max_new_tokens=3)
+    assert result.error is None
+    assert math.isfinite(result.outputs[0].logprob)
+    return engine
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", sweep(NAMED, quick=UNUSUAL))
+def test_it_passes_its_trial_in_half_precision(family, dtype):
+    assert decoded_in(dtype, family, family in SEQ2SEQ)._core.runner.model.fused
+
+
+@pytest.fixture(scope="module")
+def found():
+    return {(kind, name): survey.surveyed(kind, name) for name, kinds in survey.MAPPINGS.items() for kind in kinds}
+
+
 @pytest.mark.slow
-def test_of_all_model_types_none_is_wrong_and_most_are_equal():
-    found = {(kind, name): survey.surveyed(kind, name) for name, kinds in survey.MAPPINGS.items() for kind in kinds}
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_changes_no_verdict(found, dtype):
+    for (kind, mapping), finding in found.items():
+        if finding.verdict == "equal":
+            decoded_in(dtype, kind, mapping == "seq2seq")
+
+
+@pytest.mark.slow
+def test_of_all_model_types_none_is_wrong_and_most_are_equal(found):
     assert {kind: one.cause for kind, one in found.items() if one.verdict == "wrong"} == {}
     causal = [one.verdict for one in found.values() if one.group == "causal"]
     assert causal.count("equal") >= len(causal) * 2 / 3
