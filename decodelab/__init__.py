@@ -17,14 +17,20 @@ from decodelab.decoding.best_first import BestFirst
 from decodelab.decoding.constrained_beam import ConstrainedBeam
 from decodelab.decoding.contrastive_decoding import ContrastiveDecoding
 from decodelab.decoding.contrastive_search import ContrastiveSearch
+from decodelab.decoding.cot_decoding import CoTDecoding
+from decodelab.decoding.deepconf import DeepConf
 from decodelab.decoding.diverse_beam import DiverseBeam
 from decodelab.decoding.dola import DoLa
 from decodelab.decoding.drafters import Drafter, NgramDrafter
+from decodelab.decoding.dvts import DVTS
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.guidance import Guidance
 from decodelab.decoding.node import Node
 from decodelab.decoding.node_scores import score_nodes
+from decodelab.decoding.phrase_ban import PhraseBan
+from decodelab.decoding.power_sampling import PowerSampling
 from decodelab.decoding.program import Program, program
+from decodelab.decoding.rebase import REBASE
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.scorers import Candidate
 from decodelab.decoding.selection import MBR, BestOfN, MajorityVote
@@ -63,8 +69,10 @@ from decodelab.testing.toy import toy_model
 __version__ = "0.2.0"
 
 __all__ = [
+    "DVTS",
     "KEEP",
     "MBR",
+    "REBASE",
     "SMC",
     "BadExport",
     "BeamHF",
@@ -78,11 +86,13 @@ __all__ = [
     "CacheError",
     "Candidate",
     "ChainTooShort",
+    "CoTDecoding",
     "Companion",
     "Compute",
     "ConstrainedBeam",
     "ContrastiveDecoding",
     "ContrastiveSearch",
+    "DeepConf",
     "DiverseBeam",
     "DoLa",
     "Drafter",
@@ -96,6 +106,8 @@ __all__ = [
     "NgramDrafter",
     "Node",
     "Output",
+    "PhraseBan",
+    "PowerSampling",
     "Processor",
     "Program",
     "Regex",

@@ -84,5 +84,6 @@ class _Likeliest(Strategy):
         return Bounds(rows=1, outputs=self.k)
 
     def step_batch(self, rows: Rows) -> Branches:
-        score, token = rows.process(rows.logits)[:, 0].topk(min(self.k, rows.vocab))  # [requests, k]
+        ranking = rows.process(rows.logits)[:, 0].sort(descending=True, stable=True)  # ties go to the lowest id
+        score, token = ranking.values[:, : self.k], ranking.indices[:, : self.k]  # [requests, k]
         return Branches(torch.zeros_like(token), token, score.float(), torch.ones_like(token, dtype=torch.bool))

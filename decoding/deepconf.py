@@ -1,12 +1,13 @@
 """Deep Think with Confidence (Fu et al., 2025)."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from decodelab.decoding import scorers
 from decodelab.decoding.node import Node
@@ -25,6 +26,11 @@ _MEASURES: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
     "last": lambda positions, windows: windows[-1],
     "mean": lambda positions, windows: positions.mean(),
 }
+
+
+class _Trace(NamedTuple):
+    scored: Scored
+    votes: bool
 
 
 @dataclass(frozen=True)
@@ -60,42 +66,34 @@ class DeepConf(SampledProgram):
     async def run(self, node: Node) -> list[Output]:
         first = self.warmup or self.n
         whole = await node.generate(self.draws(node, 0, first), logprobs=self.top_k)
-        if not (traces := [Scored(trace, self._measured(self._confidences(trace))) for trace in whole]):
+        if not (scored := [Scored(one, self._measured(self._confidences(one))) for one in whole]):
             return []
-        threshold = float(np.quantile([one.score for one in traces], 1 - self.keep)) - _ROUNDING
-        judged = [(one, one.score >= threshold) for one in traces]
-        judged += filter(None, await asyncio.gather(*(self._online(node, i, threshold) for i in range(first, self.n))))
+        threshold = float(np.quantile([one.score for one in scored], 1 - self.keep)) - _ROUNDING
+        further = await asyncio.gather(*(self._online(node, number, threshold) for number in range(first, self.n)))
+        traces = [*(_Trace(one, one.score >= threshold) for one in scored), *filter(None, further)]
 
-        voters, others = ([one for one, votes in judged if votes is wanted] for wanted in (True, False))
-        silent = [one.node.output(0, confidence=one.score) for one in best_first(others)]
-        return ranked(voters, self.extract, "confidence") + silent
+        voters = ranked([trace.scored for trace in traces if trace.votes], self.extract, "confidence")
+        others = best_first([trace.scored for trace in traces if not trace.votes])
+        return voters + [one.node.output(0, confidence=one.score) for one in others]
 
-    async def _online(self, node: Node, number: int, threshold: float) -> tuple[Scored, bool] | None:
-        """A further trace, and whether it votes. None if it comes to a place where every token is banned."""
-        sampling, window, least = self.draws(node, number), self.window, threshold * self.window
-        sums = [0.0]  # of the confidences before each position
+    async def _online(self, node: Node, number: int, threshold: float) -> _Trace | None:
+        """None if it comes to a place where every token is banned."""
+        sampling, confidences = self.draws(node, number), list[float]()
         while not node.finished:
-            start, safe = len(node), self._safe_tokens(sums, least, node.tokens_left)
+            safe = self._safe_tokens(confidences, threshold)
             if not (found := await node.generate(sampling, max_new_tokens=safe, logprobs=self.top_k)):
                 return None
             (node,) = found
-            for end, confidence in enumerate(self._confidences(node, start), start + 1):
-                sums.append(sums[-1] + confidence)
-                if end >= window and (total := sums[end] - sums[end - window]) < least:
-                    return Scored(node[:end], total / window), False
-        return Scored(node, self._measured(np.diff(sums).tolist())), True
+            confidences += self._confidences(node, len(confidences))
+            if len(node) >= self.window and (latest := fmean(confidences[-self.window :])) < threshold:
+                return _Trace(Scored(node, latest), votes=False)
+        return _Trace(Scored(node, self._measured(confidences)), votes=True)
 
-    def _safe_tokens(self, sums: list[float], least: float, most: int) -> int:
-        """How many tokens can be drawn in one span, since no window can add up to less than `least` before the last.
-
-        No confidence is below log(top_k), that of a uniform distribution over the top tokens.
-        """
-        length, floor = len(sums) - 1, math.log(self.top_k)
-        for count in range(max(1, self.window - length), most):
-            known = sums[length] - sums[min(length, length + count - self.window)]
-            if known + floor * min(count, self.window) < least:
-                return count
-        return most
+    def _safe_tokens(self, confidences: list[float], threshold: float) -> int:
+        """How many tokens one span can draw: no window before its last can fall short, even if they all add 0."""
+        totals = np.cumsum(confidences[-self.window :][::-1])
+        too_few = int(np.searchsorted(totals, threshold * self.window))  # of the latest positions
+        return max(1, self.window - too_few)
 
     def _confidences(self, node: Node, start: int = 0) -> list[float]:
         details = filter(None, (node.details or [])[start:])
@@ -103,5 +101,6 @@ class DeepConf(SampledProgram):
 
     def _measured(self, confidences: list[float]) -> float:
         """A trace that is shorter than a window is its only window."""
-        sums, size = np.cumsum([0.0, *confidences]), min(self.window, len(confidences))
-        return float(_MEASURES[self.measure](np.array(confidences), (sums[size:] - sums[:-size]) / size))
+        positions = np.array(confidences)
+        windows = sliding_window_view(positions, min(self.window, len(positions))).mean(1)
+        return float(_MEASURES[self.measure](positions, windows))

@@ -36,15 +36,17 @@ class DVTS(VerifierSearch):
         subtrees = await asyncio.gather(*(self._subtree(node, index) for index in range(self.n // self.samples)))
         return ranked([one for candidates in subtrees for one in candidates], self.extract, "reward")
 
-    async def _subtree(self, node: Node, index: int) -> list[Scored]:
-        reward = None
-        for round in range(self.max_rounds):
-            draws = self.draws(node, (index * self.max_rounds + round) * self.samples, self.samples)
-            steps = await node.generate(draws, until=self.delimiter if round + 1 < self.max_rounds else None)
-            if not (candidates := await self.rewarded(steps, reward)):
+    async def _subtree(self, root: Node, index: int) -> list[Scored]:
+        best = Scored(root, 0.0)
+        for depth in range(self.max_rounds):
+            parent, draws = best, self.draws(root, (index * self.max_rounds + depth) * self.samples, self.samples)
+            is_last = depth + 1 == self.max_rounds
+            if not (candidates := await self.children(parent, draws, until=None if is_last else self.delimiter)):
                 break
-            best, reward = max(candidates, key=lambda one: one.score)
-            if best.finished or best.text == node.text or (self.answer_mark and self.answer_mark in (best.text or "")):
+            best = max(candidates, key=lambda one: one.score)
+            if best.node.finished or best.node.text == parent.node.text or self._has_answer(best.node):
                 break
-            node = best
         return candidates
+
+    def _has_answer(self, node: Node) -> bool:
+        return self.answer_mark is not None and self.answer_mark in (node.text or "")

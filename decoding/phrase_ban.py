@@ -14,6 +14,7 @@ from decodelab.decoding.program import Program
 from decodelab.decoding.sampling import Sampling
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.request import Request
+from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Output
 
 
@@ -22,7 +23,8 @@ class PhraseBan(Program):
     """Decode with `base` until the text holds one of the `phrases` or of those in `file`, in any case and tokens.
 
     Then go back to the token in which it begins, ban that token at that place, and go on. A place with no token left
-    sends the search one token further back. The text is read every `stride` tokens, which changes only the cost.
+    sends the search one token further back. It gives up after `max_backtracks` in a row that get no further. The text
+    is read every `stride` tokens.
     """
 
     phrases: Sequence[str] = ()
@@ -40,7 +42,7 @@ class PhraseBan(Program):
         if not (isinstance(self.base, Greedy) or (isinstance(self.base, Sampling) and self.base.n == 1)):
             raise ValueError(f"base must be Greedy() or a Sampling with n=1, not {self.base!r}")
         checks.integer("stride", self.stride, 1)
-        checks.integer("max_backtracks", self.max_backtracks, 0)
+        checks.integer("max_backtracks", self.max_backtracks, 1)
         if not (phrases := [*self.phrases, *([] if self.file is None else read_phrases(self.file))]):
             raise ValueError("there is nothing to ban: give phrases, or a file that holds some")
         object.__setattr__(self, "_banned", PhraseList(phrases))
@@ -50,26 +52,26 @@ class PhraseBan(Program):
         scorers.check_tokenizer(self, tokenizer)
 
     async def run(self, node: Node) -> list[Output]:
-        bans: list[tuple[int, list[int]]] = []  # the places on the present path that have any, in order
-        for backtracks in range(self.max_backtracks + 1):
-            node, place = await self._decoded(node, self._base(node, backtracks), bans[-1][1] if bans else [])
+        bans: dict[int, list[int]] = {}  # by their place on the present path
+        backtracks = furthest = stuck = 0
+        while True:
+            node, place = await self._decoded(node, self._base(node, backtracks), bans.get(len(node)))
             if place is None:
                 return [node.output(backtracks=backtracks)]
-            if place < 0:
-                break
-            while bans and bans[-1][0] > place:
-                bans.pop()
-            earlier = bans.pop()[1] if bans and bans[-1][0] == place else []
-            bans.append((place, [*earlier, node.token_ids[place]]))
-            node = node[:place]
-        return []
+            furthest, stuck = max(furthest, place), 1 if place > furthest else stuck + 1
+            if place < 0 or stuck > self.max_backtracks:
+                return []
+            bans = {earlier: tokens for earlier, tokens in bans.items() if earlier <= place}
+            bans.setdefault(place, []).append(node.token_ids[place])
+            node, backtracks = node[:place], backtracks + 1
 
-    async def _decoded(self, node: Node, base: Greedy | Sampling, banned: list[int]) -> tuple[Node, int | None]:
+    async def _decoded(self, node: Node, base: Strategy, banned: list[int] | None) -> tuple[Node, int | None]:
         """Go on from `node`, not with a `banned` token. Returns how far it came, and the place to go back to if any."""
         stride = self.stride
         while not node.finished:
-            if found := await node.generate(base, max_new_tokens=stride, begin_suppress_tokens=banned or None):
-                clean, (node,), banned = len((node.text or "").rstrip(UNFINISHED)), found, []
+            if found := await node.generate(base, max_new_tokens=stride, begin_suppress_tokens=banned):
+                clean = len((node.text or "").rstrip(UNFINISHED))
+                (node,), banned = found, None
                 if (start := self._banned.first_in(node.text or "", clean)) is not None:
                     return node, token_at(node, start)
             elif stride > 1:
@@ -78,7 +80,7 @@ class PhraseBan(Program):
                 return node, len(node) - 1
         return node, None
 
-    def _base(self, node: Node, backtracks: int) -> Greedy | Sampling:
+    def _base(self, node: Node, backtracks: int) -> Strategy:
         """A seed makes spans draw as one would. The old one's random numbers would lead to the phrase's rest again."""
         if not isinstance(self.base, Sampling):
             return self.base

@@ -42,21 +42,31 @@ class PhraseList:
         return found
 
 
-def read_phrases(file: str | os.PathLike[str]) -> list[object]:
-    """A .txt file has one on each line. A .json file has an array of phrases, or of pairs that begin with one."""
-    path = Path(file)
-    if path.suffix.lower() not in (".txt", ".json"):
-        raise ValueError(f"the file of phrases must be a .txt or .json file, not {path}")
+def read_phrases(file: str | os.PathLike[str]) -> list[str]:
+    """A .txt file has one on each line. A .json file has an array of phrases, or of pairs of a phrase and a number."""
+    path = Path(file).expanduser()
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() == ".txt":
-            entries = [line.strip() for line in text.splitlines() if line.strip()]
-        elif not isinstance(entries := json.loads(text), list):
-            raise ValueError("it must hold an array")
+        if (suffix := path.suffix.lower()) not in (".txt", ".json"):
+            raise ValueError("it must be a .txt or .json file")
+        if "\0" in (text := path.read_text(encoding="utf-8-sig")):  # UTF-16 without a byte-order mark
+            raise UnicodeError
+        phrases = _in_array(json.loads(text)) if suffix == ".json" else [line.strip() for line in text.splitlines()]
+        if not any(phrases):
+            raise ValueError("it holds no phrase")
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read phrases from {path}, as UTF-8: {error}") from error
-    return [entry[0] if _is_weighted(entry) else entry for entry in entries]
+        cause = "it is not UTF-8 text; save it as UTF-8" if isinstance(error, UnicodeError) else error
+        raise ValueError(f"cannot read phrases from {path}: {cause}") from error
+    return list(filter(None, phrases))
 
 
-def _is_weighted(entry: object) -> bool:
-    return isinstance(entry, list) and len(entry) == 2 and isinstance(entry[1], int | float)
+def _in_array(entries: object) -> list[str]:
+    if not isinstance(entries, list):
+        raise ValueError("it must hold an array")
+    phrases = []
+    for number, entry in enumerate(entries, 1):
+        match entry:
+            case str(phrase) | [str(phrase), int() | float()] if phrase:
+                phrases.append(phrase)
+            case _:
+                raise ValueError(f"entry {number} must be a phrase or [phrase, number], not {json.dumps(entry):.60}")
+    return phrases

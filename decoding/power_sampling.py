@@ -15,8 +15,7 @@ from decodelab.engine.results.result import Output
 class PowerSampling(Program):
     """Append `block_size` tokens from q, the model at temperature 1 / `alpha`, make so many `moves`, and repeat.
 
-    A text that has ended counts as padded to the present length, with probability 1. The choice of a position then
-    does not depend on the text, which makes each move exact. The score is the output's log-probability.
+    A move redraws the text from a random position on. The score is the output's log-probability.
     """
 
     alpha: float = 4.0
@@ -29,17 +28,15 @@ class PowerSampling(Program):
         checks.integer("block_size", self.block_size, 1)
 
     async def run(self, node: Node) -> list[Output]:
-        rng, limit, length = node.random, node.tokens_left, 0
-        proposed = accepted = 0
+        rng, length, proposed, accepted = node.random, 0, 0, 0
         while not node.finished:
-            length = min(length + self.block_size, limit)
+            length += self.block_size
             if not (longer := await self.proposal(node, length)):
                 return []
             node = longer
             for _ in range(self.moves):
-                if (position := rng.randrange(length)) < len(node):  # redrawing only padding changes nothing
-                    before, node = node, await self.move(node, position, length, rng)
-                    proposed, accepted = proposed + 1, accepted + (node is not before)
+                before, node = node, await self.move(node, length, rng)
+                proposed, accepted = proposed + 1, accepted + (node is not before)
         return [node.output(proposed=proposed, accepted=accepted)]
 
     async def proposal(self, node: Node, length: int) -> Node | None:
@@ -48,14 +45,19 @@ class PowerSampling(Program):
         found = await node.generate(q, max_new_tokens=length - len(node), logprobs=0, logprobs_of="processed")
         return found[0] if found else None
 
-    async def move(self, old: Node, position: int, length: int, rng: random.Random) -> Node:
-        """Redraw `old` from `position` on, and return the text that stands."""
+    async def move(self, old: Node, length: int, rng: random.Random) -> Node:
+        """The text that stands after one move, among those that end within `length` tokens or have so many."""
+        position = rng.randrange(len(old))
         if not (new := await self.proposal(old[:position], length)):
             return old
         log_ratio = self._log_weight(new, position) - self._log_weight(old, position)
         return new if rng.random() < math.exp(min(0.0, log_ratio)) else old
 
     def _log_weight(self, node: Node, start: int) -> float:
-        """The sum of alpha log p - log q over the tokens from `start` on."""
+        """The sum of alpha log p - log q from `start` on, and the log of the chance that a move begins there.
+
+        Without that last term, moves would favour long texts over those that end early.
+        """
+        log_p = math.fsum(node.token_logprobs[start:])
         log_q = math.fsum(one.logprob for one in (node.details or [])[start:] if one)
-        return self.alpha * math.fsum(node.token_logprobs[start:]) - log_q
+        return self.alpha * log_p - log_q - math.log(len(node))

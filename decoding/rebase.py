@@ -28,16 +28,18 @@ class REBASE(VerifierSearch):
         checks.positive("balance_temperature", self.balance_temperature)
 
     async def run(self, node: Node) -> list[Output]:
-        outputs, drawn = list[Scored](), 0
-        children = await self._children(node, None, drawn, self.n)
-        while children:
-            drawn += self.n - len(outputs)
-            outputs += [one for one in children if one.node.finished]
-            parents = best_first([one for one in children if not one.node.finished])
+        outputs, parents = list[Scored](), [Scored(node, 0.0)]
+        firsts = itertools.count(step=self.n)  # each family has its own numbers for its draws
+        while parents:
             widths = self.widths([parent.score for parent in parents], self.n - len(outputs))
-            plan = zip(parents, itertools.accumulate(widths, initial=drawn), widths, strict=False)
-            families = (self._children(*parent, first, width) for parent, first, width in plan if width)
+            families = [
+                self.children(parent, self.draws(node, next(firsts), width), until=self.delimiter)
+                for parent, width in zip(parents, widths, strict=True)
+                if width
+            ]
             children = [child for family in await asyncio.gather(*families) for child in family]
+            outputs += [child for child in children if child.node.finished]
+            parents = best_first([child for child in children if not child.node.finished])
         return ranked(outputs, self.extract, "reward")
 
     def widths(self, rewards: Sequence[float], budget: int) -> list[int]:
@@ -51,6 +53,3 @@ class REBASE(VerifierSearch):
             widths.append(math.ceil(budget / weight))
             budget -= widths[-1]
         return widths
-
-    async def _children(self, node: Node, reward: float | None, first: int, width: int) -> list[Scored]:
-        return await self.rewarded(await node.generate(self.draws(node, first, width), until=self.delimiter), reward)

@@ -2,13 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from decodelab.decoding import scorers
-from decodelab.decoding.node import Node
 from decodelab.decoding.node_scores import score_nodes
 from decodelab.decoding.sampled_program import SampledProgram
+from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.votes import Extract, Scored
 from decodelab.engine.base import checks
 
@@ -46,14 +46,15 @@ class VerifierSearch(SampledProgram):
         if self.extract is not None:
             scorers.check_callable("extract", self.extract)
 
-    async def rewarded(self, steps: Sequence[Node], before: float | None) -> list[Scored]:
-        """The `steps` that are not ruled out, after a path with the reward `before`. Equal steps are scored once."""
+    async def children(self, parent: Scored, draws: Sampling, until: str | None) -> list[Scored]:
+        """The steps drawn after `parent` that are not ruled out, with their paths' rewards."""
+        steps = await parent.node.generate(draws, until=until)
         keys = [tuple(step.token_ids) for step in steps]
-        distinct = dict(zip(keys, steps, strict=True))
+        distinct = dict(zip(keys, steps, strict=True))  # a reward model is paid once for equal steps
         rewards = dict(zip(distinct, await score_nodes(self.scorer, list(distinct.values())), strict=True))
-        combined = _AGGREGATES[self.aggregate]
-        return [
-            Scored(step, rewards[key] if before is None else combined(before, rewards[key]))
-            for step, key in zip(steps, keys, strict=True)
-            if rewards[key] > -math.inf
-        ]
+        scored = [Scored(step, rewards[key]) for step, key in zip(steps, keys, strict=True) if rewards[key] > -math.inf]
+        if self.aggregate == "product" and any(one.score < 0 for one in scored):
+            raise ValueError('aggregate="product" needs a scorer whose numbers are at least 0')
+        if len(parent.node) == 0:  # the root has no reward
+            return scored
+        return [Scored(step, _AGGREGATES[self.aggregate](parent.score, reward)) for step, reward in scored]

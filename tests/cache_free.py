@@ -106,3 +106,28 @@ def contrasted(request, distributions):
             tokens.append(int(scores.argmax()))
         outputs.append((tokens, None))
     return outputs
+
+
+def sampled(model, request, start, sampling, number, until=None):
+    """The tokens `start`, and what sample `number` of a seeded `sampling` adds before it ends or completes `until`."""
+    tokens = list(start)
+    while not ended(request, tokens) and not (until and until in text_of(tokens[len(start) :])):
+        scores = processed(forward(model, request.prompt, tokens)[0], request, tokens) / sampling.temperature
+        tokens.append(int((scores + noise(sampling.seed + number, len(tokens))).argmax()))
+    return tokens
+
+
+def voted(scored, answer):
+    """From each text's tokens and weight to its tokens and its answer's share, best first. Ties go by the weight."""
+    scored = sorted(scored, key=lambda pair: -pair[1])
+    if answer is None:
+        return scored
+    answers, total = [answer(text_of(tokens)) for tokens, _ in scored], sum(weight for _, weight in scored) or 1
+    votes = [(given, weight) for given, (_, weight) in zip(answers, scored, strict=True) if given is not None]
+    shares = [sum(weight for other, weight in votes if other == given) / total for given in answers]
+    return sorted(zip([tokens for tokens, _ in scored], shares, strict=True), key=lambda pair: -pair[1])
+
+
+def length_class(text):
+    """An answer that several texts share, and that some lack."""
+    return len(text) % 3 or None
