@@ -2,11 +2,11 @@
 
 import asyncio
 import gc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from decodelab import SMC, BestOfN, Candidate, Compute, Engine, Request, RewardModel, Sampling, StepBeam, program
@@ -57,10 +57,6 @@ def candidates(texts, prompt="Q:"):
     return [Candidate(text=text, token_ids=[], logprob=0.0, finished=False, prompt=prompt, record={}) for text in texts]
 
 
-def nodes(texts, prompt="Q:"):
-    return [SimpleNamespace(text=text, request=Request(prompt)) for text in texts]
-
-
 def close(values):
     return pytest.approx(values, abs=2e-5)
 
@@ -106,7 +102,7 @@ def test_a_bidirectional_model_equals_hf_in_one_padded_batch(family, kind):
 
 
 def test_a_bidirectional_model_costs_what_torch_counts():
-    model, counter = classifier("bert"), torch.utils.flop_counter.FlopCounterMode(display=False)
+    model, counter = classifier("bert"), FlopCounterMode(display=False)
     with counter, torch.no_grad():
         model(torch.arange(9, device=DEVICE)[None])
     assert ModelSize.of(model).bidirectional(9) == Compute(1, 9, counter.get_total_flops())
@@ -200,30 +196,42 @@ def test_a_lora_with_a_trained_head_keeps_the_cache(passes):
     assert passes.count(4) == 2
 
 
-def test_tasks_that_ask_in_one_turn_share_a_pass_and_each_pays_as_if_alone(passes):
-    model = classifier()
-    reward, asked = RewardModel(model, tokenizer()), [GROWING[:2], GROWING[1:4], [], ["other"]]
+@program
+async def judged(node, reward):
+    """Returns what the record's texts score, or the error."""
+    nodes = [await node.extend(text) for text in node.request.record["texts"]]
+    await node.request.record["ready"].wait()
+    try:
+        return node.output(scores=await reward.score(nodes))
+    except ValueError as error:
+        return node.output(error=str(error))
 
-    async def task(texts):
-        with metered() as meter:
-            return await reward.score(nodes(texts)), meter.total
 
-    async def together():
-        dropped = asyncio.create_task(task(["never computed"]))
-        tasks = [asyncio.create_task(task(texts)) for texts in [*asked, ["too long" * 40]]]
-        await asyncio.sleep(0)
-        dropped.cancel()
-        return await asyncio.gather(*tasks, return_exceptions=True)
+def judge_together(reward, asked):
+    engine = Engine(shared(vocab_size=257, max_position_embeddings=512), byte_tokenizer())
+    ready = asyncio.Barrier(len(asked))
+    requests = [Request("Q:", record={"texts": texts, "ready": ready}) for texts in asked]
+    return engine.generate(requests, judged(reward), max_new_tokens=300)
 
-    passes.clear()
-    *found, error = asyncio.run(together())
-    assert len(passes) == 1
-    assert "exceeds" in str(error)
-    for texts, (scores, spent) in zip(asked, found, strict=True):
-        assert scores == close([by_hf(model, "Q:" + text) for text in texts])
-        assert spent == asyncio.run(task(texts))[1]
-        assert (spent.rows, spent.tokens) == (len(texts), max((len("Q:" + text) for text in texts), default=0))
-    assert not reward._waiting
+
+def test_programs_that_ask_together_share_a_pass_and_each_pays_as_if_alone():
+    model, asked = classifier(), [GROWING[:2], GROWING[1:4], [], ["other"]]
+    reward, calls = RewardModel(model, tokenizer()), []
+    scores, reward._scores = reward._scores, lambda sequences: calls.append(len(sequences)) or scores(sequences)
+    found = judge_together(reward, asked)
+    assert calls == [6]
+    for texts, result in zip(asked, found, strict=True):
+        assert result.outputs[0].extras["scores"] == close([by_hf(model, "Q:" + text) for text in texts])
+        assert result.stats.compute == judge_together(reward, [texts])[0].stats.compute
+        assert result.stats.compute.rows == result.stats.rows + len(texts)
+
+
+def test_a_text_that_it_cannot_read_troubles_only_its_own_program():
+    reward = RewardModel(classifier(), tokenizer())
+    long, short = judge_together(reward, [["too long" * 35], ["fine"]])
+    assert "exceeds the reward model's context" in long.outputs[0].extras["error"]
+    (alone,) = judge_together(reward, [["fine"]])
+    assert (short.outputs[0].extras, short.stats.compute) == (alone.outputs[0].extras, alone.stats.compute)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +257,7 @@ def test_a_strategy_decodes_as_with_hfs_numbers_and_each_request_pays_for_its_ow
     assert not reward._paid
 
 
-def test_programs_share_each_rounds_pass_and_pay_what_they_would_alone(passes):
+def test_programs_share_each_rounds_pass_and_pay_what_they_would_alone():
     model, engine = classifier(), Engine(shared(vocab_size=257), byte_tokenizer())
     reward, rounds = RewardModel(model, tokenizer()), []
 
@@ -266,7 +274,9 @@ def test_programs_share_each_rounds_pass_and_pay_what_they_would_alone(passes):
     requests, options = [Request("Q" * size, id=str(size)) for size in (1, 5, 40)], {"max_new_tokens": 9, "seed": 0}
     together = engine.generate(requests, best_steps(), ignore_eos=True, **options)
     assert rounds == [9, 9, 9]
-    assert together == [engine.generate([one], best_steps(), ignore_eos=True, **options)[0] for one in requests]
+    for request, result in zip(requests, together, strict=True):
+        (alone,) = engine.generate([request], best_steps(), ignore_eos=True, **options)
+        assert (result.outputs[0].token_ids, result.stats) == (alone.outputs[0].token_ids, alone.stats)
     assert [one.stats.compute.rows - one.stats.rows for one in together] == [9, 9, 9]
 
 
@@ -298,7 +308,6 @@ def test_mistakes_are_named(tmp_path):
         "prompt of token ids": lambda: RewardModel(model, words)(candidates(["a"], [1, 2])),
         "format must be a function": lambda: RewardModel(model, words, format="{prompt}{text}"),
         "format must return": lambda: RewardModel(model, words, format=lambda *_: None)(candidates(["a"])),
-        "list of nodes": lambda: asyncio.run(RewardModel(model, words).score(nodes("a")[0])),
     }
     for message, mistake in mistakes.items():
         with pytest.raises((TypeError, ValueError), match=message):
@@ -312,3 +321,18 @@ def test_a_real_sentiment_model_equals_hf():
     found = reward(candidates(texts, "The film was"))
     assert found == close([by_hf(reward.model, "The film was" + text, 1, reward.tokenizer) for text in texts])
     assert found[0] > 0.9 > 0.1 > found[1]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_real_language_model_under_a_new_head_equals_hf_from_its_cache(kind, passes):
+    """Its tokenizer merges characters across the end of a step, so a longer text need not continue the same ids."""
+    torch.manual_seed(0)
+    model = KINDS[kind].from_pretrained("distilbert/distilgpt2").to(DEVICE)
+    reward, whole = RewardModel(model), " ".join(STEPS * 3)
+    texts = [whole[:end] for end in range(11, len(whole), 29)]
+    passes.clear()
+    assert [reward(candidates([text]))[0] for text in texts] == close(
+        [by_hf(model, "Q:" + text, words=reward.tokenizer) for text in texts]
+    )
+    assert passes[-1] < 32 < len(reward.tokenizer(texts[-1])["input_ids"])
