@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,6 +15,7 @@ from decodelab.decoding.sampled_program import SampledProgram
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.votes import Extract, Scored, best_first, ranked
 from decodelab.engine.base import checks
+from decodelab.engine.inputs.request import Request
 from decodelab.engine.results.result import Output
 
 _ROUNDING = 1e-4  # the threshold is often one trace's confidence, and an equal trace must not fall below it
@@ -62,6 +63,10 @@ class DeepConf(SampledProgram):
             checks.integer("warmup", self.warmup, 1, self.n)
             if self.measure != "lowest":
                 raise ValueError(f"with a warmup, traces end by their lowest window; measure cannot be {self.measure}")
+
+    def prepare_request(self, request: Request, tokenizer: Any) -> None:
+        super().prepare_request(request, tokenizer)
+        checks.integer("top_k", self.top_k, 1, len(tokenizer))
 
     async def run(self, node: Node) -> list[Output]:
         first = self.warmup or self.n

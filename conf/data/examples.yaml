@@ -6,6 +6,6 @@ template: null  # such as "translate English to German: {prompt}"
 messages: null  # a file of chat messages that go before each prompt
 references: null  # the fields that hold them or, for a text file, the parallel files
 options: null  # columns that set a request's options, as in {max_new_tokens: limit}; null: those named after one
-dataset: null  # a Hugging Face data set, in place of path
+dataset: null  # in place of path: a Hugging Face data set, or the _target_ of a function that returns records
 subset: null
 split: null

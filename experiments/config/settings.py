@@ -81,7 +81,7 @@ class DataSettings:
     messages: str | None = None
     references: Sequence[str] | str | None = None
     options: Mapping[str, str] | Sequence[str] | str | None = None
-    dataset: str | None = None
+    dataset: str | Mapping[str, Any] | None = None
     subset: str | None = None
     split: str | None = None
 
@@ -94,6 +94,8 @@ class DataSettings:
         for name in misplaced:
             if getattr(self, name) is not None:
                 raise ValueError(f"data.{name} {'needs' if self.dataset is None else 'cannot go with'} data.dataset")
+        if isinstance(self.dataset, Mapping) and (self.subset, self.split) != (None, None):
+            raise ValueError("data.subset and data.split are for a Hugging Face data set, and not for a _target_")
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class ParitySettings:
 
 
 def build_strategy(decoding: Mapping[str, Any]) -> Strategy:
-    strategy = _build("decoding", decoding)
+    strategy = build("decoding", decoding)
     if not isinstance(strategy, Strategy):
         raise TypeError(f"decoding._target_ must name a Strategy, not {decoding.get('_target_')}")
     return strategy
@@ -166,7 +168,7 @@ def build_callbacks(generation: Mapping[str, Any]) -> dict[str, Any]:
         if (value := generation.get(name)) is None:
             continue
         key = f"generation.{name}"
-        built[name] = [_build(key, one) for one in value] if isinstance(value, list) else _build(key, value)
+        built[name] = [build(key, one) for one in value] if isinstance(value, list) else build(key, value)
     return built
 
 
@@ -176,7 +178,8 @@ def keeps_state(options: Mapping[str, Any]) -> bool:
     return not all(isinstance(one, Processor | partial) for one in given)
 
 
-def _build(key: str, node: object) -> Any:
+def build(key: str, node: object) -> Any:
+    """What the config's `key` names by its `_target_`."""
     if not isinstance(node, Mapping) or "_target_" not in node:
         raise TypeError(f"{key} needs a _target_, as in +{key}._target_=module.Name")
     try:

@@ -100,6 +100,8 @@ class _Reader:
     def open(self) -> tuple[str, Records]:
         """The source's name, and its records."""
         data = self._data
+        if isinstance(data.dataset, Mapping):
+            return "data.dataset", readers.generated_records(data.dataset)
         if data.dataset is not None:
             return str(data.dataset), readers.dataset_records(str(data.dataset), data.subset, data.split)
         path = readers.existing("data.path", files(__package__) / "prompts.txt" if data.path is None else data.path)

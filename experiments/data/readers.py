@@ -2,11 +2,13 @@
 
 import itertools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from decodelab.experiments.config.settings import build
 from decodelab.experiments.data import text_files
 from decodelab.experiments.data.csv_table import table_records
 from decodelab.experiments.data.fields import Records, obvious_field, plain
@@ -69,6 +71,14 @@ def dataset_records(name: str, subset: str | None, split: str | None) -> Records
         yield from _numbered("row", splits[split] if split in splits else next(iter(splits.values())))
     except Exception as error:  # the library has error classes of its own, and passes on those of others
         raise ValueError(f"data.dataset={name}: {error}") from error
+
+
+def generated_records(target: Mapping[str, Any]) -> Records:
+    records = build("data.dataset", target)
+    if not isinstance(records, Iterable) or isinstance(records, str | Mapping):
+        cause = "lacks an argument" if isinstance(records, partial) else f"must return records, not {records!r:.60}"
+        raise ValueError(f"data.dataset ({target['_target_']}) {cause}")
+    return _numbered("record", records)
 
 
 def _numbered(unit: str, records: Any) -> Records:

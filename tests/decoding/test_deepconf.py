@@ -134,10 +134,9 @@ def test_a_wrong_argument_is_named(wrong):
         DeepConf(**wrong)
 
 
-def test_a_vocabulary_smaller_than_top_k_counts_whole():
-    engine = Engine(shared(), letter_tokenizer())
-    (result,) = engine.generate([[3]], DeepConf(n=1, top_k=20), max_new_tokens=1)
-    assert result.outputs[0].extras["confidence"] == close(-float(forward(shared(), [3], [])[0].log_softmax(0).mean()))
+def test_a_top_k_beyond_the_vocabulary_is_named():
+    (result,) = Engine(shared(), letter_tokenizer()).generate([[3]], DeepConf(top_k=20))
+    assert "top_k must be an integer from 1 to 19" in result.error
 
 
 def test_it_passes_the_check():

@@ -43,7 +43,7 @@ def cases():
 
     requests = random_requests("phrases", 10, method)
     for request in requests:
-        request.options |= {"max_new_tokens": 9, "eos_token_id": [0], "suppress_tokens": [0, 1, 2, *range(7, 19)]}
+        request.options |= {"max_new_tokens": 9, "eos_token_id": (0,), "suppress_tokens": (0, 1, 2, *range(7, 19))}
     return [(request, depth_first(shared(), request)) for request in requests]
 
 
@@ -80,7 +80,7 @@ def test_a_planted_fault_is_caught(fault, cases, monkeypatch):
 
 def test_no_sample_holds_a_phrase_and_the_stride_changes_none():
     engine, method = Engine(shared(), letter_tokenizer()), PhraseBan(["AB", "ca", "bcb", "dd"], base=Sampling())
-    options = {"max_new_tokens": 10, "suppress_tokens": [0, 1, 2, *range(7, 19)], "seed": 0}
+    options = {"max_new_tokens": 10, "suppress_tokens": (0, 1, 2, *range(7, 19)), "seed": 0}
     short, long = (engine.generate([[3]] * 8, replace(method, stride=stride), **options) for stride in (2, 10))
     assert_same(short, long)
     outputs = [result.outputs[0] for result in long]

@@ -94,8 +94,8 @@ def with_many_steps(requests):
     for request in requests:
         request.options |= {
             "max_new_tokens": 8,
-            "eos_token_id": [0],
-            "suppress_tokens": [1, 2, 3, 9, 10, 11, 13, 14, 15],
+            "eos_token_id": (0,),
+            "suppress_tokens": (1, 2, 3, 9, 10, 11, 13, 14, 15),
         }
     return requests
 

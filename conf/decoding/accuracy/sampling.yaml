@@ -1,0 +1,5 @@
+defaults:
+  - /decoding/sampling@_here_
+  - _self_
+
+temperature: 0.6

@@ -1,0 +1,6 @@
+defaults:
+  - /decoding/accuracy/vote_4@_here_
+  - _self_
+
+base:
+  n: 8
