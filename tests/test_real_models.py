@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import decodelab
-from decodelab import BeamHF, BeamLegacy, Engine, Greedy, Request, Speculative
+from decodelab import BeamHF, BeamLegacy, Engine, Greedy, PhraseBan, Request, Speculative
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import checked_options
 from decodelab.experiments.config.settings import DataSettings
@@ -167,3 +167,22 @@ def test_bart_summarises_as_hf_does_with_its_shipped_settings():
     ours = summarise(partial(decodelab.generate, model), articles)
     theirs = [summarise(model.generate, [article])[0] for article in articles]
     assert ours == [(tokens, close(score)) for tokens, score in theirs]
+
+
+@pytest.mark.slow
+def test_no_story_holds_a_phrase_of_the_antislop_list_although_greedys_do():
+    name = "slop_phrase_prob_adjustments.json"
+    phrases = [phrase for phrase, _ in json.loads("\n".join(data_lines(name)))]
+    engine = Engine(*load("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    tasks = ["Write a poetic story about a city at night.", "Describe an ancient forest in flowery prose."]
+    strategies = Greedy(), PhraseBan(file=Path(os.environ["DECODELAB_DATA"], name))
+    plain, banned = (engine.generate(as_prompts(tasks, engine.tokenizer), one, max_new_tokens=40) for one in strategies)
+
+    def found(result):
+        return [phrase for phrase in phrases if phrase.casefold() in result.outputs[0].text.casefold()]
+
+    assert len(phrases) == 517
+    for before, after in zip(plain, banned, strict=True):
+        assert found(before)
+        assert (found(after), len(after.outputs[0].token_ids)) == ([], 40)
+        assert after.outputs[0].extras["backtracks"] > 0

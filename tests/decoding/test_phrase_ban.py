@@ -51,7 +51,7 @@ def assert_equal_to_the_reference(cases):
     results = Engine(shared(), letter_tokenizer()).generate([request for request, _ in cases])
     for result, (_, expected) in zip(results, cases, strict=True):
         if expected == -1:
-            assert "finished nothing" in result.error
+            assert "finished nothing" in str(result.error)
         else:
             assert_matches(result, [(expected, None)])
     assert sum(one.extras["backtracks"] for result in results for one in result.outputs) > 2 * len(cases)

@@ -4,49 +4,50 @@ from collections import Counter
 
 import pytest
 
-from decodelab import Engine, PowerSampling, Sampling, check_strategy, program
-from tests.models import table_model
+from decodelab import Engine, PowerSampling, Sampling, check_strategy, program, toy_model
 from tests.statistics import p_value
 
-PROMPT, EOS, LENGTH, ALPHA = [1], 0, 3, 2.0
-ROWS = {
-    (0, 1): [0.2, 0.45, 0.35],
-    (1, 1): [0.3, 0.4, 0.3],
-    (1, 2): [0.1, 0.1, 0.8],
-    (2, 1): [0.3, 0.3, 0.4],
-    (2, 2): [0.05, 0.9, 0.05],
+LENGTH, ALPHA = 3, 2.0
+TABLE = {
+    "q": {"<eos>": 0.2, "a": 0.45, "b": 0.35},
+    "q a": {"<eos>": 0.3, "a": 0.4, "b": 0.3},
+    "q b": {"<eos>": 0.1, "a": 0.1, "b": 0.8},
+    "a": {"<eos>": 0.3, "a": 0.3, "b": 0.4},
+    "b": {"<eos>": 0.05, "a": 0.9, "b": 0.05},
 }
 
 
-def powered(eos=EOS, banned=None):
-    """Every output, with its share of p ** ALPHA."""
-    weights, waiting = {}, [((), 1.0)]
-    for tokens, p in waiting:
-        if len(tokens) == LENGTH or tokens[-1:] == (eos,):
-            weights[tokens] = p**ALPHA
+def powered(words=("<eos>", "a", "b")):
+    """Every output of those words, with its share of p ** ALPHA."""
+    weights, waiting = {}, [([], 1.0)]
+    for path, p in waiting:
+        if len(path) == LENGTH or path[-1:] == ["<eos>"]:
+            weights[" ".join(word for word in path if word != "<eos>")] = p**ALPHA
         else:
-            row = ROWS.get((len(tokens), [*PROMPT, *tokens][-1]), [1 / 3] * 3)
-            waiting += [((*tokens, token), p * row[token]) for token in range(3) if token != banned]
-    return {tokens: weight / sum(weights.values()) for tokens, weight in weights.items()}
+            row = TABLE.get(" ".join(["q", *path])) or TABLE[path[-1]]
+            waiting += [([*path, word], p * row[word]) for word in words]
+    return {text: weight / sum(weights.values()) for text, weight in weights.items()}
 
 
 def fit(outputs, target):
-    counts = Counter(tuple(one.token_ids) for one in outputs)
+    counts = Counter(one.text for one in outputs)
     assert counts.keys() <= target.keys()
-    return p_value([counts[tokens] for tokens in target], list(target.values()))
+    return p_value([counts[text] for text in target], list(target.values()))
 
 
 @program
-async def one_move(node, method):
+async def three_moves(node, method):
     """From each of many texts that are drawn from the target."""
     q, target = Sampling(600, temperature=1 / ALPHA), powered()
     hot = await node.generate(q, logprobs=0, logprobs_of="processed")
-    texts = {tuple(one.token_ids): one for one in hot}
-    known = [tokens for tokens in target if tokens in texts]
-    assert sum(target[tokens] for tokens in known) > 0.995
-    starts = [texts[tokens] for tokens in node.random.choices(known, [target[one] for one in known], k=1200)]
-    moved = await asyncio.gather(*(method.move(start, LENGTH, node.random) for start in starts))
-    assert sum(new.token_ids != old.token_ids for new, old in zip(moved, starts, strict=True)) > 200
+    texts = {one.text: one for one in hot}
+    known = [text for text in target if text in texts]
+    assert sum(target[text] for text in known) > 0.995
+    starts = [texts[text] for text in node.random.choices(known, [target[one] for one in known], k=400)]
+    moved = starts
+    for _ in range(3):
+        moved = await asyncio.gather(*(method.move(one, LENGTH, node.random) for one in moved))
+    assert sum(new.token_ids != old.token_ids for new, old in zip(moved, starts, strict=True)) > 100
     return moved
 
 
@@ -67,28 +68,28 @@ class AcceptsAll(PowerSampling):
 
 @pytest.fixture(scope="module")
 def engine():
-    return Engine(table_model(3, ROWS))
+    return Engine(*toy_model(TABLE))
 
 
 @pytest.mark.parametrize("kind", [PowerSampling, IgnoresLengths, IgnoresTheProposal, AcceptsAll])
-def test_one_move_leaves_the_target_unchanged_unless_it_has_a_planted_fault(kind, engine):
-    (result,) = engine.generate([PROMPT], one_move(kind(ALPHA)), max_new_tokens=LENGTH, eos_token_id=EOS, seed=0)
+def test_moves_leave_the_target_unchanged_unless_they_have_a_planted_fault(kind, engine):
+    (result,) = engine.generate(["q"], three_moves(kind(ALPHA)), max_new_tokens=LENGTH, seed=0)
     p = fit(result.outputs, powered())
-    assert p > 0.01 if kind is PowerSampling else p < 1e-4
+    assert p > 0.01 if kind is PowerSampling else p < 1e-4, p
 
 
 @pytest.mark.parametrize("moves", [0, 10])
 def test_blocks_and_moves_reach_the_target_under_a_ban_and_a_temperature_alone_does_not(moves, engine):
     method = PowerSampling(ALPHA, moves, block_size=2)
-    results = engine.generate([PROMPT] * 150, method, max_new_tokens=LENGTH, suppress_tokens=[0], seed=0)
+    results = engine.generate(["q"] * 100, method, max_new_tokens=LENGTH, min_new_tokens=LENGTH, seed=0)
     outputs = [result.outputs[0] for result in results]
     assert {one.extras["proposed"] for one in outputs} == {2 * moves}
-    p = fit(outputs, powered(eos=None, banned=0))
-    assert p > 0.01 if moves else p < 1e-4
+    p = fit(outputs, powered(["a", "b"]))
+    assert p > 0.01 if moves else p < 1e-4, p
 
 
 def test_at_a_power_of_one_every_move_between_equal_lengths_is_accepted(engine):
-    (result,) = engine.generate([PROMPT], PowerSampling(1.0, 5, 2), max_new_tokens=5, seed=0)
+    (result,) = engine.generate(["q"], PowerSampling(1.0, 5, 2), max_new_tokens=5, ignore_eos=True, seed=0)
     (output,) = result.outputs
     assert (len(output.token_ids), output.extras) == (5, {"proposed": 15, "accepted": 15})
     assert output.score == output.logprob
