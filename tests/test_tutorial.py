@@ -52,3 +52,11 @@ def test_the_page_and_the_notebook_hold_the_example_and_the_same_first_version()
 
     swept = re.findall(r'^(?:sweep|keys) = "(.*)"', "\n".join(cells), re.MULTILINE)
     assert [f" {keys} " in page for keys in swept] == [True, True]
+
+
+def test_the_notebook_on_programs_holds_the_guides_code():
+    page = (ROOT / "docs" / "programs.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)\n```", re.sub(r'"HuggingFaceTB/\S+"', "model", page), re.DOTALL)
+    notebook = nbformat.read(ROOT / "notebooks" / "6_programs.ipynb", 4)
+    cells = [cell.source.removeprefix("%%writefile best_lines.py\n") for cell in notebook.cells]
+    assert [cell for cell in cells if cell in blocks] == blocks != []

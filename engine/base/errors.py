@@ -5,6 +5,10 @@ class BadPrompt(ValueError):
     """A fault in one prompt, which fails only its request."""
 
 
+class SearchFailed(Exception):
+    """A program raises it to fail only its own request, with this cause."""
+
+
 class CacheError(ValueError):
     """The base of the others; itself raised for a closed range, or a pool with no room."""
 

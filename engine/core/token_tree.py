@@ -1,5 +1,6 @@
 """A job's tree of tokens, as the host keeps it: a table with a node for every branch of every step."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from decodelab.engine.results.result import Output
 from decodelab.engine.results.trace import Trace
 from decodelab.engine.step import details
 from decodelab.engine.step.accounting import Work
+from decodelab.kernels.layout import SCRATCH
 from decodelab.kernels.row_table import Status
 
 _TRACE_FATES = np.array(["kept", "parked", "finished"])
@@ -198,14 +200,17 @@ def _lengths(parent: np.ndarray, grows: np.ndarray) -> np.ndarray:
     return length[:-1]
 
 
-def _slots(links: np.ndarray, end: int, first_slots: Sequence[int]) -> np.ndarray:
+def _slots(links: np.ndarray, end: int, first_slots: Sequence[int]) -> list[list[int]]:
     """[pools, tokens]: of the path to `end`, from the prompt's last token on. A slot belongs to its latest node."""
-    nodes = np.append(0, _ancestry(links[:, 0], end) + 1)  # 0 is the prompt's token
-    place = np.append(0, (links[nodes[1:] - 1, 1] != KEEP).cumsum())  # a parked row gets its slot by a later KEEP
-    found = np.zeros((len(first_slots), place[-1] + 1), np.int64)
+    nodes = [0, *(_ancestry(links[:, 0], end) + 1).tolist()]  # 0 is the prompt's token
+    grows = [False, *(links[:, 1] != KEEP).tolist()]  # a parked row gets its slot by a later KEEP
+    places = list(itertools.accumulate(map(grows.__getitem__, nodes)))
+    found = []
     for pool, first in enumerate(first_slots):
-        slots = np.append(first, links[:, 3 + pool])
-        latest = len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1]
-        kept = np.isin(nodes, latest) & (slots[nodes] != 0)
-        found[pool, place[kept]] = slots[nodes[kept]]
+        slots, own = [first, *links[:, 3 + pool].tolist()], [SCRATCH] * (places[-1] + 1)
+        latest = dict(zip(slots, itertools.count()))
+        for node, place in zip(nodes, places, strict=True):
+            if (slot := slots[node]) != SCRATCH and latest[slot] == node:
+                own[place] = slot
+        found.append(own)
     return found

@@ -16,7 +16,9 @@ from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
 from decodelab.engine.kv.pool import KVCache, Pool
 from decodelab.kernels.layout import SCRATCH
 
-Path = tuple[np.ndarray, Callable[[], np.ndarray]]
+_SHORT_SPAN = 64  # tokens; most such spans are dropped, and a later prompt can as well compute the last one again
+
+Path = tuple[np.ndarray, Callable[[], list[list[int]]]]
 """The tokens from the prompt's last one on, and what gives their slots [pools, tokens], or SCRATCH for none."""
 
 
@@ -24,7 +26,7 @@ class Copy(NamedTuple):
     """It must be made before anything is written to its pool."""
 
     pool: Pool
-    source: np.ndarray
+    source: list[int]
     target: np.ndarray
 
 
@@ -47,16 +49,18 @@ class Generated:
         (differing,) = (theirs != self._tokens[: len(theirs)]).nonzero()
         return start + (differing.item(0) if len(differing) else len(theirs))
 
-    def slots(self, cache: KVCache, start: int, stop: int) -> list[np.ndarray]:
+    def slots(self, cache: KVCache, start: int, stop: int) -> list[list[int]]:
         """In each tail pool, those of the tokens from `start` to `stop`; SCRATCH where their keys are gone."""
         found, size = [], cache.block_size
         skipped, unfilled = start - self.start, len(self._prefix.tokens) % size
         for pool, last, own in zip(cache.tails, self._last_blocks, self._slots(), strict=True):
-            cached, blocks = pool.blocks.by_hash, own // size
-            if gone := [block for block in set(blocks.tolist()) - {SCRATCH} if (self._key, block) not in cached]:
-                own = own * ~np.isin(blocks, gone)
-            before = (last * size + np.arange(unfilled)) * ((self._prefix, last) in cached)
-            found.append(np.concatenate([before, own])[skipped : skipped + stop - start])
+            cached = pool.blocks.by_hash
+            if gone := {block for block in {slot // size for slot in own} if (self._key, block) not in cached}:
+                own = [SCRATCH if slot // size in gone else slot for slot in own]
+            before = (
+                range(last * size, last * size + unfilled) if (self._prefix, last) in cached else [SCRATCH] * unfilled
+            )
+            found.append([*before, *own][skipped : skipped + stop - start])
         return found
 
 
@@ -98,7 +102,8 @@ def remember(prompt: SequenceBlocks, tail: TailBlocks, paths: Sequence[Path], fo
     """
     cache, key, outputs = prompt.cache, object(), []
     for path in paths:
-        if (block_hash := prompt.prefix.next_hash(path[0])) or for_program:
+        findable = not for_program or len(path[0]) > _SHORT_SPAN
+        if (block_hash := findable and prompt.prefix.next_hash(path[0])) or for_program:
             outputs.append(output := Generated(prompt, path, key))
         if block_hash:
             output.rivals = rivals = cache.generated.setdefault(block_hash, weakref.WeakKeyDictionary())
@@ -139,30 +144,30 @@ def recall(sequence: SequenceBlocks, continued: Generated | None) -> list[Copy]:
     return []
 
 
-def _extended(sequence: SequenceBlocks, slots: Sequence[np.ndarray], unit: int) -> list[Copy]:
+def _extended(sequence: SequenceBlocks, slots: Sequence[list[int]], unit: int) -> list[Copy]:
     """Extend `sequence` from these `slots`, by as many times `unit` tokens as every pool can serve."""
     start, size, pools = sequence.done, sequence.cache.block_size, sequence.cache.tails
-    whole = [[*own.tolist(), SCRATCH].index(SCRATCH) for pool, own in zip(pools, slots, strict=True) if not pool.window]
+    whole = [[*own, SCRATCH].index(SCRATCH) for pool, own in zip(pools, slots, strict=True) if not pool.window]
     known = min(whole) if whole else int(np.flatnonzero(slots[0]).max(initial=-1)) + 1  # the last was never scored
     stop = start + known // unit * unit
     seen_from = min(stop, sequence.keep_from)
     firsts = [max(start, pool.first_needed(seen_from) * size) for pool in pools]
     sources = [own[first - start : stop - start] for first, own in zip(firsts, slots, strict=True)]
-    if stop == start or not all(source.all() for source in sources):
+    if stop == start or any(SCRATCH in source for source in sources):
         return []
     copies = []
     for table, first, source in zip(sequence.tails, firsts, sources, strict=True):
         table.skip_to(seen_from)
-        copies.append(Copy(table.pool, source, table.extend(first, stop, reuse=True) if len(source) else source))
+        copies.append(Copy(table.pool, source, table.extend(first, stop, reuse=True) if source else np.zeros(0, int)))
     sequence.done = stop
     return copies
 
 
 def make(copies: Sequence[Copy]) -> None:
     """All of a pool's at once."""
-    for pool in {copy.pool: None for copy in copies if len(copy.source)}:
-        _, sources, targets = zip(*(copy for copy in copies if copy.pool is pool), strict=True)
-        pool.copy(np.concatenate(sources), np.concatenate(targets))
+    for pool in {copy.pool: None for copy in copies if copy.source}:
+        own = [copy for copy in copies if copy.pool is pool]
+        pool.copy(np.array([slot for one in own for slot in one.source]), np.concatenate([one.target for one in own]))
 
 
 def _unfilled_blocks(prompt: SequenceBlocks) -> list[int]:

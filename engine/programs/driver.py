@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
+from decodelab.engine.base.errors import SearchFailed
 from decodelab.engine.core.call import Call
 from decodelab.engine.core.engine_core import EngineCore
 from decodelab.engine.core.turns import waker
@@ -130,14 +131,16 @@ class Driver:
         error = None if task.cancelled() else task.exception()
         if run.is_over:
             return
-        if error:
+        if isinstance(error, SearchFailed):
+            run.request.fail(f"{type(run.request.strategy).__name__} gave up: {error}")
+        elif error:
             error.add_note(
                 f"It was raised by {type(run.request.strategy).__name__} for the request {run.request.id!r}."
             )
             self._call.error = self._call.error or error
             self._stir()
             return
-        if task.cancelled():
+        elif task.cancelled():
             run.request.fail("its program was cancelled")
         self._end(run)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import attrgetter, iadd
 from typing import Any
 
 from decodelab.engine.results.result import TokenDetails
@@ -46,10 +48,10 @@ class Path:
         return Path(segment, length, {key: known for key, known in self._carried.items() if known[0] <= length})
 
     def ids(self, start: int = 0) -> list[int]:
-        return self._joined(lambda segment: segment.ids, start)
+        return self._joined(attrgetter("ids"), start)
 
     def logprobs(self, start: int = 0) -> list[float]:
-        return self._joined(lambda segment: segment.logprobs, start)
+        return self._joined(attrgetter("logprobs"), start)
 
     def given(self, start: int = 0) -> list[bool]:
         return self._joined(lambda segment: [segment.given] * len(segment.ids), start)
@@ -76,7 +78,10 @@ class Path:
         return value
 
     def _joined(self, values_of: Callable[[Segment], list[Any]], start: int) -> list[Any]:
-        joined: list[Any] = []
-        for segment, first, stop in self.parts(start):
-            joined += values_of(segment)[first:stop]
-        return joined
+        pieces, segment, stop = [], self.segment, self.length
+        while stop > start and segment.before:
+            values = values_of(segment)
+            pieces.append(values if segment.start + len(values) == stop else values[: stop - segment.start])
+            segment, stop = segment.before, segment.start
+        joined: list[Any] = reduce(iadd, reversed(pieces), [])
+        return joined[start - stop :] if start > stop else joined

@@ -151,6 +151,17 @@ def test_an_exception_names_its_request_and_keeps_its_traceback(engine):
     assert sorted(ended) == ["0", "1", "2"]
 
 
+def test_a_program_can_give_up_on_its_own_request(engine):
+    @decodelab.program
+    async def picky(node):
+        if node.request.id == "1":
+            raise decodelab.SearchFailed("no proof in 3 tries")
+        return await node.generate()
+
+    errors = [result.error for result in engine.generate(PROMPTS, picky())]
+    assert errors == [None, "picky gave up: no proof in 3 tries", None]
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 @pytest.mark.parametrize("inside", ["program", "processor", "scorer"])
 def test_the_engine_is_sound_after_an_exception_anywhere(engine, error, inside):
