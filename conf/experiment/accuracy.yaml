@@ -42,5 +42,5 @@ hydra:
   sweeper:
     params:
       decoding: >-
-        greedy,accuracy/sampling,accuracy/vote_4,accuracy/rebase_4,accuracy/power_sampling,accuracy/deepconf,
-        accuracy/vote_8,accuracy/best_of_4,accuracy/deepconf_online,accuracy/rebase_8
+        greedy,accuracy/sampling,accuracy/vote_4,accuracy/rebase_4,accuracy/power_sampling,accuracy/deepconf_4,
+        accuracy/best_of_4,accuracy/vote_8,accuracy/rebase_8,accuracy/deepconf_online_8

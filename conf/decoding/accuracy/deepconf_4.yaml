@@ -2,7 +2,7 @@ defaults:
   - /decoding/deepconf@_here_
   - _self_
 
-n: 8
+n: 4
 keep: 0.5
 window: 10  # about one line
 sampling:

@@ -1,5 +1,0 @@
-defaults:
-  - /decoding/accuracy/deepconf@_here_
-  - _self_
-
-warmup: 4
