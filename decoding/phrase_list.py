@@ -7,6 +7,7 @@ from pathlib import Path
 
 _Trie = dict[str, "_Trie"]
 _WHOLE = ""  # a key of the node at which a phrase is complete
+_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f", "''\"\"  ")  # curly quotes and no-break spaces
 
 
 class PhraseList:
@@ -18,7 +19,7 @@ class PhraseList:
             if not isinstance(phrase, str) or not phrase:
                 raise ValueError(f"each of the phrases must be some text, not {phrase!r:.60}")
             trie = self._trie
-            for letter in reversed(phrase.casefold()):
+            for letter in reversed(_folded(phrase)):
                 trie = trie.setdefault(letter, {})
             trie[_WHOLE] = {}
 
@@ -33,13 +34,17 @@ class PhraseList:
     def _ending_at(self, text: str, last: int) -> int | None:
         trie, found = self._trie, None
         for start in range(last, -1, -1):
-            for letter in reversed(text[start].casefold()):
+            for letter in reversed(_folded(text[start])):
                 if letter not in trie:
                     return found
                 trie = trie[letter]
             if _WHOLE in trie:
                 found = start
         return found
+
+
+def _folded(text: str) -> str:
+    return text.casefold().translate(_PLAIN)
 
 
 def read_phrases(file: str | os.PathLike[str]) -> list[str]:
@@ -50,7 +55,7 @@ def read_phrases(file: str | os.PathLike[str]) -> list[str]:
             raise ValueError("it must be a .txt or .json file")
         if "\0" in (text := path.read_text(encoding="utf-8-sig")):  # UTF-16 without a byte-order mark
             raise UnicodeError
-        phrases = _in_array(json.loads(text)) if suffix == ".json" else [line.strip() for line in text.splitlines()]
+        phrases = _in_json(text) if suffix == ".json" else [line.strip() for line in text.splitlines()]
         if not any(phrases):
             raise ValueError("it holds no phrase")
     except (OSError, ValueError) as error:
@@ -59,7 +64,11 @@ def read_phrases(file: str | os.PathLike[str]) -> list[str]:
     return list(filter(None, phrases))
 
 
-def _in_array(entries: object) -> list[str]:
+def _in_json(text: str) -> list[str]:
+    try:
+        entries = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON ({error})") from error
     if not isinstance(entries, list):
         raise ValueError("it must hold an array")
     phrases = []

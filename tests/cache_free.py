@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from decodelab import Request
+from decodelab import Engine, Request
 from decodelab.kernels.gumbel_sample import RandomKey, gumbel, uniform
-from tests.models import VOCAB
-from tests.references import random_prompt
+from tests.models import VOCAB, shared
+from tests.references import assert_matches, random_prompt
 
 LETTERS = ["", "\n", " ", *"abcdefghijklmnop"]  # the text of each token; 0 is the EOS
 
@@ -131,3 +131,10 @@ def voted(scored, answer):
 def length_class(text):
     """An answer that several texts share, and that some lack."""
     return len(text) % 3 or None
+
+
+def assert_equal_to_the_reference(cases):
+    """Each case is a request for the shared model, with the tokens and the score of each output that it must give."""
+    results = Engine(shared(), letter_tokenizer()).generate([request for request, _ in cases])
+    for result, (_, expected) in zip(results, cases, strict=True):
+        assert_matches(result, expected)

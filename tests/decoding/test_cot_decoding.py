@@ -6,7 +6,17 @@ import pytest
 
 from decodelab import CoTDecoding, Engine, Greedy, Request, check_strategy, toy_model
 from decodelab.decoding import cot_decoding
-from tests.cache_free import LETTERS, ended, forward, letter_tokenizer, processed, random_requests, text_of, voted
+from tests.cache_free import (
+    LETTERS,
+    assert_equal_to_the_reference,
+    ended,
+    forward,
+    letter_tokenizer,
+    processed,
+    random_requests,
+    text_of,
+    voted,
+)
 from tests.models import shared
 from tests.references import assert_matches, close
 
@@ -36,12 +46,6 @@ def cases():
         return CoTDecoding(rng.choice([2, 4, 30]), rng.choice(["([a-h]+)", "[i-p]([a-h]{1,2})"]), rng.random() < 0.5)
 
     return [(request, reference(shared(), request)) for request in random_requests("thoughts", 8, method)]
-
-
-def assert_equal_to_the_reference(cases):
-    results = Engine(shared(), letter_tokenizer()).generate([request for request, _ in cases])
-    for result, (_, expected) in zip(results, cases, strict=True):
-        assert_matches(result, expected)
 
 
 def test_random_cases_equal_the_reference(cases):

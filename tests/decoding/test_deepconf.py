@@ -6,9 +6,17 @@ import torch
 
 from decodelab import DeepConf, Engine, Sampling, check_strategy
 from decodelab.decoding import votes
-from tests.cache_free import forward, length_class, letter_tokenizer, random_requests, sampled, voted
+from tests.cache_free import (
+    assert_equal_to_the_reference,
+    forward,
+    length_class,
+    letter_tokenizer,
+    random_requests,
+    sampled,
+    voted,
+)
 from tests.models import shared
-from tests.references import assert_matches, close
+from tests.references import close
 
 MEASURES = {
     "lowest": lambda positions, windows: min(windows),
@@ -65,12 +73,6 @@ def cases():
     requests[0].strategy = long
     requests[0].options |= {"max_new_tokens": 22, "min_new_tokens": 22}
     return [(request, reference(shared(), request)) for request in requests]
-
-
-def assert_equal_to_the_reference(cases):
-    results = Engine(shared(), letter_tokenizer()).generate([request for request, _ in cases])
-    for result, (_, expected) in zip(results, cases, strict=True):
-        assert_matches(result, expected)
 
 
 def test_random_cases_equal_the_reference(cases):

@@ -128,6 +128,11 @@ def test_the_list_finds_what_a_plain_search_finds(phrases, text):
     assert PhraseList(phrases).first_in(text) == start_of_first(phrases, text)
 
 
+def test_typographic_quotes_and_spaces_equal_plain_ones():
+    plain, typographic = 'that\'s "it"', "that\u2019s\u00a0\u201cit\u201d"
+    assert PhraseList([plain]).first_in(f"So {typographic}") == PhraseList([typographic]).first_in(f"So {plain}") == 3
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -151,7 +156,7 @@ def test_a_file_gives_its_phrases(name, content, tmp_path):
         ("list.txt", "à la".encode("cp1252"), "UTF-8"),
         ("list.txt", "delve".encode("utf-16"), "UTF-8"),
         ("list.txt", "delve".encode("utf-16-le"), "UTF-8"),
-        ("list.json", b'["delve",]', "line 1"),
+        ("list.json", b'["delve",]', "not JSON .*line 1"),
         ("list.json", b'{"delve": 0.5}', "array"),
         ("list.json", b'["delve", ["one", "two"]]', "entry 2"),
         ("list.json", b'[""]', "entry 1"),

@@ -9,9 +9,17 @@ from hypothesis import strategies as st
 
 from decodelab import DVTS, REBASE, Engine, Request, Sampling, StepBeam, check_strategy, toy_model
 from decodelab.decoding import verifier_search
-from tests.cache_free import ended, length_class, letter_tokenizer, random_requests, sampled, text_of, voted
+from tests.cache_free import (
+    assert_equal_to_the_reference,
+    ended,
+    length_class,
+    letter_tokenizer,
+    random_requests,
+    sampled,
+    text_of,
+    voted,
+)
 from tests.models import shared
-from tests.references import assert_matches
 
 AGGREGATES = {"last": lambda rewards: rewards[-1], "min": min, "product": math.prod}
 
@@ -108,12 +116,6 @@ def cases():
         kind: [(one, reference(shared(), one)) for one in with_many_steps(random_requests("steps", 8, strategy))]
         for kind, (strategy, reference) in searches.items()
     }
-
-
-def assert_equal_to_the_reference(cases):
-    results = Engine(shared(), letter_tokenizer()).generate([request for request, _ in cases])
-    for result, (_, expected) in zip(results, cases, strict=True):
-        assert_matches(result, expected)
 
 
 @pytest.mark.parametrize("kind", [DVTS, REBASE])
