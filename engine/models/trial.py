@@ -30,9 +30,10 @@ _LENGTH = 8  # of a path
 _STEPS = 3  # of a path that goes token by token
 _SOURCES = 6, 5  # their lengths, close enough to be encoded together
 _LATEST = 2**20  # position; some models make a tensor as long as all that came before
-_ATTEMPTS = 3  # rounding may send a token to another expert, but a fault shows on any tokens
+_ATTEMPTS = 4  # rounding may send a token to another expert, but a fault shows on any tokens
 _LEAST_TOLERANCE = 2e-4  # as a share of the spread of a token's logits
 _MARGIN = 4  # times what rounding explains
+_MOST_GAIN = 2500  # of a rounding error; more is a token that went to another expert, which must excuse no fault
 
 
 class Path(NamedTuple):
@@ -46,14 +47,18 @@ class Path(NamedTuple):
 class Sample(NamedTuple):
     groups: list[list[Path]]  # each is one batch of the model's own
     sources: list[np.ndarray]
+    stepwise: bool = False  # whether the model's own passes have one token each
 
 
 class Trial:
     """Of one model, whose hooks take no part.
 
-    The `callers_code` in a model is promised whole prompts and rows of one token, so it is tried token by token against
-    HF's own cache. An `opaque` model has quantised weights or kernels of its own. It is tried in its own precision and
-    without NaN, which such a kernel may take for a whole pass's scale, or turn into an index.
+    The `callers_code` in a model is promised whole prompts and rows of one token, so it is tried token by token. It may
+    match either its own passes with HF's cache, as code that steers the last position does, or its pass over the whole
+    path, as code that does not serve that cache does.
+
+    An `opaque` model has quantised weights or kernels of its own. It is tried in its own precision and without NaN,
+    which such a kernel may take for a whole pass's scale, or turn into an index.
     """
 
     def __init__(self, model: Any, pools: Pools, callers_code: Sequence[object], opaque: bool) -> None:
@@ -85,8 +90,8 @@ class Trial:
             if found.shape != expected.shape or found.shape[1] not in widths:
                 return f"its logits have the shape {list(found.shape)}, which its config does not explain"
             tolerance, errors = max(_LEAST_TOLERANCE, _MARGIN * self._rounding), _errors(found, expected)
-            if errors.max() > tolerance:  # some models magnify their rounding
-                tolerance += _MARGIN * float(_errors(self._own(sample, nudged=True), expected).nan_to_num(0, 0).max())
+            if errors.max() > tolerance:
+                tolerance += _MARGIN * self._magnified(sample, expected)
             if errors.max() <= tolerance:
                 ends = expected.split([len(path.tokens) for group in sample.groups for path in group])[:2]
                 self.telling = bool(_errors(ends[0][-1:], ends[1][-1:]) > _MARGIN * tolerance)
@@ -99,6 +104,11 @@ class Trial:
             f"in a trial its paged logits were up to {float(errors.max()):.2%} off those of its own forward pass, "
             f"from position {first} on"
         )
+
+    def _magnified(self, sample: Sample, expected: Tensor) -> float:
+        """What the model makes of its rounding. The caller's code may also add noise."""
+        error = float(_errors(self._own(sample, nudged=True), expected).nan_to_num(0, 0).max())
+        return error if self._callers_code else min(error, _MOST_GAIN * self._rounding)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -123,7 +133,7 @@ class Trial:
         fork[at] = ids[(np.searchsorted(ids, first[at]) + 1) % len(ids)]
         sources = [random.choice(ids, min(size, limit)) for size in _SOURCES if config.is_encoder_decoder]
         if self._callers_code:
-            return Sample([[Path(first)], [Path(fork)]], sources[:1])
+            return Sample([[Path(first)], [Path(fork)]], sources[:1], stepwise=seed % 2 == 0)
         last = Path(other, source=1) if sources else Path(other, self._late_start(limit, length))
         return Sample([[Path(first), Path(fork)], [last]], sources)
 
@@ -145,12 +155,12 @@ class Trial:
             return embedded * (1 + self._rounding * signs.view_as(embedded)).to(embedded.dtype)
 
         with self._arithmetic(), _embeddings_changed(self.model, nudge) if nudged else nullcontext():
-            return torch.cat([self._own_batch(group, sample.sources).flatten(0, 1) for group in sample.groups]).float()
+            return torch.cat([self._own_batch(group, sample).flatten(0, 1) for group in sample.groups]).float()
 
-    def _own_batch(self, paths: Sequence[Path], sources: Sequence[np.ndarray]) -> Tensor:
-        model, start = self.model, paths[0].start
+    def _own_batch(self, paths: Sequence[Path], sample: Sample) -> Tensor:
+        model, start, sources = self.model, paths[0].start, sample.sources
         tokens = torch.tensor(np.stack([path.tokens for path in paths]), device=model.device)
-        name, given = "input_ids", dict[str, Any](return_dict=True, use_cache=bool(start or self._callers_code))
+        name, given = "input_ids", dict[str, Any](return_dict=True, use_cache=bool(start or sample.stepwise))
         if sources:
             name = "decoder_input_ids"
             given["input_ids"] = torch.tensor(np.stack([sources[path.source] for path in paths]), device=model.device)
@@ -160,9 +170,9 @@ class Trial:
             if takes(model, "position_ids"):
                 given["position_ids"] = start + torch.arange(tokens.shape[1], device=model.device)[None]
         logits = []
-        for piece in tokens.split(1, 1) if self._callers_code else [tokens]:
+        for piece in tokens.split(1, 1) if sample.stepwise else [tokens]:
             output = caller(model, self._callers_code)(**given, **{name: piece})
-            given[cache] = output.get(cache)
+            given[cache] = getattr(output, cache, None)
             logits.append(output.logits)
         return torch.cat(logits, 1)
 

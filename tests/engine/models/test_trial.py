@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import masking_utils
+from transformers import LlamaForCausalLM, masking_utils
+from transformers.modeling_outputs import CausalLMOutput
 
 from decodelab import Engine, Greedy, Request
 from decodelab.engine.architectures import masks, positions
@@ -14,7 +15,7 @@ from decodelab.engine.models import attention, support
 from decodelab.engine.models import model as paged_model
 from decodelab.engine.models.trial import Trial
 from tests.any_model import any_model
-from tests.models import DEVICE, tiny
+from tests.models import DEVICE, tiny, tiny_config
 from tests.references import assert_right, needs_pinned_rules
 
 pytestmark = needs_pinned_rules
@@ -115,6 +116,19 @@ def test_a_patched_model_is_tried_too(monkeypatch):
     model.lm_head.forward = lambda x, forward=model.lm_head.forward: 2 * forward(x)
     with pytest.raises(ValueError, match=rf"has a patch \(lm_head.forward\), and .*{OFF}"):
         Engine(model)
+
+
+class WithoutACache(LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return CausalLMOutput(logits=2 * super().forward(*args, **kwargs).logits)
+
+
+def test_a_custom_model_need_not_serve_hfs_cache():
+    torch.manual_seed(0)
+    model, ids = WithoutACache(tiny_config()).to(DEVICE).eval(), [3, 1, 4]
+    (result,) = Engine(model).generate([ids], Greedy(), max_new_tokens=5)
+    tokens = result.outputs[0].token_ids
+    assert model(torch.tensor([ids + tokens], device=DEVICE)).logits[0, 2:-1].argmax(1).tolist() == tokens
 
 
 def test_a_patch_that_adds_noise_is_no_fault():
