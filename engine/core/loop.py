@@ -84,6 +84,7 @@ class Loop:
             if request in self._open:
                 request.fail("the call has ended")
                 self.end(request)
+        self._groups.forget_call(call.stats)
         call.notify()
 
     def abandon(self, error: BaseException) -> None:
