@@ -37,6 +37,33 @@ def test_a_cancelled_question_is_left_out_of_the_shared_call():
     assert (run(fickle()), calls) == ([1, 2, 3], [PROMPTS])
 
 
+def test_a_method_gets_one_call_like_any_other_scorer():
+    class Verifier:
+        def score(self, candidates):
+            return [len(candidates)] * len(candidates)
+
+    @program
+    async def asking(node, verifier):
+        return node.output(*await score_nodes(verifier.score, [node]))
+
+    assert run(asking(Verifier())) == [3, 3, 3]
+
+
+@pytest.mark.parametrize("error", [StopIteration, GeneratorExit])
+def test_an_exception_that_asyncio_does_not_pass_on_leaves_no_program_waiting(error):
+    def scorer(candidates):
+        raise error
+
+    @program
+    async def impatient(node):
+        async with asyncio.timeout(10):
+            await score_nodes(scorer, [node])
+
+    with pytest.raises((RuntimeError, GeneratorExit)) as caught:
+        run(impatient())
+    assert isinstance(caught.value.__cause__ or caught.value, error)
+
+
 def test_an_exception_names_the_request_whose_node_caused_it():
     with pytest.raises(ZeroDivisionError) as caught:
         run(scored(lambda candidates: [1 / (len(one.prompt) - 2) for one in candidates]))
