@@ -13,7 +13,7 @@ from decodelab.engine.protocol.search import PathOutput
 from decodelab.engine.results.path import Path
 from decodelab.engine.results.trace import Trace
 
-_Key = tuple[int, int]  # of a call, and which of its samples
+_Key = tuple[int, ...]  # of the calls that a span is inside, of its own call, and which of its samples
 
 
 class _Nodes(NamedTuple):

@@ -42,6 +42,7 @@ class Tree:
     traces: Traces | None
     compute: Callable[[OpenRequest], Awaitable[Outcome]]
     check_open: Callable[[], None]  # raises once the program has ended
+    inside: tuple[int, ...] = ()  # the keys of the calls that have this program as their strategy
 
     @property
     def request(self) -> Request:
@@ -72,7 +73,7 @@ class Tree:
             token_logprobs=logprobs,
             finish_reason=place.finish_reason or "stop",
             extras=extras,
-            details=None if top is None else deferred(partial(_details, path, start, top)),
+            details=None if top is None else _details(path, start, top),
             given=path.given(start),
             fed_embeddings=path.segment.fed_embeddings,
             path=path,
@@ -85,7 +86,9 @@ class Tree:
             await self._pause()
             return []
         if main := strategy.as_program():
-            made = await main(replace(self, scope=scope, root=path, seed=seed))
+            if seed == key:  # the nodes that this call returns take their keys from that, so those within it must not
+                seed += 1
+            made = await main(replace(self, scope=scope, root=path, seed=seed, inside=(*self.inside, key)))
             outputs: list[Output] = [replace(one, id=f"{i}_{scope.request.id}", index=i) for i, one in enumerate(made)]
             paths = [one.path for one in made]
         else:
@@ -135,13 +138,13 @@ class Tree:
 
     def _continued(self, path: Path, key: int, outcome: Outcome, given: bool) -> tuple[list[Output], list[Path]]:
         """The outputs of a span after `path`, and their paths."""
-        outputs, paths = [], []
+        span, outputs, paths = outcome.request, [], []
         for sample, tree in sorted(outcome.trees.items()):
-            own = tree.outputs(outcome.request)
+            own = tree.outputs(span)
             handles = outcome.handles.get(sample, [None] * len(own))
-            nodes = self.traces.add(path, (key, sample), tree.trace(outcome.request), given) if self.traces else None
+            nodes = self.traces and self.traces.add(path, (*self.inside, key, sample), tree.trace(span), given)
             for place, output in enumerate(own):
-                details = None if outcome.request.options.logprobs is None else partial(getattr, output, "details")
+                details = None if span.options.logprobs is None else partial(getattr, output, "details")
                 fields = {"details": details, "keys": handles[place], "nodes": nodes and nodes[place], "given": given}
                 fields["fed_embeddings"] = output.fed_embeddings
                 longer = path.then(output.token_ids, tree.steps, logprobs=output.token_logprobs, **fields)
@@ -176,5 +179,11 @@ def _read_on(state: tuple[Cursor, str], ids: list[int]) -> tuple[Cursor, str]:
 
 
 def _details(path: Path, start: int, top: int) -> list[TokenDetails]:
-    """A span may have asked for more alternatives than its request."""
-    return [replace(one, top=one.top[:top]) for one in path.details(start) if one]
+    """Deferred. They must not hold the path, or a result would keep its keys wanted and its engine's cache alive."""
+    parts = [(segment.details, first, stop) for segment, first, stop in path.parts(start) if segment.details]
+
+    def joined() -> list[TokenDetails]:
+        each = (one for details, first, stop in parts for one in (details() or [])[first:stop])
+        return [replace(one, top=one.top[:top]) for one in each]  # a span may have asked for more than its request
+
+    return deferred(joined)

@@ -12,7 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import decodelab
-from decodelab import BeamHF, Engine, Greedy, Guidance, Request, Sampling, Speculative, check_strategy, score_nodes
+from decodelab import (
+    SMC,
+    BeamHF,
+    Engine,
+    Greedy,
+    Guidance,
+    Request,
+    Sampling,
+    Speculative,
+    StepBeam,
+    check_strategy,
+    score_nodes,
+)
+from decodelab.engine.base.graphs import Graphs
 from tests.cache_free import letter_tokenizer
 from tests.models import shared, spoiled, tiny
 from tests.programs import assert_idle, best_steps, in_spans, inspected, wandering
@@ -248,6 +261,36 @@ def test_nothing_of_a_program_outlives_its_call(engine):
     assert threading.active_count() == threads
 
 
+def test_a_result_with_unread_details_holds_no_keys():
+    with Engine(shared()) as engine:
+        (result,) = engine.generate([[3]], in_spans(), logprobs=2, max_new_tokens=6)
+        cache = weakref.ref(engine._core.runner.cache)
+    gc.collect()
+    assert cache() is None
+    assert [len(one.top) for one in result.outputs[0].details] == [2] * 6
+
+
+def test_spans_that_call_the_host_keep_their_graphs_until_their_call_ends(refused_captures, monkeypatch):
+    @decodelab.program
+    async def resampling(node, potential):
+        for _ in range(3):
+            found = await node.generate(SMC(potential, 2, seed=0), max_new_tokens=3)
+            rounds.append((len(captures), [one.token_ids for one in found]))
+        return node
+
+    def potential(candidates):
+        return [sum(one.token_ids) % 5 for one in candidates]
+
+    rounds, captures, capture, engine = [], [], Graphs._capture, Engine(shared(), letter_tokenizer())
+    monkeypatch.setattr(Graphs, "_capture", lambda *given: captures.append(None) or capture(*given))
+    engine.generate([[3]], resampling(potential), ignore_eos=True)
+    assert captures
+    assert rounds == [rounds[0]] * 3
+    reference, potential = weakref.ref(potential), None
+    gc.collect()
+    assert reference() is None
+
+
 def test_a_node_can_be_read_after_its_program_but_not_continued(engine):
     (node,) = inspected(lambda root: root.generate(max_new_tokens=3), engine, ignore_eos=True)
     assert node.text.startswith(node[:2].text)
@@ -370,6 +413,30 @@ def test_a_trace_shows_the_whole_tree_whenever_its_spans_ran(engine):
     assert "searching" in trace.draw().svg
     crowded = Engine(shared(), letter_tokenizer(), 24, 4).generate([[3], [4, 5]], searching(), **options)[0].trace
     assert (crowded.parent.tolist(), crowded.token.tolist()) == (trace.parent.tolist(), trace.token.tolist())
+
+
+def test_a_trace_tells_apart_the_runs_of_an_inner_program_whose_seed_is_pinned(engine):
+    lines = in_spans(StepBeam(samples=1, max_line_tokens=2, sampling=Sampling(seed=1)))
+    (result,) = engine.generate([[3]], lines, trace=True, max_new_tokens=8, ignore_eos=True, seed=0)
+    assert result.trace.token[result.trace.paths[0]].tolist() == result.outputs[0].token_ids
+    assert "".join(result.trace.to_frame().text[result.trace.paths[0]]).replace("<end>", "") == result.outputs[0].text
+
+
+def test_an_inner_program_and_the_nodes_that_it_returns_draw_independently(engine):
+    async def sampled(node):
+        (node,) = await node.generate(Sampling(temperature=5.0), max_new_tokens=9)
+        return node
+
+    @decodelab.program
+    async def inner(root):
+        return await sampled((await root.generate(max_new_tokens=1))[0])
+
+    async def outer(root):
+        (first,) = await root.generate(inner())
+        return first, await sampled(first[:1])
+
+    first, second = inspected(outer, engine, ignore_eos=True)
+    assert first.token_ids != second.token_ids
 
 
 def test_a_kept_program_has_block_ranges(engine):
