@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from decodelab.kernels.experts import Experts
 from decodelab.kernels.fork import Forked
+from decodelab.kernels.gate import Activation
 from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
@@ -28,11 +30,13 @@ class Backend:
     tile_size: Callable[[int, int, int, torch.dtype, bool], int]
     Attention: Callable[[Layout], Callable[..., Tensor]]
     store: Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor, Tensor, bool], None]
-    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    silu_gate: Callable[[Tensor, Tensor], Tensor]
+    rms_norm: Callable[..., Tensor]
+    gated: Callable[[Tensor, Tensor, Activation], Tensor]
     project: Callable[..., Tensor]
     project_qkv: Callable[[Tensor, Linear, Linear, Linear, Packed | None], Sequence[Tensor]]
-    project_gated: Callable[[Tensor, Linear, Linear, Packed | None], Tensor]
+    project_gated: Callable[[Tensor, Linear, Linear, Packed | None, Activation], Tensor]
+    route: Callable[[Tensor, int, bool, torch.dtype], tuple[Tensor, Tensor]]
+    run_experts: Callable[[Tensor, Tensor, Tensor, Experts], Tensor]
     adapt: Callable[[Tensor, Sequence[Tensor], Sequence[Adapter]], None]
     adapt_gated: Callable[[Tensor, Sequence[Tensor], Sequence[Adapter]], Tensor]
     logsumexp: Callable[[Tensor, Tensor], Tensor]
@@ -61,9 +65,10 @@ _FILES = {
     "attention": ("tile_size", "Attention"),
     "store": ("store",),
     "norm": ("rms_norm",),
-    "gate": ("silu_gate",),
+    "gate": ("gated",),
     "softmax": ("logsumexp", "shifted", "rank_and_entropy", "jensen_shannon"),
     "project": ("project", "project_qkv", "project_gated"),
+    "experts": ("route", "run_experts"),
     "lora": ("adapt", "adapt_gated"),
     "candidates": ("top_candidates",),
     "ends": ("ends", "completes"),

@@ -1,9 +1,13 @@
-"""The gated activation of a Llama-style MLP, in torch."""
+"""The gated activation of an MLP, in torch."""
+
+from typing import Literal
 
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
-def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up, for two tensors of one shape."""
-    return silu(gate).mul_(up)
+def gated(gate: Tensor, up: Tensor, activation: Activation = "silu") -> Tensor:
+    """activation(gate) * up, for two tensors of one shape."""
+    return (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")).mul_(up)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.functional import linear
 
-from decodelab.kernels.gate import silu_gate
+from decodelab.kernels.gate import gated
 
 
 class Adapter(NamedTuple):
@@ -24,6 +24,6 @@ def adapt(x: Tensor, results: Sequence[Tensor], adapters: Sequence[Adapter]) -> 
 
 
 def adapt_gated(x: Tensor, results: Sequence[Tensor], adapters: Sequence[Adapter]) -> Tensor:
-    """`silu_gate` of two adapted results, which may be overwritten."""
+    """The SiLU gate of two adapted results, which may be overwritten."""
     adapt(x, results, adapters)
-    return silu_gate(*results)
+    return gated(results[0], results[1])

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from decodelab.kernels import gate_triton
 from decodelab.kernels.card_triton import card, early, roomy, wait
-from decodelab.kernels.gate_triton import silu_gate
 from decodelab.kernels.lora import Adapter
 
 _FEW_ROWS = 512  # more give enough programs without a split
@@ -194,7 +194,7 @@ def adapt_gated(x: Tensor, results: Sequence[Tensor], adapters: Sequence[Adapter
     """See the torch version. The results must be contiguous."""
     if not _alike(adapters):
         adapt(x, results, adapters)
-        return silu_gate(*results)
+        return gate_triton.gated(results[0], results[1])
     if len(x):
         _launch(x, results, adapters, gated=True)
     return results[0]

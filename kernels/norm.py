@@ -1,11 +1,26 @@
 """RMS normalisation in torch."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalise `x` [..., size] in float32, round, and only then scale: the order of HF's Llama."""
+class RMSNorm(NamedTuple):
+    """The arithmetic is in float32. The defaults are those of HF's Llama."""
+
+    weight: Tensor  # [size]
+    eps: float
+    offset: float = 0.0  # added to the weight, as Gemma adds one
+    rounds_first: bool = True  # whether the values go back to their dtype before they are scaled
+
+
+def rms_norm(x: Tensor, norm: RMSNorm, residual: Tensor | None = None) -> Tensor:
+    """Normalise `x` [..., size]. With a contiguous `residual` of that shape, the result is added to it in place."""
+    weight = norm.weight.float() + norm.offset if norm.offset else norm.weight
     if x.dtype == torch.float32:
-        return torch.rms_norm(x, weight.shape, weight, eps)
-    return weight * torch.rms_norm(x.float(), weight.shape, None, eps).to(x.dtype)
+        result = torch.rms_norm(x, weight.shape, weight, norm.eps)
+    else:
+        normed = torch.rms_norm(x.float(), weight.shape, None, norm.eps)
+        result = (weight * (normed.to(x.dtype) if norm.rounds_first else normed)).to(x.dtype)
+    return result if residual is None else residual.add_(result)

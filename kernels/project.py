@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from decodelab.kernels.gate import silu_gate
+from decodelab.kernels.gate import Activation, gated
 from decodelab.kernels.linear import Linear, Packed, linears
 
 
@@ -19,6 +19,9 @@ def project_qkv(x: Tensor, query: Linear, key: Linear, value: Linear, packed: Pa
     return linears(x, [query, key, value], packed)
 
 
-def project_gated(x: Tensor, gate: Linear, up: Linear, packed: Packed | None) -> Tensor:
-    """`silu_gate` of the two layers' results."""
-    return silu_gate(*linears(x, [gate, up], packed))
+def project_gated(
+    x: Tensor, gate: Linear, up: Linear, packed: Packed | None, activation: Activation = "silu"
+) -> Tensor:
+    """`gated` of the two layers' results."""
+    gates, ups = linears(x, [gate, up], packed)
+    return gated(gates, ups, activation)

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from decodelab.kernels.card_triton import early, roomy, wait
-from decodelab.kernels.gate_triton import silu_gate
+from decodelab.kernels.gate import Activation
+from decodelab.kernels.gate_triton import gated, opening
 from decodelab.kernels.linear import Linear, Packed
 from decodelab.kernels.sizes import ceil_div, power_of_two
 
@@ -98,6 +99,7 @@ def _tile(
     tile: tl.tensor,
     INPUTS: tl.constexpr,
     ADD: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -120,7 +122,7 @@ def _tile(
     if up_bias is not None:
         up += tl.load(up_bias + safe).to(tl.float32)
     if up_weight is not None:
-        total *= tl.sigmoid(total) * up
+        total *= opening(total, ACTIVATION) * up
     places, real = out + row[None, :] * outputs + output[:, None], (row < rows)[None, :] & (output < outputs)[:, None]
     if ADD:
         total += tl.load(places, real, 0.0).to(tl.float32)
@@ -138,13 +140,15 @@ def _project(
     rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     ADD: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     INPUTS: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    _tile(x, weight, bias, up_weight, up_bias, out, rows, OUTPUTS, tl.program_id(1), INPUTS, ADD, M, N, K, EARLY)
+    tile = tl.program_id(1)
+    _tile(x, weight, bias, up_weight, up_bias, out, rows, OUTPUTS, tile, INPUTS, ADD, ACTIVATION, M, N, K, EARLY)
 
 
 @triton.jit
@@ -181,7 +185,7 @@ def _project_qkv(
     weight, out = _one_of(layer, q_weight, k_weight, v_weight), _one_of(layer, q, k, v)
     bias = None if q_bias is None else _one_of(layer, q_bias, k_bias, v_bias)
     outputs, tile = _one_of(layer, Q_SIZE, K_SIZE, V_SIZE), tl.program_id(1) - _one_of(layer, 0, k_first, v_first)
-    _tile(x, weight, bias, None, None, out, rows, outputs, tile, INPUTS, False, M, N, K, EARLY)
+    _tile(x, weight, bias, None, None, out, rows, outputs, tile, INPUTS, False, None, M, N, K, EARLY)
 
 
 def _suits(x: Tensor, *layers: Linear) -> bool:
@@ -206,7 +210,7 @@ def project(x: Tensor, layer: Linear, packed: Packed | None, out: Tensor | None 
         return out.add_(linear(x, *layer)) if add else out.copy_(linear(x, *layer))
     out = x.new_empty(rows, outputs) if out is None else out
     grid = ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)
-    _project[grid](x.contiguous(), *layer, None, None, out, rows, outputs, add, **_settings(x, tile))
+    _project[grid](x.contiguous(), *layer, None, None, out, rows, outputs, add, None, **_settings(x, tile))
     return out
 
 
@@ -223,12 +227,14 @@ def project_qkv(x: Tensor, query: Linear, key: Linear, value: Linear, packed: Pa
     return outs
 
 
-def project_gated(x: Tensor, gate: Linear, up: Linear, packed: Packed | None) -> Tensor:
+def project_gated(
+    x: Tensor, gate: Linear, up: Linear, packed: Packed | None, activation: Activation = "silu"
+) -> Tensor:
     """See the torch version."""
     (rows, inputs), outputs = x.shape, len(gate.weight)
     if not (_suits(x, gate, up) and (tile := gated_tiling(rows, outputs, inputs, x.dtype))):
-        return silu_gate(linear(x, *gate), linear(x, *up))
+        return gated(linear(x, *gate), linear(x, *up), activation)
     out = x.new_empty(rows, outputs)
     grid = ceil_div(rows, tile.rows), ceil_div(outputs, tile.outputs)
-    _project[grid](x.contiguous(), *gate, *up, out, rows, outputs, False, **_settings(x, tile))
+    _project[grid](x.contiguous(), *gate, *up, out, rows, outputs, False, activation, **_settings(x, tile))
     return out

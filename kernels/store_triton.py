@@ -9,16 +9,19 @@ from decodelab.kernels.sizes import power_of_two
 
 
 @triton.jit
-def _rotated(heads: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def _rotated(
+    heads: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """The vectors that `heads` [heads, 1] points to, rotated; `cos` and `sin` point to the token's row."""
     dim = tl.arange(0, mask.shape[1])[None, :]
-    low = dim < DIM // 2
+    low = dim < WIDTH // 2
     x = tl.load(heads + dim, mask, 0.0).to(tl.float32)
-    above = tl.load(heads + DIM // 2 + dim, mask & low, 0.0).to(tl.float32)
-    below = tl.load(heads - DIM // 2 + dim, mask & ~low, 0.0).to(tl.float32)
-    c = tl.load(cos + dim, dim < DIM, 0.0).to(tl.float32)
-    s = tl.load(sin + dim, dim < DIM, 0.0).to(tl.float32)
-    return x * c + (below - above) * s
+    above = tl.load(heads + WIDTH // 2 + dim, mask & low, 0.0).to(tl.float32)
+    below = tl.load(heads - WIDTH // 2 + dim, mask & ~low, 0.0).to(tl.float32)
+    c = tl.load(cos + dim, dim < WIDTH, 0.0).to(tl.float32)
+    s = tl.load(sin + dim, dim < WIDTH, 0.0).to(tl.float32)
+    turned = x * c + (below - above) * s
+    return turned if WIDTH == DIM else tl.where(dim < WIDTH, turned, x)
 
 
 @triton.jit
@@ -45,6 +48,7 @@ def _store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
     H: tl.constexpr,
     KV: tl.constexpr,
     D: tl.constexpr,
@@ -63,8 +67,8 @@ def _store(
     if cos is None:
         turned = tl.load(key_heads + dim, mask)
     else:
-        turned = _rotated(key_heads, mask, cos + token * DIM, sin + token * DIM, DIM).to(stored.dtype)
-        rotated = _rotated(query_heads, query_mask, cos + token * DIM, sin + token * DIM, DIM)
+        turned = _rotated(key_heads, mask, cos + token * WIDTH, sin + token * WIDTH, DIM, WIDTH).to(stored.dtype)
+        rotated = _rotated(query_heads, query_mask, cos + token * WIDTH, sin + token * WIDTH, DIM, WIDTH)
         tl.debug_barrier()  # in place: each thread has read an element that another one writes
         tl.store(query_heads + dim, rotated, query_mask)
     if GUESSES:
@@ -103,6 +107,7 @@ def store(
         HEADS=heads,
         KV_HEADS=key.shape[1],
         DIM=dim,
+        WIDTH=dim if cos is None else cos.shape[-1],
         H=power_of_two(heads),
         KV=power_of_two(key.shape[1]),
         D=power_of_two(dim),

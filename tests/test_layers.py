@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LINKED = ["conf", "decoding", "engine", "experiments", "kernels"]
-ENGINE = "base text inputs results kv models runner state processors protocol scheduling step core"
+ENGINE = "base text inputs results kv fusion models runner state processors protocol scheduling step core"
 EXPERIMENTS = "config data runs hf metrics scoring parity bench decode"
 
 # Each may import itself and those before it. A folder's own files come after its packages.

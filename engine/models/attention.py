@@ -65,8 +65,6 @@ class TrialContext:
     """Stands in for a context while replacements are checked. An error in a query, key or value shows in its output."""
 
     def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], scale: float, rotary: Any = None, **_: Any) -> Tensor:
-        if rotary is not None and rotary[0].shape[-1] != q.shape[2]:
-            return torch.full_like(q, torch.nan)  # the kernel cannot rotate a part of each head
         q, pool = q.clone(), q.new_empty((2, *kv[0].shape))
         TORCH.store(q, *kv, rotary, pool, torch.arange(len(q), device=q.device), False)
         return q * scale**0.5 + pool.sum(0).repeat_interleave(q.shape[1] // pool.shape[2], 1)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.fusion.projection import FusionContext, Projection
+from decodelab.engine.fusion.replace import fuse
 from decodelab.engine.kv.spec import SOURCE, KVSpec
 from decodelab.engine.models import fingerprint, support
 from decodelab.engine.models.attention import (
@@ -22,7 +24,6 @@ from decodelab.engine.models.attention import (
     Written,
 )
 from decodelab.engine.models.deepseek_indexer import replace_indexers
-from decodelab.engine.models.fusion import FusionContext, Projection, fuse, unfused_adapters
 from decodelab.engine.models.hidden_states import decoder_layers, tapped
 from decodelab.engine.models.hooks import CustomLayer, Hooks, by_token, detach, hooked_modules, hooks_made, kinds
 from decodelab.engine.models.patches import Code
@@ -188,9 +189,10 @@ class _RowModel:
             layers[index] = CustomLayer(layer, _caller(layer, callers_code), hooks)
         copies = [self.module] if encoder is None else [self.module, encoder]
         sites = [detach(copy) for copy in copies]
+        self.left_slow: list[str] = []
         if fusion:
             hooked = {site.copy: kinds(site.state)[0] for own in sites for site in own}
-            fuse(self.module, fusion, hooked, lambda: encoder is None and self._trial(1, 4))
+            self.left_slow = fuse(self.module, fusion, hooked, lambda: encoder is None and self._trial(1, 4))
             if encoder is not None:
                 fuse(encoder, fusion, hooked, lambda: None)
         # Whether its hooks can be shown the real part of a padded batch.
@@ -260,8 +262,7 @@ class PagedModel(Model):
             first, others = next(iter(self._hooked)) or self.name, len(self._hooked) - 1
             cost = "run between graphs" if self._row_model.may_pad else "no graphs"
             found.append(f"hooks on {first}{f' and {others} more' if others else ''}: {cost}")
-        if self.fused and (left := unfused_adapters(self._row_model.module)):
-            found.append(f"the adapter on {left[0]}: not fused")
+        found += self._row_model.left_slow
         self.slow_paths += [phrase for phrase in found if phrase not in self.slow_paths]
 
     def follows(self, model: Any) -> bool:

@@ -1,6 +1,7 @@
 """What T5, BART and Marian need besides the attention function: an encoder that runs once, and true positions."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from decodelab.engine.base.staging import upload
+from decodelab.engine.fusion.projection import Projection
+from decodelab.engine.fusion.trial import agree
 from decodelab.engine.models.attention import ForwardContext
-from decodelab.engine.models.fusion import Norm, Projection, agree
 from decodelab.engine.models.hooks import has_hooks
 from decodelab.kernels.attention import SDPA_BACKENDS
+from decodelab.kernels.norm import RMSNorm
 
 _PADDING = 1.25  # a batch of sources is at most this much larger than they are
 
@@ -142,7 +145,8 @@ class _Block(nn.Module):
         self._cross: list[Projection] = [cross.q, cross.o]
         self._mlp: list[Projection] = [mlp.wi, mlp.wo] if hasattr(mlp, "wi") else [mlp.wi_0, mlp.wi_1, mlp.wo]
         self._activation = torch.relu_ if type(mlp.act) is nn.ReLU else mlp.act.forward
-        self._norms = [Norm(part.layer_norm, own.q.fusion).forward for part in block.layer]
+        norms = [RMSNorm(part.layer_norm.weight.detach(), part.layer_norm.variance_epsilon) for part in block.layer]
+        self._norms = [partial(own.q.fusion.backend.rms_norm, norm=norm) for norm in norms]
         self._heads = own.n_heads, own.key_value_proj_dim
 
     def forward(self, hidden_states: Tensor, *_: Any, paged: ForwardContext, **__: Any) -> tuple[Tensor, None, None]:

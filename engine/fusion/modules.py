@@ -1,0 +1,169 @@
+"""The modules that compute each structure with the fused kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from decodelab.engine.fusion.projection import FusionContext, Projection, Replacement
+from decodelab.engine.fusion.structures import Attention, GatedMLP, Layer, Mixture, Norm, Router, Structure, Sublayer
+from decodelab.kernels.experts import MOST_ROWS
+from decodelab.kernels.linear import Linear
+from decodelab.kernels.norm import RMSNorm
+
+_Rotary = tuple[Tensor, Tensor] | None  # the cosine and the sine, each [batch, length, width]
+
+
+def replacement(structure: Structure, fusion: FusionContext) -> Replacement:
+    kinds: dict[type, Any] = {Norm: FusedNorm, GatedMLP: FusedMLP, Attention: FusedAttention, Layer: FusedLayer}
+    kinds |= {Router: FusedRouter, Mixture: FusedExperts}
+    return kinds[type(structure)](structure, fusion)
+
+
+class FusedNorm(Replacement):
+    def __init__(self, structure: Norm, fusion: FusionContext) -> None:
+        super().__init__()
+        self._norm, self._backend = structure.norm, fusion.backend
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self._backend.rms_norm(hidden_states, self._norm)
+
+
+class FusedMLP(Replacement):
+    def __init__(self, structure: GatedMLP, fusion: FusionContext) -> None:
+        super().__init__()
+        self._fusion, self._activation = fusion, structure.activation
+        self._inner = [Projection(layer, fusion) for layer in dict.fromkeys((structure.gate, structure.up))]
+        self._adapters = [layer.adapter for layer in self._inner if layer.adapter]
+        self._gate, self._up = (
+            _halves(self._inner[0].linear) if len(self._inner) == 1 else (one.linear for one in self._inner)
+        )
+        self._down = Projection(structure.down, fusion).project
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.run(hidden_states.flatten(0, -2)).unflatten(0, hidden_states.shape[:-1])
+
+    def run(self, x: Tensor, residual: Tensor | None = None, *_: Any) -> Tensor:
+        """`x` is [rows, hidden]. With a `residual` of that shape, the result is added to it in place."""
+        backend, packed = self._fusion
+        if not self._adapters:
+            gated = backend.project_gated(x, self._gate, self._up, packed, self._activation)
+        elif len(self._adapters) == 2 and self._activation == "silu":
+            results = [backend.project(x, layer, packed) for layer in (self._gate, self._up)]
+            gated = backend.adapt_gated(x, results, self._adapters)
+        else:
+            results = [layer.project(x) for layer in self._inner]
+            gate, up = results if len(results) == 2 else results[0].chunk(2, 1)
+            gated = backend.gated(gate, up, self._activation)
+        return self._down(gated, out=residual, add=residual is not None)
+
+
+def _halves(layer: Linear) -> list[Linear]:
+    biases = (None, None) if layer.bias is None else layer.bias.chunk(2)
+    return [Linear(weight, bias) for weight, bias in zip(layer.weight.chunk(2), biases, strict=True)]
+
+
+class FusedAttention(Replacement):
+    def __init__(self, structure: Attention, fusion: FusionContext) -> None:
+        super().__init__()
+        self._fusion, self._structure = fusion, structure
+        self._layers, out = [Projection(layer, fusion) for layer in structure.layers], Projection(structure.out, fusion)
+        self._linears = [layer.linear for layer in self._layers]
+        self._adapters = {place: layer.adapter for place, layer in enumerate(self._layers) if layer.adapter}
+        self._norms = {place: one.norm for place, one in enumerate(structure.norms) if one}
+        self._out, self._query_size = out.project, out.linear.weight.shape[1]
+
+    def forward(
+        self, hidden_states: Tensor, *_: Any, paged: Any, position_embeddings: _Rotary = None, **__: Any
+    ) -> tuple[Tensor, None]:
+        """`hidden_states` is [batch, length, hidden]."""
+        output = self.run(hidden_states.flatten(0, 1), None, position_embeddings, paged)
+        return output.unflatten(0, hidden_states.shape[:2]), None
+
+    def run(self, x: Tensor, residual: Tensor | None, rotary: _Rotary, paged: Any) -> Tensor:
+        """As `FusedMLP.run`."""
+        own, rows, projected = self._structure, x.shape[0], list(self._project(x))
+        for place, norm in self._norms.items():  # each is over one head, or over all
+            projected[place] = self._fusion.backend.rms_norm(projected[place].view(rows, -1, len(norm.weight)), norm)
+        q, k, v = (heads.view(rows, -1, own.dim) for heads in projected)
+        attended = paged.attend(q, (k, v), own.scale, rotary=rotary if own.rotates else None, softcap=own.softcap)
+        return self._out(attended.flatten(1), out=residual, add=residual is not None)
+
+    def _project(self, x: Tensor) -> Sequence[Tensor]:
+        if len(self._layers) == 1:
+            joined = self._layers[0].project(x)
+            key_size = (joined.shape[1] - self._query_size) // 2
+            return joined.split_with_sizes((self._query_size, key_size, key_size), 1)
+        (backend, packed), (query, key, value) = self._fusion, self._linears
+        projected = backend.project_qkv(x, query, key, value, packed)
+        if self._adapters:
+            backend.adapt(x, [projected[place] for place in self._adapters], list(self._adapters.values()))
+        return projected
+
+
+class _Step(NamedTuple):
+    """A `Sublayer`, ready to run."""
+
+    before: RMSNorm | None
+    fused: Callable[..., Tensor] | None
+    other: Any  # a block that is not fused as a whole, such as a mixture of experts
+    after: RMSNorm | None
+    scale: float
+
+
+class FusedLayer(Replacement):
+    """The last kernel of each sublayer adds its result to the residual stream, so the input becomes the output."""
+
+    overwrites_input = True  # unless somebody will look at it afterwards
+
+    def __init__(self, structure: Layer, fusion: FusionContext) -> None:
+        super().__init__()
+        self._backend, self._steps = fusion.backend, [self._step(one, fusion) for one in structure.sublayers]
+
+    def _step(self, sublayer: Sublayer, fusion: FusionContext) -> _Step:
+        block, (before, after) = sublayer.block, (one and one.norm for one in (sublayer.before, sublayer.after))
+        if isinstance(block, Attention | GatedMLP):
+            return _Step(before, replacement(block, fusion).run, None, after, sublayer.scale)
+        if isinstance(block, nn.Module):
+            self.add_module(f"block_{len(self._modules)}", block)  # so that its own parts are replaced
+        return _Step(before, None, block, after, sublayer.scale)
+
+    def forward(
+        self, hidden_states: Tensor, *_: Any, paged: Any, position_embeddings: _Rotary = None, **__: Any
+    ) -> Tensor:
+        hidden_states = hidden_states.contiguous() if self.overwrites_input else hidden_states.clone().contiguous()
+        residual, rms_norm = hidden_states.view(-1, hidden_states.shape[2]), self._backend.rms_norm
+        for before, fused, other, after, scale in self._steps:
+            x = rms_norm(residual, before) if before else residual
+            if fused and not after and scale == 1:
+                fused(x, residual, position_embeddings, paged)
+                continue
+            result = fused(x, None, position_embeddings, paged) if fused else other(x.view_as(hidden_states))
+            result = result.reshape_as(residual)
+            if after and scale == 1:
+                rms_norm(result, after, residual)
+            else:
+                residual.add_(rms_norm(result, after) if after else result, alpha=scale)
+        return hidden_states
+
+
+class FusedRouter(Replacement):
+    def __init__(self, structure: Router, fusion: FusionContext) -> None:
+        super().__init__()
+        self._fusion, self._structure, self._linear = fusion, structure, Linear(structure.weight, None)
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (backend, packed), own = self._fusion, self._structure
+        logits = backend.project(hidden_states.flatten(0, -2), self._linear, packed)
+        return logits, *backend.route(logits, own.choices, own.normalise, own.dtype)
+
+
+class FusedExperts(Replacement):
+    def __init__(self, structure: Mixture, fusion: FusionContext) -> None:
+        super().__init__()
+        self._backend, self._structure = fusion.backend, structure
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if not 0 < len(hidden_states) <= MOST_ROWS:
+            return self._structure.module(hidden_states, top_k_index, top_k_weights)
+        return self._backend.run_experts(hidden_states, top_k_index, top_k_weights, self._structure.experts)

@@ -1,0 +1,75 @@
+"""Checking a replacement against a real call of the module that it is to replace."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from decodelab.engine.fusion.modules import replacement
+from decodelab.engine.fusion.projection import FusionContext
+from decodelab.engine.fusion.structures import Attention, Layer, Router, Structure
+from decodelab.engine.fusion.tracing import Call
+from decodelab.kernels.backend import TORCH, Backend
+
+
+def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    """Within what rounding to `dtype` explains. Zeros prove nothing, since the weights may yet be trained."""
+    tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
+    return ours.shape == theirs.shape and bool(
+        (ours.float() - theirs.float()).norm() < tolerance * theirs.float().norm()
+    )
+
+
+def reproduces(structure: Structure, module: nn.Module, calls: Mapping[nn.Module, Call], backend: Backend) -> bool:
+    """Whether the replacement for `structure` gives what `module` gave. `calls` has its children's calls too."""
+    (args, kwargs, theirs), dtype = calls[module], calls[module].input.dtype
+    if isinstance(structure, Layer):
+        blocks = [partial(_replayed, calls[one.module]) for one in structure.sublayers]
+        structure = Layer(tuple(replace(one, block=own) for one, own in zip(structure.sublayers, blocks, strict=True)))
+    elif isinstance(structure, Attention):
+        kwargs = kwargs | {"paged": _Revealing()}
+        if structure.rotates:
+            kwargs["position_embeddings"] = _scrambled(*kwargs["position_embeddings"])
+        theirs = module.forward(*args, **kwargs)
+    fused = replacement(structure, FusionContext(backend, None))
+    if isinstance(structure, Layer):
+        fused.overwrites_input = False
+    try:
+        ours = fused.forward(*args, **kwargs)
+    except (RuntimeError, TypeError, ValueError):  # it is called in another way, or its tensors are laid out in one
+        return False
+    if isinstance(structure, Router):
+        ours, theirs = _by_logit(*ours), _by_logit(*theirs)
+    pairs = zip(*(one if isinstance(one, tuple) else (one,) for one in (ours, theirs)), strict=True)
+    return all(a is b is None or (a.dtype == b.dtype and agree(a, b, dtype)) for a, b in pairs)
+
+
+def _replayed(call: Call, x: Tensor) -> Tensor:
+    """In place of a layer's block, which has had a trial of its own. Rounding might make it choose other experts."""
+    output = call.output[0] if isinstance(call.output, tuple) else call.output
+    return output if agree(x, call.input, x.dtype) else torch.full_like(output, torch.nan)
+
+
+def _by_logit(logits: Tensor, weights: Tensor, chosen: Tensor) -> tuple[Tensor, ...]:
+    """A router's result, whichever way it breaks ties. They are common in half precision."""
+    return logits, weights, logits.gather(1, chosen)
+
+
+def _scrambled(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """At a trial's first few positions, most of a head would hardly turn."""
+    angles = torch.arange(cos.numel(), device=cos.device).view(cos.shape).square()
+    return angles.cos().to(cos.dtype), angles.sin().to(sin.dtype)
+
+
+class _Revealing:
+    """Stands in for paged attention. Its output shows an error in a query, key or value, or in the size of a head."""
+
+    def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], scale: float, rotary: Any = None, **_: Any) -> Tensor:
+        q, pool = q.clone(), q.new_empty((2, *kv[0].shape))
+        TORCH.store(q, *kv, rotary, pool, torch.arange(len(q), device=q.device), False)
+        key, value = pool.repeat_interleave(q.shape[1] // pool.shape[2], 2)
+        query, key, value = (part / part.abs().mean() for part in (q, key, value))
+        return (query - key + 2 * value).flip(2)
