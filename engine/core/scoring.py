@@ -7,6 +7,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 
 from decodelab.engine.base import checks
@@ -20,19 +21,23 @@ from decodelab.engine.models.model import Model
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Strategy
-from decodelab.engine.results.result import Result
+from decodelab.engine.results.compute import Compute, charge, metered
+from decodelab.engine.results.result import Output, Result
+from decodelab.engine.step.accounting import price_of
 from decodelab.engine.text.detokenizer import Detokenizer
 from decodelab.engine.text.spelling import continuation
 
 _OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
 
 
-@dataclass(frozen=True, eq=False)
-class _Follow(Strategy):
-    """Gives the engine all the continuations in its first step, and finishes those that are left in its second."""
+@dataclass(frozen=True)
+class Follow(Strategy):
+    """Gives the engine `count` continuations in its first step, and finishes those that are left in its second."""
 
-    continuations: Mapping[str | None, Sequence[list[int]]]  # for each request id
     count: int
+
+    def prepare_request(self, request: Request, tokenizer: Any) -> Sequence[list[int]]:
+        return request.record["continuations"]
 
     def bounds(self, max_new_tokens: int) -> Bounds:
         return Bounds(rows=self.count, outputs=self.count)
@@ -41,7 +46,7 @@ class _Follow(Strategy):
         if rows.branch[0] >= 0:
             parent = torch.arange(rows.width)
             return Branches(parent, torch.full_like(parent, KEEP), rows.score, torch.ones(rows.width, dtype=torch.bool))
-        given = self.continuations[rows.request.id]
+        given = rows.memory
         first = torch.tensor([tokens[0] if tokens else KEEP for tokens in given])
         finished, order = torch.tensor([len(tokens) <= 1 for tokens in given]), torch.arange(self.count)
         return Branches(order * 0, first, -order.float(), finished, then=[tokens[1:] for tokens in given])
@@ -77,7 +82,9 @@ def score(
         ids.append(start)
         following.append(tokens)
     remaining = {name: value for name, value in options.items() if name not in ENCODING_OPTIONS}
-    results = _scored(model, ids, following, partial(generate, ignore_eos=True, **remaining))
+    with metered():  # its requests are not the caller's, which are priced one by one
+        results = _scored(model, ids, following, partial(generate, ignore_eos=True, **remaining))
+    charge(*(result.stats.compute for result in results))
     return [replace(result, error=faults.get(place, result.error)) for place, result in enumerate(results)]
 
 
@@ -125,6 +132,14 @@ def _dropped_space(detokenizer: Detokenizer, end: str, start: list[int]) -> str:
     return "" if not space or detokenizer.ending(start, 1)[-1:].isspace() else space
 
 
+def _price(model: Model, result: Result, outputs: Sequence[Output]) -> Compute:
+    """Of its prompt and these continuations alone, whatever equal prompts the call had."""
+    if not outputs:
+        return Compute()
+    rows, prompt = np.concatenate([np.arange(len(one.token_ids)) for one in outputs]), len(result.prompt_ids)
+    return price_of(model.size, prompt, 1, rows) if model.has_encoder else price_of(model.size, 0, prompt, rows)
+
+
 def _scored(
     model: Model,
     prompts: Sequence[list[int]],
@@ -136,13 +151,11 @@ def _scored(
     for place, prompt in enumerate(prompts):
         fits = _fits(model, prompt, continuations[place])
         places[None if fits else place, tuple(prompt)].append(place)
-    given: dict[str | None, list[list[int]]] = {}
-    strategies: dict[int, _Follow] = {}
     requests = []
     for (_, ids), sharing in places.items():
-        own = given[str(sharing[0])] = [tokens for place in sharing for tokens in continuations[place]]
-        follow = strategies.setdefault(len(own), _Follow(given, len(own)))
-        requests.append(Request(ids, follow, id=str(sharing[0]), max_new_tokens=max(1, *map(len, own))))
+        own = [tokens for place in sharing for tokens in continuations[place]]
+        record, limit = {"continuations": own}, max(1, *map(len, own))
+        requests.append(Request(ids, Follow(len(own)), id=str(sharing[0]), record=record, max_new_tokens=limit))
 
     results: dict[int, Result] = {}
     for sharing, result in zip(places.values(), generate(requests), strict=True):
@@ -153,6 +166,6 @@ def _scored(
                 for index, output in zip(range(len(continuations[place])), found, strict=False)
             ]
             longest = max((len(output.token_ids) for output in outputs), default=0)
-            stats = replace(result.stats, n=len(outputs), longest=longest)
+            stats = replace(result.stats, n=len(outputs), longest=longest, compute=_price(model, result, outputs))
             results[place] = replace(result, id=str(place), outputs=outputs, stats=stats)
     return [results[place] for place in range(len(prompts))]

@@ -19,10 +19,12 @@ from decodelab.engine.results.output_text import finished, output_text_of
 from decodelab.engine.results.result import Output
 from decodelab.engine.results.trace import Trace
 from decodelab.engine.step import details
+from decodelab.engine.step.accounting import Work
 from decodelab.kernels.row_table import Status
 
 _TRACE_FATES = np.array(["kept", "parked", "finished"])
-_FINISHED, _PARKED = int(Status.FINISHED), int(Status.PARKED)  # numpy is slow to compare with an enum
+# numpy is slow to compare with an enum.
+_LIVE, _FINISHED, _PARKED = int(Status.LIVE), int(Status.FINISHED), int(Status.PARKED)
 
 
 @dataclass
@@ -39,6 +41,7 @@ class TokenTree:
         self._links, self._step, self._attached = nodes["links"], nodes["step"], attached
         self._parent, self._token, self._status = self._links.T[:3]
         self._score, self._logprob = nodes["values"].T
+        self._ahead = nodes.get("ahead")
         self._details = {name: nodes[name] for name in details.FIELDS if name in nodes}
         if late:
             came = late["node"] >= 0
@@ -88,9 +91,17 @@ class TokenTree:
                 finish_reason=reason,
                 extras={name: values[branch].tolist() for name, values in extras.items()},
                 details=deferred(partial(details.assemble, fields)) if fields else None,
+                fed_embeddings=spec.fed_embeddings,
             )
 
         return [output(*found) for found in self._ends]
+
+    def work(self) -> Work:
+        """A live row that is only carried over needs no new logits, and a parked one gets them when it is woken."""
+        grows = self._token != KEEP
+        woken = np.append(self._status, _LIVE)[self._parent] == _PARKED
+        scored = (self._status == _LIVE) & (self._step < self.steps - 1) & (grows | woken)
+        return Work(np.append(0, _lengths(self._parent, grows)[scored]), self._ahead)
 
     def rows(self, name: str) -> tuple[Tensor, ...]:
         return tuple(step[name] for step in self._attached.rows)
@@ -128,23 +139,30 @@ class TokenTree:
         return found[self._token[found] != KEEP]
 
 
-def trace_of(spec: RequestSpec, trees: Sequence[TokenTree]) -> Trace:
-    """A request's trace: the trees of its jobs side by side, with the nodes in the order of their steps."""
-    traces = [tree.trace(spec) for tree in trees]
+def trace_of(
+    spec: RequestSpec, traces: Sequence[Trace], roots: Sequence[int] | None = None
+) -> tuple[Trace, np.ndarray]:
+    """A request's trace: `traces` side by side, with the nodes in the order of their steps.
+
+    Each may hang on one of the `roots`, which count the nodes of all of them end to end; -1 is the prompt. Also
+    returns where each node, counted in that way, has come to stand.
+    """
     sizes = [len(trace.step) for trace in traces]
     order = np.concatenate([trace.step for trace in traces]).argsort(kind="stable")
-    places = np.split(order.argsort(), np.cumsum(sizes)[:-1])
+    moved = np.append(order.argsort(), -1)
+    places = np.split(moved[:-1], np.cumsum(sizes)[:-1])
     named = {name: values.dtype for trace in traces for name, values in trace.notes.items()}
     columns: dict[str, Any] = {
         name: np.concatenate([getattr(trace, name) for trace in traces])[order]
         for name in ("step", "token", "score", "fate", "logprob")
     }
     pairs = list(zip(traces, places, strict=True))
-    parent = np.concatenate([np.append(place, -1)[trace.parent] for trace, place in pairs])[order]
+    hung = zip(traces, places, roots or [-1] * len(traces), strict=True)
+    parent = np.concatenate([np.append(place, moved[root])[trace.parent] for trace, place, root in hung])[order]
     texts = None
     if reader := output_text_of(spec):
         texts = deferred(partial(trace_tokens.texts, reader.start, parent.tolist(), columns["token"].tolist()))
-    return replace(
+    whole = replace(
         traces[0],
         **columns,
         parent=parent,
@@ -155,6 +173,7 @@ def trace_of(spec: RequestSpec, trees: Sequence[TokenTree]) -> Trace:
         paths=[place[path] for trace, place in pairs for path in trace.paths],
         text=texts,
     )
+    return whole, moved
 
 
 def _ancestry(parent: np.ndarray, node: int) -> np.ndarray:
@@ -166,6 +185,16 @@ def _ancestry(parent: np.ndarray, node: int) -> np.ndarray:
         path.append(node)
         node = above[node]
     return np.array(path[::-1])
+
+
+def _lengths(parent: np.ndarray, grows: np.ndarray) -> np.ndarray:
+    """The tokens on the path to each node. Each round doubles the ancestors that a node has counted."""
+    if (parent == np.arange(-1, len(parent) - 1)).all():
+        return grows.cumsum()  # the tree of one sample
+    length, above = np.append(grows, 0), np.append(parent, -1)  # the last entry serves the parent -1
+    while above.max() >= 0:
+        length, above = length + length[above], above[above]
+    return length[:-1]
 
 
 def _slots(links: np.ndarray, end: int, first_slots: Sequence[int]) -> np.ndarray:

@@ -12,7 +12,9 @@ from torch import Tensor
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Prompt, Request
 from decodelab.engine.protocol.branches import Branches
-from decodelab.engine.protocol.rows import Rows
+from decodelab.engine.protocol.rows import Rows, context_of
+from decodelab.engine.protocol.search import Main
+from decodelab.engine.results.compute import meter_of, metered
 from decodelab.engine.results.result import Output
 
 Step = TypeVar("Step", bound=Callable[..., Branches])
@@ -91,6 +93,10 @@ class Strategy:
         """The last word on a request's outputs: which it returns, in what order, and with what scores and extras."""
         return outputs
 
+    def as_program(self) -> Main | None:
+        """The coroutine that makes its outputs, if it is a program or wraps one. It then takes no steps of its own."""
+        return None
+
     def row_state(self) -> Mapping[str, Tensor]:
         """The first row's state, which follows forks. Its shapes and dtypes hold for every row."""
         return {}
@@ -110,7 +116,11 @@ class Strategy:
         """One step of all the running requests that have this strategy."""
         if _step_takes_batches(self):
             return self.step(rows)
-        return Branches.stack([self.step(one) for one in rows.unbind()], rows)
+        each = []
+        for one, spec in zip(rows.unbind(), context_of(rows).specs, strict=False):
+            with metered(meter_of(spec)):
+                each.append(self.step(one))
+        return Branches.stack(each, rows)
 
 
 def takes_batches(step: Step) -> Step:

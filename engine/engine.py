@@ -21,12 +21,16 @@ from decodelab.engine.core.input_processor import InputProcessor
 from decodelab.engine.inputs.options import ENCODING_OPTIONS, Options, checked_options
 from decodelab.engine.inputs.prompts import check_used, encode
 from decodelab.engine.inputs.request import Prompt
+from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.ranges import BlockRange
 from decodelab.engine.models.loading import has_tokenizer, load_adapter, load_model, load_tokenizer
+from decodelab.engine.programs.driver import waiting, waiting_async
 from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.results.compute import current_meter
 from decodelab.engine.results.result import Event, Result, Stats
 from decodelab.engine.runner.range_builder import KeptRequest
 from decodelab.engine.runner.runner import RUNNERS, Runner
+from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.scheduling.pool_sizing import Sizing, free_bytes
 
 logger = logging.getLogger("decodelab")
@@ -154,9 +158,9 @@ class Engine:
         `strategy` and `options` (docs/reference/options.md) hold for every request that brings none of its own.
         """
         call = self._core.prepare(prompts, strategy, seed, options, pauses=_checked_callback(on_result))
-        with self._running(call):
+        with self._running(call), waiting(self._core, call) as wait:
             while not call.done:
-                self._core.wait(call)
+                wait()
                 self._collect(call, on_result)
         return [call.results[id] for id in call.requests]
 
@@ -173,9 +177,10 @@ class Engine:
         _checked_callback(on_result)
         call = self._core.prepare(prompts, strategy, seed, options, pauses=True)
         with self._running(call):
-            while not call.done:
-                await self._core.wait_async(call)
-                self._collect(call, on_result)
+            async with waiting_async(self._core, call) as wait:
+                while not call.done:
+                    await wait()
+                    self._collect(call, on_result)
         return [call.results[id] for id in call.requests]
 
     def stream(
@@ -188,11 +193,11 @@ class Engine:
         call = self._core.prepare(prompts, strategy, seed, options, streams=True)
 
         def events() -> Generator[Event, None, None]:
-            with self._running(call):
+            with self._running(call), waiting(self._core, call) as wait:
                 while not call.done:
                     while call.events:
                         yield call.events.popleft()
-                    self._core.wait(call)
+                    wait()
                     self._collect(call, None)
             yield from call.events
 
@@ -223,7 +228,7 @@ class Engine:
         """
         with self._core.range_builder() as builder:
             running = filter(None, (loop.rows_of(request_id) for loop in self._core.loops))
-            each = (KeptRequest(request.source, request.prompt, rows, None) for request, rows in running)
+            each = (_kept_request(request, rows, None) for request, rows in running)
             if (found := next(each, None) or self._kept.get(request_id)) is None:
                 raise UnknownRequest(f"the request {request_id!r} is not running, and was not kept by keep_cache=True")
             return builder.of_request(found, checks.integer("row", row, 0, len(found.rows) - 1))
@@ -288,8 +293,13 @@ class Engine:
     @contextmanager
     def _running(self, call: Call) -> Iterator[None]:
         self._show(call.stats)
-        with self._core.running(call):
-            yield
+        meter = current_meter()  # a stream may be closed from anywhere
+        try:
+            with self._core.running(call):
+                yield
+        finally:
+            if meter:
+                meter.charge(*(call.results[id].stats.compute for id in call.requests if id in call.results))
 
     def _collect(self, call: Call, on_result: Callable[[Result], object] | None) -> None:
         for outcome, result in call.collect():
@@ -298,7 +308,7 @@ class Engine:
                 rows = [output.token_ids for output in result.outputs]
                 with self._core.lock.held():
                     self.release(request.id)
-                    self._kept[request.id] = KeptRequest(request.source, request.prompt, rows, outcome.kept)
+                    self._kept[request.id] = _kept_request(request, rows, outcome.kept)
                     outcome.kept = None
             elif outcome.kept:
                 outcome.kept.cache.dropped.append(outcome.kept)
@@ -310,6 +320,10 @@ class Engine:
     def _show(self, stats: Stats) -> None:
         self._own_stats.set(stats)
         self._latest_stats = stats
+
+
+def _kept_request(request: OpenRequest, rows: list[list[int]], sequence: SequenceBlocks | None) -> KeptRequest:
+    return KeptRequest(request.source, request.prompt, rows, sequence, request.fed_embeddings)
 
 
 def _checked_callback(on_result: object) -> bool:
