@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from decodelab.engine.base.graphs import between_graphs
-from decodelab.engine.models.fusion import agree
+from decodelab.engine.fusion.trial import agree
 from decodelab.engine.models.hooks import detach
 from decodelab.engine.models.model import Model
 from decodelab.engine.models.shallow_copy import shallow_copy
