@@ -5,7 +5,7 @@ reproduces a trial of that very instance. The trial alone would miss a rule that
 positions, and the trace alone another order of the values within a tensor.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -53,9 +53,10 @@ class _Survey:
         self._backend, self._hooked = backend, hooked
         self._calls: dict[nn.Module, Call] = {}
         self._causes: dict[nn.Module, str] = {}
+        self._has_overwritten = False
         self._judging = False  # a trial may call the module's children again
         with ExitStack() as hooks:
-            for part in filter(_is_model_code, model.modules()):
+            for part in _candidates(model):
                 hooks.enter_context(part.register_forward_hook(self._judge, with_kwargs=True))
             hooks.enter_context(model.register_forward_hook(self._check_logits))
             run()
@@ -87,14 +88,18 @@ class _Survey:
                 self.chosen[part] = structure
                 if self.overwrite and isinstance(structure, Layer):
                     call.input.fill_(torch.nan)
+                    self._has_overwritten = True
         except Unfit as cause:
             self._causes[part] = str(cause)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # it is called in another way, or a kernel does not compile for this card
+            self._causes[part] = f"a trial of its replacement raised {type(error).__name__}: {error}".splitlines()[0]
         finally:
             self._judging = False
 
     def _check_logits(self, _: nn.Module, __: tuple, output: Any) -> None:
-        overwritten = self.overwrite and any(isinstance(one, Layer) for one in self.chosen.values())
-        self.reads_inputs_again = overwritten and bool(output[0].isnan().any())
+        self.reads_inputs_again = self._has_overwritten and bool(output[0].isnan().any())
 
     def _serves_hooks(self, part: nn.Module) -> bool:
         if not self._hooked:
@@ -107,8 +112,14 @@ class _Survey:
         return leaf(child, self.chosen.get(child)) if child in self.chosen or _has_weights(child) else None
 
 
-def _is_model_code(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.models.") and not isinstance(module, PreTrainedModel)
+def _candidates(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules of a model's own classes. PEFT may give one that it wraps other weights for the length of a call."""
+    for child in module.children():
+        home = type(child).__module__
+        if home.startswith("transformers.models.") and not isinstance(child, PreTrainedModel):
+            yield child
+        if child._modules and not home.startswith("peft."):
+            yield from _candidates(child)
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """The structures that the fused kernels compute, and how to know each in a module's term.
 
-Where several results come from one linear layer, they are taken to lie side by side, in the usual order. A term does not
-tell, so that is left to the trial.
+Where queries, keys and values come from one linear layer, they are taken to lie side by side, in that order. A term
+does not tell, so that is left to the trial.
 """
 
 from collections.abc import Callable
@@ -124,7 +124,10 @@ def _gating(term: Term) -> tuple[Activation, Term, Term] | None:
     """The activation, the gate and what it multiplies."""
     match term:
         case ("mul", ("gelu_tanh" as activation, gate), up) | ("mul", up, ("silu" as activation, gate)):
-            return activation, gate, up  # type: ignore[return-value]
+            # Near zero an activation is linear, so a trial might not tell a gate from the other half of its layer.
+            in_order = [getattr(half, "place", None) for half in (gate, up)] == [0, 1]
+            if gate != up or in_order:
+                return activation, gate, up  # type: ignore[return-value]
     return None
 
 
@@ -146,8 +149,9 @@ def _attention(term: Term, module: nn.Module) -> Attention | None:
     if unknown := options.keys() - {"scaling", "softcap"} - _WITHOUT_EFFECT:
         raise Unfit(f"its attention takes {min(unknown)}")
     scale, softcap, dim = options.get("scaling"), options.get("softcap"), getattr(module, "head_dim", None)
-    is_cross = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", False)
-    if is_cross or not (isinstance(scale, float | int) and isinstance(softcap, float | int | None) and dim):
+    if getattr(module, "tempered_by_position", False):  # see architectures/positions.py
+        raise Unfit("it scales its queries by their positions")
+    if not (isinstance(scale, float | int) and isinstance(softcap, float | int | None) and dim):
         return None
 
     turned = _before_rotation(query), _before_rotation(key)
@@ -174,13 +178,9 @@ def _before_rotation(term: Term) -> Term | None:
             return rest if _before_rotation(turned) == rest else None
         case ("add", first, second):
             for straight, crossed in ((first, second), (second, first)):
-                match straight, crossed:
-                    case ("mul", cos, x), ("mul", halves, sin) if (cos, halves, sin) == (
-                        COS,
-                        ("cat", ("neg", x), x),
-                        SIN,
-                    ):
-                        return x
+                x = straight[-1]
+                if straight == ("mul", COS, x) and crossed == ("mul", ("cat", ("neg", x), x), SIN):
+                    return x
     return None
 
 

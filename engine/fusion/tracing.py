@@ -9,7 +9,6 @@ late positions therefore ends the trace, although no trial would meet it. Operat
 term as it is. They act alike on all values, so a trial does settle them.
 """
 
-import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,15 +25,22 @@ SIN: Term = ("sin",)
 _SIZE: Term = ("size",)
 _ROTARY = "position_embeddings"
 _TRACED_ATTENTION = "decodelab_trace"
+_ATTENTION_SETTINGS = {"scaling", "softcap", "s_aux"}  # the options that paged attention reads
 _REARRANGING = {"view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute"}
 
 
 class Unfit(Exception):
-    """Why a module cannot be fused, as a clause: "it uses clamp"."""
+    """Why a module cannot be fused, as a clause: "it calls clamp"."""
 
 
 class Rounded(tuple):
     """A term whose value has been cast to the dtype of the module's input. It equals the plain term."""
+
+
+class Piece(tuple):
+    """A term of which the value is one piece, by `chunk` or `split`. It equals the plain term."""
+
+    place: int
 
 
 class Call(NamedTuple):
@@ -90,7 +96,7 @@ class Trace:
         state["_modules"] = {name: child and _Child(self, child) for name, child in module._modules.items()}
         if "config" in state:
             state["config"] = _Config(state["config"])
-        before = copy.copy(state)
+        before = dict(state)
         result = getattr(type(module), method)(stand_in, *args, **kwargs)
         if len(state) != len(before) or any(state[name] is not value for name, value in before.items()):
             raise Unfit("it sets its own attributes")
@@ -139,6 +145,13 @@ def _operator(name: str, reverse: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _refusal(cause: str) -> Any:
+    def method(*_: Any) -> Any:
+        raise Unfit(cause)
+
+    return method
+
+
 class Symbol:
     """Stands in for a tensor, for one of its sizes, or for an argument that is only passed on."""
 
@@ -151,15 +164,15 @@ class Symbol:
     __mul__, __rmul__ = _operator("mul"), _operator("mul", reverse=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reverse=True)
     __truediv__, __floordiv__, __pow__, __neg__ = map(_operator, ("div", "floor_divide", "pow", "neg"))
-    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _operator("a comparison")  # type: ignore[assignment]
-    __iter__ = __contains__ = __setitem__ = _operator("an argument's items")
+    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refusal("it compares sizes or values")
+    __iter__ = __contains__ = __setitem__ = _refusal("it reads or sets an argument's items")
 
     def __getitem__(self, index: Any) -> "Symbol":
         """A range of the last axis only, since one of tokens may first cut something off in a long pass."""
         match index:
             case (first, slice()) if first is Ellipsis:
                 return self.apply("view", self)
-        raise Unfit("it uses indexing")
+        raise Unfit("it indexes a tensor")
 
     def __getattr__(self, name: str) -> Any:
         if name in ("dtype", "device"):
@@ -168,6 +181,8 @@ class Symbol:
             return (Symbol(self.trace, _SIZE),) * self.trace.call.input.ndim
         if name.startswith("__"):
             raise AttributeError(name)
+        if not callable(getattr(Tensor, name, None)):  # a method in its place would send a branch the wrong way
+            raise Unfit(f"it reads an argument's {name}")
         return partial(self.apply, name, self)
 
     @classmethod
@@ -186,7 +201,7 @@ class Symbol:
             return Symbol(trace, _SIZE)
         if name in ("contiguous", "float") or (name == "dropout" and kwargs.get("training") is False):
             return x
-        if name in ("to", "type_as"):
+        if name in ("to", "type", "type_as"):
             return _cast(*args, **kwargs)
         if name in _REARRANGING:
             trace.rearranges = True
@@ -195,7 +210,7 @@ class Symbol:
             trace.rearranges = True
             return _pieces(name, *args, **kwargs)
         if name not in _OPERATIONS:
-            raise Unfit(f"it uses {name}")
+            raise Unfit(f"it calls {name}")
         trace.computes = True
         term = _OPERATIONS[name](*args, **kwargs)
         if name == "topk":
@@ -230,7 +245,10 @@ def _last_axis(dim: int) -> None:
 
 def _pieces(name: str, x: Symbol, sizes: Any, dim: int = 0) -> tuple[Symbol, ...]:
     _last_axis(dim)
-    return (x,) * (sizes if name == "chunk" else len(sizes))
+    terms = [Piece(x.term) for _ in range(sizes if name == "chunk" else len(sizes))]
+    for place, term in enumerate(terms):
+        term.place = place
+    return tuple(Symbol(x.trace, term) for term in terms)
 
 
 def _commuting(name: str, left: Any, right: Any) -> Term:
@@ -279,14 +297,13 @@ _OPERATIONS: dict[str, Callable[..., Term]] = {
 
 
 def _attend(_: Any, query: Symbol, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Symbol, None]:
-    """The term ends with those options that are not the module's own arguments, passed on as they came."""
-    trace = query.trace
-    given = {name: _term(option) for name, option in {"attention_mask": attention_mask, **options}.items()}
-    own = {
-        name: term
-        for name, term in given.items()
-        if term is not None and term != ("argument", name) and trace.call.kwargs.get(name) is not term
-    }
+    """The term ends with its options. The module's own arguments, passed on as they came, are seldom among them."""
+    trace, own = query.trace, {}
+    for name, option in {"attention_mask": attention_mask, **options}.items():
+        term = _term(option)
+        passed_on = term == ("argument", name) or trace.call.kwargs.get(name) is term
+        if term is not None and (name in _ATTENTION_SETTINGS or not passed_on):
+            own[name] = term
     trace.computes = True
     return Symbol(trace, ("attend", query.term, _term(key), _term(value), own)), None
 

@@ -16,35 +16,33 @@ from decodelab.kernels.backend import TORCH, Backend
 
 
 def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
-    """Within what rounding to `dtype` explains. Zeros prove nothing, since the weights may yet be trained."""
-    tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
-    return ours.shape == theirs.shape and bool(
-        (ours.float() - theirs.float()).norm() < tolerance * theirs.float().norm()
-    )
+    """Within what rounding to `dtype` explains."""
+    tolerance, theirs = max(1e-4, 8 * torch.finfo(dtype).eps), theirs.float()
+    return ours.shape == theirs.shape and bool(torch.dist(ours.float(), theirs) <= tolerance * theirs.norm())
 
 
 def reproduces(structure: Structure, module: nn.Module, calls: Mapping[nn.Module, Call], backend: Backend) -> bool:
-    """Whether the replacement for `structure` gives what `module` gave. `calls` has its children's calls too."""
+    """Whether the replacement for `structure` gives what `module` gave. 
+
+    `calls` has its children's calls too. They are of a pass whose attention was a `TrialContext`.
+    """
     (args, kwargs, theirs), dtype = calls[module], calls[module].input.dtype
     if isinstance(structure, Layer):
         blocks = [partial(_replayed, calls[one.module]) for one in structure.sublayers]
         structure = Layer(tuple(replace(one, block=own) for one, own in zip(structure.sublayers, blocks, strict=True)))
-    elif isinstance(structure, Attention):
-        kwargs = kwargs | {"paged": _Revealing()}
-        if structure.rotates:
-            kwargs["position_embeddings"] = _scrambled(*kwargs["position_embeddings"])
+    elif isinstance(structure, Attention) and structure.rotates:
+        kwargs = kwargs | {"position_embeddings": _scrambled(*kwargs["position_embeddings"])}
         theirs = module.forward(*args, **kwargs)
     fused = replacement(structure, FusionContext(backend, None))
     if isinstance(structure, Layer):
         fused.overwrites_input = False
-    try:
-        ours = fused.forward(*args, **kwargs)
-    except (RuntimeError, TypeError, ValueError):  # it is called in another way, or its tensors are laid out in one
-        return False
+    ours = fused.forward(*args, **kwargs)
     if isinstance(structure, Router):
         ours, theirs = _by_logit(*ours), _by_logit(*theirs)
-    pairs = zip(*(one if isinstance(one, tuple) else (one,) for one in (ours, theirs)), strict=True)
-    return all(a is b is None or (a.dtype == b.dtype and agree(a, b, dtype)) for a, b in pairs)
+    ours, theirs = (one if isinstance(one, tuple) else (one,) for one in (ours, theirs))
+    if not theirs[0].any():  # its weights may yet be trained
+        raise Unfit("it gave only zeros in a trial, which prove nothing")
+    return all(a is b is None or (a.dtype == b.dtype and agree(a, b, dtype)) for a, b in zip(ours, theirs, strict=True))
 
 
 def _replayed(call: Call, x: Tensor) -> Tensor:
@@ -64,12 +62,13 @@ def _scrambled(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return angles.cos().to(cos.dtype), angles.sin().to(sin.dtype)
 
 
-class _Revealing:
+class TrialContext:
     """Stands in for paged attention. Its output shows an error in a query, key or value, or in the size of a head."""
 
     def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], scale: float, rotary: Any = None, **_: Any) -> Tensor:
         q, pool = q.clone(), q.new_empty((2, *kv[0].shape))
         TORCH.store(q, *kv, rotary, pool, torch.arange(len(q), device=q.device), False)
         key, value = pool.repeat_interleave(q.shape[1] // pool.shape[2], 2)
-        query, key, value = (part / part.abs().mean() for part in (q, key, value))
-        return (query - key + 2 * value).flip(2)
+        parts = torch.stack([q, key, value]).float()
+        query, key, value = parts / parts.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-20)  # none drowns another
+        return (query - key + 2 * value).flip(2).to(q.dtype)

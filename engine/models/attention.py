@@ -12,10 +12,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from decodelab.engine.architectures import masks
 from decodelab.engine.architectures.deepseek_indexer import take_index
 from decodelab.engine.architectures.positions import tempered
+from decodelab.engine.fusion.trial import TrialContext
 from decodelab.engine.kv.spec import SOURCE, KVSpec
 from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import Index
-from decodelab.kernels.backend import TORCH, Backend
+from decodelab.kernels.backend import Backend
 from decodelab.kernels.layout import Layout
 
 IMPLEMENTATION = "decodelab"  # it has no mask function, so a model makes no masks
@@ -83,15 +84,6 @@ class Probe:
             layers |= {i: (len(shapes), layer) for layer, i in enumerate(own)}
             shapes += kinds
         return Pools(shapes, [Place(*layers[writer], writer != i) for i, writer in enumerate(self._writers)])
-
-
-class TrialContext:
-    """Stands in for a context while replacements are checked. An error in a query, key or value shows in its output."""
-
-    def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], scale: float, rotary: Any = None, **_: Any) -> Tensor:
-        q, pool = q.clone(), q.new_empty((2, *kv[0].shape))
-        TORCH.store(q, *kv, rotary, pool, torch.arange(len(q), device=q.device), False)
-        return q * scale**0.5 + pool.sum(0).repeat_interleave(q.shape[1] // pool.shape[2], 1)
 
 
 class Written(Exception):

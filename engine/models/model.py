@@ -15,6 +15,7 @@ from decodelab.engine.architectures.positions import Positions
 from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.fusion.projection import FusionContext, Projection
 from decodelab.engine.fusion.replace import fuse
+from decodelab.engine.fusion.trial import TrialContext
 from decodelab.engine.kv.spec import SOURCE, KVSpec
 from decodelab.engine.models import fingerprint, support
 from decodelab.engine.models.attention import (
@@ -23,7 +24,6 @@ from decodelab.engine.models.attention import (
     ForwardContext,
     Pools,
     Probe,
-    TrialContext,
     View,
     Written,
 )

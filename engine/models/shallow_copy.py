@@ -15,6 +15,7 @@ from decodelab.engine.models import wrappers
 _ORIGINAL = "_decodelab_original"
 _SEEN = "_decodelab_seen"  # the original's settings, as the copy last took them
 _OWN = {*vars(nn.Module()), "config", "max_seq_len_cached"}  # what a copy has for itself
+_HOOK_TABLES = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 _lending = threading.RLock()
 
 
@@ -41,7 +42,7 @@ def shallow_copy(model: Any, attention: str | None = None) -> Any:
         state.setdefault(_ORIGINAL, module)
         state.setdefault(_SEEN, _settings(module))
         state["_modules"] = {name: None if child is None else copied(child) for name, child in module._modules.items()}
-        state.update({name: copy.copy(value) for name, value in state.items() if name.startswith("_forward_")})
+        state.update({name: state[name].copy() for name in _HOOK_TABLES})
         if hasattr(state.get("config"), "sub_configs"):
             state["config"] = own(state["config"])
         return result
