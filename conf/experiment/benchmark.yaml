@@ -3,7 +3,7 @@ experiment:
   name: benchmark
 
 benchmark:
-  workloads: null  # such as [G1,L4,P5,S]; null: the C workloads on a CPU, and all the others on a GPU
+  workloads: null  # such as [G1,F2,L4,P5,S]; null: the C workloads on a CPU, and all the others on a GPU
   sizes: [1B, 8B]  # of the random models that the G workloads use
   repeats: 3  # an L workload is always timed once
   shorten: 1  # divides every length of the L, P and S workloads, for a quick trial

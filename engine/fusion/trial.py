@@ -22,7 +22,7 @@ def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
 
 
 def reproduces(structure: Structure, module: nn.Module, calls: Mapping[nn.Module, Call], backend: Backend) -> bool:
-    """Whether the replacement for `structure` gives what `module` gave. 
+    """Whether the replacement for `structure` gives what `module` gave.
 
     `calls` has its children's calls too. They are of a pass whose attention was a `TrialContext`.
     """

@@ -303,6 +303,8 @@ class PagedModel(Model):
             cost = "run between graphs" if self._row_model.may_pad else "no graphs"
             found.append(f"hooks on {first}{f' and {others} more' if others else ''}: {cost}")
         found += self._row_model.left_slow
+        if self.seq2seq and self.fused:
+            found += self.seq2seq.left_slow()
         self.slow_paths += [phrase for phrase in found if phrase not in self.slow_paths]
 
     def follows(self, model: Any) -> bool:

@@ -15,6 +15,7 @@ from decodelab.engine.base.staging import upload
 from decodelab.engine.fusion.projection import Projection
 from decodelab.engine.fusion.trial import agree
 from decodelab.engine.models.attention import ForwardContext
+from decodelab.engine.models.hidden_states import decoder_layers
 from decodelab.engine.models.hooks import has_hooks
 from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import SDPA_BACKENDS
@@ -43,6 +44,7 @@ class Seq2Seq:
         self._padding = _PADDING if module._supports_sdpa else 1.0
         self._bias: tuple[nn.Module, Tensor] | None = None
         decoder = module.get_decoder()
+        self._layers = decoder_layers(module)
         self._nothing = next(decoder.parameters()).new_zeros(1, 1, decoder.config.hidden_size)
         if sum(getattr(layer, "has_relative_attention_bias", False) for layer in decoder.modules()) > 1:
             raise unsupported("each of its layers has a position bias of its own")
@@ -62,6 +64,11 @@ class Seq2Seq:
                 layer.compute_bias = lambda *_, nothing=self._nothing, **__: nothing
         if module.config.model_type in ("t5", "mt5"):
             _fuse_t5_blocks(decoder, self._nothing)
+
+    def left_slow(self) -> list[str]:
+        """A phrase for the decoder's layers, unless they are fused. Their linear layers are, in any case."""
+        kinds = {type(layer) for layer in self._layers} - {_Block}
+        return sorted(f"{kind.__name__}: not fused, since it attends to an encoder" for kind in kinds)
 
     def arguments(self, tokens: Tensor) -> dict[str, Any]:
         """For the model's forward method. `tokens` is [batch, length]."""

@@ -20,8 +20,8 @@ from decodelab.experiments.bench import (
     processors,
     report,
     scaling,
-    speculation_round,
     startup,
+    step_times,
 )
 from decodelab.experiments.bench.comparisons import READ_TEXT
 from decodelab.experiments.bench.end_to_end import measure_workload, workload_row
@@ -59,12 +59,13 @@ class SpecialRow(Protocol):
 _SPECIAL: dict[str, Callable[[torch.device], Iterable[SpecialRow]]] = {
     "processors": processors.run,
     "reuse": prefix_cache.run,
-    "round": speculation_round.run,
+    "round": step_times.run_rounds,
     "scaling": scaling.run,
     "startup": startup.run,
 }
 _SHORTENABLE = [*long_outputs.WORKLOADS, *overheads.NAMES]
-_OWN_TABLES = [*_SPECIAL, *_SHORTENABLE]
+_OWN_TABLES = [*_SPECIAL, *step_times.FAMILIES, *_SHORTENABLE]
+_TABLE_KEYS = [*_SPECIAL, "families", "long_outputs", "overheads"]
 _MOST_SHORTENED = 128  # leaves P0 one new token
 
 
@@ -161,7 +162,7 @@ def run(invocation: Invocation) -> bool:
         folder.add(row)
         print(printable(" | ".join(cells.values())), file=sys.stderr, flush=True)
 
-    special_rows: dict[str, list[SpecialRow]] = {name: [] for name in (*_SPECIAL, "long_outputs", "overheads")}
+    special_rows: dict[str, list[SpecialRow]] = {name: [] for name in _TABLE_KEYS}
     for name, measured in _special_tables(settings, special, device, tokenizer):
         for found in measured:
             special_rows[name].append(found)
@@ -193,6 +194,8 @@ def _special_tables(
     for name in names:
         if name in _SPECIAL:
             yield name, _SPECIAL[name](device)
+    if chosen := step_times.FAMILIES.keys() & names:
+        yield "families", step_times.run_families(device, chosen, settings.repeats)
     if chosen := long_outputs.WORKLOADS.keys() & names:
         yield "long_outputs", long_outputs.run(device, chosen, settings.shorten)
     if overheads.among(names):

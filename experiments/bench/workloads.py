@@ -19,7 +19,7 @@ from decodelab.experiments.runs.timing import DeviceLimits
 
 VOCAB = 128_256
 SIZES = ("1B", "8B")  # the models of the G workloads
-PROMPT_LENGTH, TEMPERATURE, TOP_P = 256, 0.6, 0.95  # of the L, P and S workloads
+PROMPT_LENGTH, TEMPERATURE, TOP_P = 256, 0.6, 0.95  # of the F, L, P and S workloads
 
 
 class ModelShape(NamedTuple):
@@ -42,6 +42,13 @@ SHAPES = {
     "8B": ModelShape("llama", VOCAB, 4096, 14336, 32, 32, 8, 128, 8192, tie_word_embeddings=False),
     "Q1.5": ModelShape("qwen2", 151_936, 1536, 8960, 28, 12, 2, 128, 131_072, tie_word_embeddings=True),
     "Q8": ModelShape("qwen3", 151_936, 4096, 12288, 36, 32, 8, 128, 131_072, tie_word_embeddings=False),
+    "Gemma 3 4B": ModelShape("gemma3_text", 262_208, 2560, 10240, 34, 8, 4, 256, 131_072, tie_word_embeddings=True),
+    "Phi-3 mini": ModelShape("phi3", 32_064, 3072, 8192, 32, 32, 32, 96, 4096, tie_word_embeddings=False),
+    "Qwen3-30B-A3B, 12 layers": ModelShape("qwen3_moe", 151_936, 2048, 6144, 12, 32, 4, 128, 40_960, False),
+}
+_OWN_SETTINGS: dict[str, dict[str, Any]] = {  # by model type
+    "gemma3_text": {"sliding_window": 1024},
+    "qwen3_moe": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
 }
 
 
@@ -145,7 +152,8 @@ WORKLOADS = {
 
 def random_model(name: str, device: torch.device) -> Any:
     """One of `SHAPES` in bfloat16, with random weights and no EOS."""
-    config = AutoConfig.for_model(**SHAPES[name]._asdict(), bos_token_id=None, eos_token_id=None)
+    settings = SHAPES[name]._asdict() | _OWN_SETTINGS.get(SHAPES[name].model_type, {})
+    config = AutoConfig.for_model(**settings, bos_token_id=None, eos_token_id=None)
     torch.cuda.empty_cache()  # or the weights would pin the large blocks that an earlier workload left
     torch.manual_seed(0)
     with device:

@@ -8,6 +8,7 @@ kernel; without, attention alone.
 """
 
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ from triton.runtime.jit import JITFunction
 
 from decodelab import BeamHF, DoLa, Engine, Regex, Sampling, Speculative
 from decodelab.kernels import backend, card_triton
+from decodelab.kernels.experts import MOST_ROWS, Experts
 from decodelab.kernels.lora import Adapter
 from tests.models import byte_tokenizer, tiny
 
@@ -45,7 +47,10 @@ def compile_only(capability, shared_bytes):
         raise Allotted(metadata["shared"])
 
     def launch(self, *args, grid, warmup, **kwargs):
-        if (key := (self, repr([getattr(x, "dtype", x is None) for x in args]), repr(kwargs))) not in done:
+        given = [
+            x if own.is_constexpr else getattr(x, "dtype", x is None) for own, x in zip(self.params, args, strict=False)
+        ]
+        if (key := (self, repr(given), repr(kwargs))) not in done:
             done.add(key)
             try:
                 run(self, *args, grid=grid, warmup=True, **kwargs)
@@ -82,6 +87,15 @@ def adapt(dtype):
         backend.triton_backend().adapt_gated(x, [x] * 2, [adapter] * 2)
 
 
+def mix(dtype):
+    """The experts' kernels, for every size of tile, found by pairs and by experts."""
+    for rows, count, activation in itertools.product((1, 32, 64, MOST_ROWS), (8, 512), ("silu", "gelu_tanh")):
+        weights = (torch.zeros(1, *shape, dtype=dtype).expand(count, -1, -1) for shape in ((1536, 2048), (2048, 768)))
+        shares, chosen = backend.triton_backend().route(torch.zeros(rows, count, dtype=dtype), 2, True, dtype)
+        x = torch.zeros(rows, 2048, dtype=dtype)
+        backend.triton_backend().run_experts(x, chosen, shares, Experts(*weights, activation))
+
+
 def main(capability, shared_bytes, shape, *families):
     compile_only(int(capability), int(shared_bytes))
     use_both(everything=bool(families))
@@ -102,6 +116,7 @@ def main(capability, shared_bytes, shape, *families):
             engine.generate([[1] * 9], Speculative(branching=[2]), max_new_tokens=4)
     if families:
         adapt(getattr(torch, dtype))
+        mix(getattr(torch, dtype))
     print(json.dumps(NEEDS))
 
 

@@ -41,4 +41,6 @@ def test_attention_fits_in_every_shape(card, shape):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["T4", "RTX 4090", "B200"])
 def test_every_kernel_fits(card):
-    assert len(assert_fits(card, "float16,128,4", "llama", "gemma2", "t5")) > 15
+    needs = assert_fits(card, "float16,128,4", "llama", "gemma2", "phi3", "t5")
+    assert len(needs) > 15
+    assert needs["experts_triton._expert"] > 0

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from decodelab.kernels.backend import TORCH
 from decodelab.kernels.linear import Linear
+from decodelab.kernels.norm import RMSNorm
 from tests.models import DEVICE, DTYPES
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -23,28 +24,39 @@ def assert_rounds_alike(actual, expected):
     assert_close(actual, expected, atol=error, rtol=error)
 
 
+@pytest.mark.parametrize(("offset", "rounds_first"), [(0.0, True), (0.0, False), (1.0, False), (1.0, True)])
 @pytest.mark.parametrize("size", [8, 576, 4096])
-def test_rms_norm(triton, dtype, size):
-    x, weight = randn(3, 5, size, dtype=dtype)[:, :2] * 3, randn(size, dtype=dtype)
-    assert_rounds_alike(triton.rms_norm(x, weight, 0.01), TORCH.rms_norm(x, weight, 0.01))
+def test_rms_norm(triton, dtype, size, offset, rounds_first):
+    x, norm = randn(3, 5, size, dtype=dtype)[:, :2] * 3, RMSNorm(randn(size, dtype=dtype), 0.01, offset, rounds_first)
+    expected = TORCH.rms_norm(x, norm)
+    assert_rounds_alike(triton.rms_norm(x, norm), expected)
+    for kernels in (triton, TORCH):
+        residual = expected.sign().contiguous()  # so that no sum cancels
+        added = expected + residual
+        assert kernels.rms_norm(x, norm, residual) is residual
+        assert_rounds_alike(residual, added)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, when a closed gate overflows
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("size", [48, 1536])
-def test_silu_gate(triton, dtype, size):
-    both = randn(1, 5, 2 * size, dtype=dtype).chunk(2, -1)
-    assert_rounds_alike(triton.silu_gate(*both), TORCH.silu_gate(*both))
+def test_a_gate(triton, dtype, size, activation):
+    gate, up = randn(1, 5, 2 * size, dtype=dtype).chunk(2, -1)
+    gate[0, 0] *= 1000
+    assert_rounds_alike(triton.gated(gate, up, activation), TORCH.gated(gate, up, activation))
 
 
-@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize(("share", "wide_angles"), [(0, False), (1, False), (1, True), (0.25, False), (0.75, True)])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (7, 1, 80), (32, 8, 128), (2, 2, 256)])
-def test_store_writes_only_its_slots(triton, dtype, heads, kv_heads, dim, rotate):
-    angle = randn(4, dim, dtype=dtype)
+def test_store_writes_only_its_slots(triton, dtype, heads, kv_heads, dim, share, wide_angles):
+    """The `share` of each head turns."""
+    angle = randn(4, int(share * dim), dtype=torch.float32 if wide_angles else dtype)
     slot = torch.tensor([7, 1, 4, 2], device=DEVICE)
 
     def run(kernels):
         packed, pool = randn(4, heads + 2 * kv_heads, dim, dtype=dtype), randn(2, 9, kv_heads, dim, dtype=dtype)
         query, key, value = packed.split([heads, kv_heads, kv_heads], 1)
-        kernels.store(query, key, value, (angle.cos(), angle.sin()) if rotate else None, pool, slot)
+        kernels.store(query, key, value, (angle.cos(), angle.sin()) if share else None, pool, slot)
         return packed, pool
 
     for actual, expected in zip(run(triton), run(TORCH), strict=True):
@@ -125,10 +137,12 @@ def test_a_projection_with_its_residual(kernels, dtype, rows, inputs, outputs, b
         (300, 16, 8, (True, True)),
     ],
 )
-def test_a_gated_projection(kernels, dtype, rows, inputs, outputs, biased):
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_a_gated_projection(kernels, dtype, rows, inputs, outputs, biased, activation):
     x = randn(rows, inputs, dtype=dtype)
     gate, up = (layer(outputs, inputs, own, dtype, shift) for shift, own in enumerate(biased))
-    assert_sums_alike(kernels.project_gated(x, gate, up, None), TORCH.silu_gate(exactly(x, gate), exactly(x, up)))
+    expected = TORCH.gated(exactly(x, gate), exactly(x, up), activation)
+    assert_sums_alike(kernels.project_gated(x, gate, up, None, activation), expected)
 
 
 @pytest.mark.parametrize("biased", [(False,) * 3, (True,) * 3, (False, False, True)])

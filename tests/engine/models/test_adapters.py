@@ -5,7 +5,7 @@ import torch
 
 import decodelab
 from decodelab import BeamHF, Engine, Request
-from decodelab.engine.models.fusion import _Layer
+from decodelab.engine.fusion.modules import FusedLayer
 from decodelab.kernels import backend
 from tests.models import DEVICE, tiny
 from tests.references import assert_matches, assert_right, right_outputs
@@ -20,7 +20,7 @@ def lora(*targets, **settings):
 
 
 def fused_layers(engine):
-    return sum(type(module) is _Layer for module in engine._core.runner.model._row_model.module.modules())
+    return sum(type(module) is FusedLayer for module in engine._core.runner.model._row_model.module.modules())
 
 
 def run(engine):
@@ -63,7 +63,8 @@ def test_plain_lora_runs_fused_and_may_be_trained_between_calls(family, config, 
     model = peft.get_peft_model(tiny(family, pad_token_id=0), config).eval()
     engine, request = Engine(model), REQUEST
     ours, optimizer = engine._core.runner.model, torch.optim.SGD(model.parameters(), lr=0.1)
-    assert (fused_layers(engine), ours.slow_paths) == (0 if family in ("gpt2", "t5") else 2, [])
+    assert fused_layers(engine) == (0 if family in ("gpt2", "t5") else 2)
+    assert [cause.split(":")[0] for cause in ours.slow_paths] == ["GPT2Attention", "GPT2MLP"] * (family == "gpt2")
     scores = set()
     for _ in range(3):
         (result,) = engine.generate(request)

@@ -9,8 +9,8 @@ from torch.nn.utils import prune
 
 import decodelab
 from decodelab import BeamHF, ContrastiveSearch, DoLa, Engine, Greedy, Request, Sampling, Speculative
+from decodelab.engine.fusion.modules import FusedAttention, FusedLayer, FusedMLP
 from decodelab.engine.models.attention import ForwardContext
-from decodelab.engine.models.fusion import _Attention, _GatedMLP, _Layer
 from decodelab.engine.models.hidden_states import decoder_layers
 from decodelab.kernels import backend
 from tests.models import DEVICE, SEQ2SEQ, VOCAB, blurred, tiny
@@ -283,10 +283,10 @@ def test_a_range_holds_the_keys_that_were_generated_with(steered):
 @pytest.mark.parametrize(
     ("site", "fused"),
     [
-        ("model.layers.0", [_Layer, _Layer]),
-        ("lm_head", [_Layer, _Layer]),
-        ("model.layers.0.mlp", [_Attention, _GatedMLP, _Layer]),
-        ("model.layers.1.mlp.up_proj", [_Layer, _Attention]),
+        ("model.layers.0", [FusedLayer, FusedLayer]),
+        ("lm_head", [FusedLayer, FusedLayer]),
+        ("model.layers.0.mlp", [FusedAttention, FusedMLP, FusedLayer]),
+        ("model.layers.1.mlp.up_proj", [FusedLayer, FusedAttention]),
     ],
 )
 def test_the_rest_of_a_hooked_model_stays_fused(site, fused):
@@ -294,7 +294,7 @@ def test_the_rest_of_a_hooked_model_stays_fused(site, fused):
     steer(model.get_submodule(site), every_token)
     ours = Engine(model)._core.runner.model
     assert [
-        type(part) for part in ours._row_model.module.modules() if type(part) in (_Layer, _Attention, _GatedMLP)
+        type(part) for part in ours._row_model.module.modules() if type(part) in (FusedLayer, FusedAttention, FusedMLP)
     ] == fused
     assert ours.slow_paths == [f"hooks on {site}: run between graphs"]
 
@@ -430,7 +430,9 @@ def test_only_a_custom_layer_leaves_the_fused_layers_and_the_graphs(family, edit
     assert_all_right(engine, REQUESTS[:5])
     assert calls == ({1} if pace == "ahead" else {0, 1, 2})
     ours = engine._core.runner.model
-    assert sum(type(part) is _Layer for part in ours._row_model.module.modules()) == 2 * (family in ("qwen3", "llama"))
+    assert sum(type(part) is FusedLayer for part in ours._row_model.module.modules()) == 2 * (
+        family in ("qwen3", "llama", "gemma2")
+    )
     assert ours.slow_paths[0].endswith("its layer runs unfused between graphs")
 
 

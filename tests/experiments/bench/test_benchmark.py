@@ -12,7 +12,7 @@ import torch
 
 from decodelab import BeamHF, Engine, Greedy, Sampling
 from decodelab.experiments import cli
-from decodelab.experiments.bench import peers, prefix_cache, report, scaling, speculation_round, startup
+from decodelab.experiments.bench import peers, prefix_cache, report, scaling, startup
 from decodelab.experiments.bench.end_to_end import measure_workload
 from decodelab.experiments.bench.workloads import (
     WORKLOADS,
@@ -230,14 +230,6 @@ def test_the_second_pass_is_the_one_that_reuses():
     assert row.cells()["Prompts"] == "3 x 40 on tiny"
 
 
-def test_a_round_stands_beside_the_steps_that_it_is_made_of(monkeypatch):
-    for name in ("_SKIPPED", "_TIMED", "_REPEATS"):
-        monkeypatch.setattr(speculation_round, name, 1)
-    rows = speculation_round.measure_rounds(shared(), shared(seed=1), 5, [2])
-    assert [(row.base, row.right) for row in rows] == [("Greedy", True), ("Sampling", True)]
-    assert rows[0].cells()["Round of 1B for 8B"] == "Greedy, batch 2"
-
-
 @pytest.mark.extended
 def test_speculation_is_timed_against_hf_by_category(command):
     records = [{"category": name, "turns": ["ababab", "more"]} for name in ("writing", "qa", "stem")]
@@ -276,6 +268,7 @@ def test_a_peer_that_fails_leaves_our_figures(monkeypatch, error, reason):
         (["benchmark.workloads=[G9]"], "unknown workload 'G9'"),
         (["benchmark.workloads=G1", "model.device=cpu"], "G1 needs a GPU"),
         (["benchmark.workloads=C1", "decoding.num_beams=2"], "no use for decoding.num_beams"),
+        (["benchmark.workloads=F1", "model.device=cpu"], "F1 needs a GPU"),
         (["benchmark.workloads=L1", "model.device=cpu"], "L1 needs a GPU"),
         (["benchmark.workloads=[L1,C1]", "benchmark.shorten=2"], "benchmark.shorten needs benchmark.workloads"),
         (["benchmark.workloads=L1", "benchmark.shorten=129"], "benchmark.shorten must"),
