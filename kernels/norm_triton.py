@@ -25,7 +25,7 @@ def _rms_norm(
     column = tl.arange(0, N)
     offsets = tl.program_id(0).to(tl.int64) * SIZE + column
     scale = tl.load(weight + column, column < SIZE, 0.0).to(tl.float32)
-    if OFFSET:
+    if OFFSET != 0:
         scale += OFFSET
     wait(EARLY)
     row = tl.load(x + offsets, column < SIZE, 0.0).to(tl.float32)

@@ -1,8 +1,8 @@
 """Reading what a module computes, by running its forward method on symbols in place of tensors.
 
 The result is a **term**: a tuple of an operation's name and its operands, such as
-`("mul", ("linear", up_proj, INPUT), ("silu", ("linear", gate_proj, INPUT)))`. The two operands of a sum or a product are
-sorted by their operations' names. Branches on the module's settings are taken as they would be in a pass.
+`("mul", ("linear", up_proj, INPUT), ("silu", ("linear", gate_proj, INPUT)))`. The two operands of a sum or a product
+are sorted by their operations' names. Branches on the module's settings are taken as they would be in a pass.
 
 A symbol has no values and no sizes, and knows only the operations in this file. A rule that acts at large values or at
 late positions therefore ends the trace, although no trial would meet it. Operations that only rearrange values leave a

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from decodelab.engine.fusion.modules import replacement
 from decodelab.engine.fusion.projection import FusionContext
 from decodelab.engine.fusion.structures import Attention, Layer, Router, Structure
-from decodelab.engine.fusion.tracing import Call
+from decodelab.engine.fusion.tracing import Call, Unfit
 from decodelab.kernels.backend import TORCH, Backend
 
 

@@ -1,7 +1,7 @@
 """The benchmark's workloads that time single steps.
 
 F1 to F3 put a step of a model family beside the time to read its weights. `round` puts a round of speculation beside
-the plain steps that it is made of. The weights are random, so that says nothing about acceptance, or about any speed-up.
+the plain steps that it is made of. The weights are random, so that says nothing of acceptance or any speed-up.
 """
 
 import dataclasses

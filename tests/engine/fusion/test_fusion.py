@@ -89,10 +89,14 @@ def test_half_precision_is_fused_too_and_as_exact_as_hfs_code(family, dtype):
     assert (ours - exact).abs().median() < 2 * (hfs - exact).abs().median()  # rounding sends a few to other experts
 
 
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about padding rows
 @pytest.mark.parametrize("family", TIMED)
 def test_tritons_kernels_serve(family, triton, monkeypatch):
     monkeypatch.setattr(backend, "choose", lambda device: triton)
+    if DEVICE.type == "cpu":  # the interpreter runs one program after another
+        monkeypatch.setattr("decodelab.kernels.attention_triton._PROGRAMS", 1)
+        monkeypatch.setattr("decodelab.kernels.checksum_triton._SHARES", 1)
     engine = Engine(tiny(family))
     assert (fused(engine)["Layer"], causes(engine)) == (2, [])
     assert_equals_hf(engine, Request([1, 2, 3], BeamHF(2), max_new_tokens=2))
