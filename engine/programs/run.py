@@ -39,14 +39,14 @@ class ProgramOutcome(Outcome):
         return sum(self.roots.values(), self.spent)
 
     def outputs(self) -> list[Output]:
-        names, id = [one.name for one in fields(Output)], self.request.id
-        return [
-            Output(**{name: vars(output)[name] for name in names} | {"id": f"{index}_{id}", "index": index})
+        names = [one.name for one in fields(Output) if one.name not in ("id", "index")]
+        return [  # `vars` leaves the deferred fields unread
+            Output(id=f"{index}_{self.request.id}", index=index, **{name: vars(output)[name] for name in names})
             for index, output in enumerate(self.made)
         ]
 
     def trace(self) -> Trace | None:
-        return self.traces and self.traces.joined(self.request, [] if self.request.error else self.made)
+        return self.traces.joined(self.request, [] if self.request.error else self.made) if self.traces else None
 
 
 class Run:
@@ -65,7 +65,8 @@ class Run:
         self.outcome = ProgramOutcome(request, traces=Traces() if request.options.trace else None)
         self.open: dict[OpenRequest, asyncio.Future[Outcome]] = {}
         self._submit, self._withdraw = submit, withdraw
-        self.task = asyncio.create_task(self._main(rule_book, spans), name=f"the request {request.id!r}")
+        with metered(meter_of(request)):  # the task keeps a copy of this context
+            self.task = asyncio.create_task(self._main(rule_book, spans), name=f"the request {request.id!r}")
 
     def deliver(self, outcome: Outcome) -> None:
         """One of its spans has ended."""
@@ -101,8 +102,7 @@ class Run:
         main = request.strategy.as_program()
         assert main is not None
         tree = Tree(Scope.of(request), root, request.seed, rule_book, spans, traces, self._compute, self._check_open)
-        with metered(meter_of(request)):
-            self.outcome.made = await main(tree)
+        self.outcome.made = await main(tree)
 
     async def _compute(self, span: OpenRequest) -> Outcome:
         if self.is_over:

@@ -60,7 +60,8 @@ def test_greedy_and_beams_equal_hf_also_from_reused_blocks(family):
 
 @pytest.mark.parametrize("family", sweep(NAMED, quick=UNUSUAL))
 def test_a_tight_pool_changes_nothing(family, pace):
-    engine = Engine(named(family), block_size=4, cache_tokens=48 if family in SEQ2SEQ else 72)
+    tokens = 48 if family in SEQ2SEQ else 56 if family == "phimoe" else 72  # all of PhiMoE's layers have windows
+    engine = Engine(named(family), block_size=4, cache_tokens=tokens)
     assert_equals_hf(engine, family)
     assert engine.stats.preemptions or engine.stats.steps > REACH + 6  # some were recomputed, or had to wait
 
@@ -120,7 +121,7 @@ def test_the_drop_in_equals_hf_on_a_padded_batch(family):
 
 @pytest.mark.parametrize("kind", ["gemma3n_text", "hrm_text"])
 def test_hidden_states_that_are_not_one_for_each_layer_are_refused(kind):
-    with pytest.raises(ValueError, match="hidden states .* not one for each layer"):
+    with pytest.raises(ValueError, match=r"hidden states .* not one for each layer"):
         Engine(any_model(kind).to(DEVICE)).generate([[3, 4, 5]], DoLa([0]), max_new_tokens=2)
 
 
