@@ -1,5 +1,7 @@
 """The trial rejects planted faults, in the engine and in models, and passes what is right in any precision."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import masking_utils
@@ -141,6 +143,20 @@ def test_a_wrong_fused_copy_gives_way_to_the_models_own_layers(dtype, monkeypatc
         assert_right(engine.model, request, result)
 
 
+def test_a_fused_copy_that_raises_gives_way_too(monkeypatch):
+    monkeypatch.setattr(paged_model, "fuse", lambda *_: torch.zeros(2) @ torch.zeros(3))
+    engine, request = Engine(tiny()), Request([3, 1, 4], Greedy(), max_new_tokens=5)
+    assert_right(engine.model, request, engine.generate(request)[0])
+    assert "a trial of its fused layers raised RuntimeError" in engine.stats.slow_paths[0]
+
+
+def test_the_kernels_get_heads_whose_values_are_adjacent():
+    given, heads = [], torch.randn(1, 2, 8, 3).mT
+    context = SimpleNamespace(attend=lambda q, kv, *_, **__: given.extend([q, *kv]) or q)
+    attention._paged_attention(torch.nn.Module(), heads, heads, heads, None, paged=context)
+    assert [one.stride(2) for one in given] == [1, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("kind", "encoder_decoder", "cause"),
     [
@@ -228,11 +244,12 @@ def test_a_widened_pass_is_that_of_the_model_in_float32(family):
     torch.testing.assert_close(widened, model.float()(ids).logits, atol=1e-5, rtol=1e-5)
 
 
-def test_without_room_to_widen_a_weight_the_trial_runs_in_half_precision(monkeypatch):
-    def full(*_, **__):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, NotImplementedError])
+def test_without_room_or_a_kernel_for_float32_the_trial_runs_in_half_precision(error, monkeypatch):
+    def failing(*_, **__):
+        raise error
 
-    monkeypatch.setattr(Widened, "__torch_dispatch__", full)
+    monkeypatch.setattr(Widened, "__torch_dispatch__", failing)
     assert Engine(tiny().bfloat16())._core.runner.model.fused
     with pytest.raises(ValueError, match=OFF):
         Engine(keys_of_the_wrong_layer(monkeypatch).bfloat16())
