@@ -164,6 +164,7 @@ class FusedExperts(Replacement):
         self._backend, self._structure = fusion.backend, structure
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if not 0 < len(hidden_states) <= MOST_ROWS:
+        launches_each_expert = not (self._backend.static or hidden_states.is_cpu)  # on a GPU without Triton
+        if launches_each_expert or not 0 < len(hidden_states) <= MOST_ROWS:
             return self._structure.module(hidden_states, top_k_index, top_k_weights)
         return self._backend.run_experts(hidden_states, top_k_index, top_k_weights, self._structure.experts)

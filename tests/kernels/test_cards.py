@@ -30,6 +30,12 @@ def test_attention_fits_with_heads_of_256(card, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("card", "dtype"), [("RTX 3090", "float32"), ("T4", "float16")])
+def test_attention_fits_with_gemma_4s_heads_of_512(card, dtype):
+    assert_fits(card, f"{dtype},512,4")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", ["float32,256,2", "float32,128,71", "float16,64,71", "float16,128,4", "float16,256,8"]
 )

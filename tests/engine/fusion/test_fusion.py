@@ -89,6 +89,11 @@ def test_half_precision_is_fused_too_and_as_exact_as_hfs_code(family, dtype):
     assert (ours - exact).abs().median() < 2 * (hfs - exact).abs().median()  # rounding sends a few to other experts
 
 
+def test_a_float32_rotary_embedding_in_half_precision_costs_no_other_module():
+    engine = Engine(tiny("ernie4_5").bfloat16())
+    assert (fused(engine).keys(), len(causes(engine))) == ({"MLP", "Norm"}, 1)
+
+
 @pytest.mark.extended
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about padding rows
 @pytest.mark.parametrize("family", TIMED)
@@ -113,7 +118,7 @@ def test_steps_stay_in_graphs(family, pace):
 def test_a_pass_of_many_tokens_goes_through_hfs_grouped_matmuls(monkeypatch):
     rows, run = set(), backend.TORCH.run_experts
     choose_torch_but(monkeypatch, run_experts=lambda x, *others: rows.add(len(x)) or run(x, *others))
-    assert_equals_hf(Engine(tiny("qwen3_moe")), Request(list(range(19)) * 8, BeamHF(2), max_new_tokens=3))
+    assert_equals_hf(Engine(tiny("qwen3_moe").cpu()), Request(list(range(19)) * 8, BeamHF(2), max_new_tokens=3))
     assert 2 in rows
     assert max(rows) <= MOST_ROWS
 
@@ -161,7 +166,7 @@ def test_a_faulty_kernel_costs_only_speed(family, kernel, left, fault, cause, mo
     own = getattr(backend.TORCH, kernel)
     wrong = (lambda logits, *rest: own(-logits, *rest)) if (kernel, fault) == ("route", negated) else fault(own)
     choose_torch_but(monkeypatch, **{kernel: wrong})
-    engine = Engine(tiny(family))
+    engine = Engine(tiny(family).cpu())
     assert causes(engine) == [f"{left}: {cause}"]
     assert_equals_hf(engine)
 
