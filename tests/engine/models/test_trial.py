@@ -129,9 +129,8 @@ def test_a_wrong_fused_copy_gives_way_to_the_models_own_layers(dtype, monkeypatc
     fuse = paged_model.fuse
 
     def wrongly(module, *args):
-        left_slow = fuse(module, *args)
+        fuse(module, *args)
         module.model.norm.register_forward_hook(lambda _, __, out: out * 1.002)
-        return left_slow
 
     monkeypatch.setattr(paged_model, "fuse", wrongly)
     engine, request = Engine(tiny().to(dtype)), Request([3, 1, 4], Greedy(), max_new_tokens=5)
