@@ -121,7 +121,8 @@ class FusedLayer(Replacement):
         self._backend, self._steps = fusion.backend, [self._step(one, fusion) for one in structure.sublayers]
 
     def _step(self, sublayer: Sublayer, fusion: FusionContext) -> _Step:
-        block, (before, after) = sublayer.block, (one and one.norm for one in (sublayer.before, sublayer.after))
+        before, after = (None if one is None else one.norm for one in (sublayer.before, sublayer.after))
+        block = sublayer.block
         if isinstance(block, Attention | GatedMLP):
             return _Step(before, replacement(block, fusion).run, None, after, sublayer.scale)
         if isinstance(block, nn.Module):

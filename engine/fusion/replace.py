@@ -80,7 +80,8 @@ class _Survey:
             return
         self._judging = True
         try:
-            if again and self.chosen.pop(part, None):
+            if again and part in self.chosen:
+                del self.chosen[part]
                 raise Unfit("it is called more than once in a pass")
             if not again and (structure := recognise(part, Trace(call, self._leaf, self._calls))):
                 if not reproduces(structure, part, self._calls, self._backend):

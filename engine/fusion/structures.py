@@ -97,7 +97,7 @@ def recognise(module: nn.Module, trace: Trace) -> Structure | None:
     term = trace.run(module)
     if not trace.computes:
         return None
-    found = _gated_mlp(term) or _attention(term, module) or _router(term, module, trace.call)
+    found: Structure | None = _gated_mlp(term) or _attention(term, module) or _router(term, module, trace.call)
     if not (found or trace.rearranges):  # a norm over parts of a row would differ too little for a trial to tell
         found = _norm(term, module, trace.call) or _layer(term)
     if found is None:
@@ -127,7 +127,7 @@ def _gating(term: Term) -> tuple[Activation, Term, Term] | None:
             # Near zero an activation is linear, so a trial might not tell a gate from the other half of its layer.
             in_order = [getattr(half, "place", None) for half in (gate, up)] == [0, 1]
             if gate != up or in_order:
-                return activation, gate, up  # type: ignore[return-value]
+                return activation, gate, up
     return None
 
 

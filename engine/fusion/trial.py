@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decodelab.engine.fusion.modules import replacement
+from decodelab.engine.fusion.modules import FusedLayer, replacement
 from decodelab.engine.fusion.projection import FusionContext
 from decodelab.engine.fusion.structures import Attention, Layer, Router, Structure
 from decodelab.engine.fusion.tracing import Call, Unfit
@@ -34,7 +34,7 @@ def reproduces(structure: Structure, module: nn.Module, calls: Mapping[nn.Module
         kwargs = kwargs | {"position_embeddings": _scrambled(*kwargs["position_embeddings"])}
         theirs = module.forward(*args, **kwargs)
     fused = replacement(structure, FusionContext(backend, None))
-    if isinstance(structure, Layer):
+    if isinstance(fused, FusedLayer):
         fused.overwrites_input = False
     ours = fused.forward(*args, **kwargs)
     if isinstance(structure, Router):
