@@ -74,7 +74,7 @@ class Probe:
         windows = sorted(
             {call.window for call in self.calls}, key=lambda w: (w == SOURCE, -w if type(w) is int else -2e9)
         )
-        shapes, layers = [], {}
+        shapes, layers = list[KVSpec](), dict[int, tuple[int, int]]()
         for window in windows:
             own = {i: self.calls[i] for i in self._writers if self.calls[i].window == window}
             heads = max(call.heads for call in own.values())
