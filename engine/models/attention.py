@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -12,10 +11,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from decodelab.engine.architectures import masks
 from decodelab.engine.architectures.deepseek_indexer import take_index
 from decodelab.engine.architectures.positions import tempered
+from decodelab.engine.fusion.trial import TrialContext
 from decodelab.engine.kv.spec import SOURCE, KVSpec
 from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import Index
-from decodelab.kernels.backend import TORCH, Backend
+from decodelab.kernels.backend import Backend
 from decodelab.kernels.layout import Layout
 
 IMPLEMENTATION = "decodelab"  # it has no mask function, so a model makes no masks
@@ -74,7 +74,7 @@ class Probe:
         windows = sorted(
             {call.window for call in self.calls}, key=lambda w: (w == SOURCE, -w if type(w) is int else -2e9)
         )
-        shapes, layers = [], {}
+        shapes, layers = list[KVSpec](), dict[int, tuple[int, int]]()
         for window in windows:
             own = {i: self.calls[i] for i in self._writers if self.calls[i].window == window}
             heads = max(call.heads for call in own.values())
@@ -83,17 +83,6 @@ class Probe:
             layers |= {i: (len(shapes), layer) for layer, i in enumerate(own)}
             shapes += kinds
         return Pools(shapes, [Place(*layers[writer], writer != i) for i, writer in enumerate(self._writers)])
-
-
-class TrialContext:
-    """Stands in for a context while replacements are checked. An error in a query, key or value shows in its output."""
-
-    def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], scale: float, rotary: Any = None, **_: Any) -> Tensor:
-        if rotary is not None and rotary[0].shape[-1] != q.shape[2]:
-            return torch.full_like(q, torch.nan)  # the kernel cannot rotate a part of each head
-        q, pool = q.clone(), q.new_empty((2, *kv[0].shape))
-        TORCH.store(q, *kv, rotary, pool, torch.arange(len(q), device=q.device), False)
-        return q * scale**0.5 + pool.sum(0).repeat_interleave(q.shape[1] // pool.shape[2], 1)
 
 
 class Written(Exception):

@@ -1,6 +1,7 @@
 """What an encoder-decoder needs besides the attention function: an encoder that runs once, and T5's bias."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,11 +12,14 @@ from torch.nn.attention import sdpa_kernel
 from transformers.modeling_outputs import BaseModelOutput
 
 from decodelab.engine.base.staging import upload
+from decodelab.engine.fusion.projection import Projection
+from decodelab.engine.fusion.trial import agree
 from decodelab.engine.models.attention import ForwardContext
-from decodelab.engine.models.fusion import Norm, Projection, agree
+from decodelab.engine.models.hidden_states import decoder_layers
 from decodelab.engine.models.hooks import has_hooks
 from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import SDPA_BACKENDS
+from decodelab.kernels.norm import RMSNorm
 
 _PADDING = 1.25  # a batch of sources is at most this much larger than they are
 
@@ -40,6 +44,7 @@ class Seq2Seq:
         self._padding = _PADDING if module._supports_sdpa else 1.0
         self._bias: tuple[nn.Module, Tensor] | None = None
         decoder = module.get_decoder()
+        self._layers = decoder_layers(module)
         self._nothing = next(decoder.parameters()).new_zeros(1, 1, decoder.config.hidden_size)
         if sum(getattr(layer, "has_relative_attention_bias", False) for layer in decoder.modules()) > 1:
             raise unsupported("each of its layers has a position bias of its own")
@@ -59,6 +64,11 @@ class Seq2Seq:
                 layer.compute_bias = lambda *_, nothing=self._nothing, **__: nothing
         if module.config.model_type in ("t5", "mt5"):
             _fuse_t5_blocks(decoder, self._nothing)
+
+    def left_slow(self) -> list[str]:
+        """A phrase for the decoder's layers, unless they are fused. Their linear layers are, in any case."""
+        kinds = {type(layer) for layer in self._layers} - {_Block}
+        return sorted(f"{kind.__name__}: not fused, since it attends to an encoder" for kind in kinds)
 
     def arguments(self, tokens: Tensor) -> dict[str, Any]:
         """For the model's forward method. `tokens` is [batch, length]."""
@@ -133,7 +143,8 @@ class _Block(nn.Module):
         self._cross: list[Projection] = [cross.q, cross.o]
         self._mlp: list[Projection] = [mlp.wi, mlp.wo] if hasattr(mlp, "wi") else [mlp.wi_0, mlp.wi_1, mlp.wo]
         self._activation = torch.relu_ if type(mlp.act) is nn.ReLU else mlp.act.forward
-        self._norms = [Norm(part.layer_norm, own.q.fusion).forward for part in block.layer]
+        norms = [RMSNorm(part.layer_norm.weight.detach(), part.layer_norm.variance_epsilon) for part in block.layer]
+        self._norms = [partial(own.q.fusion.backend.rms_norm, norm=norm) for norm in norms]
         self._heads = own.n_heads, own.key_value_proj_dim
 
     def forward(self, hidden_states: Tensor, *_: Any, paged: ForwardContext, **__: Any) -> tuple[Tensor, None, None]:
