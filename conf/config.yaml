@@ -42,7 +42,7 @@ engine:
   cache_tokens: null  # null: sized to the work
   block_size: 16
   reuse: true  # of common prefixes, among prompts and jobs
-  backend: paged  # or reference: any causal model, slowly and without a cache
+  backend: paged  # or reference: any causal model, with transformers' own cache; or cache_free
 
 parity:
   limit: auto  # prompts checked against HF: a number or all; auto is 16, and 0 in a sweep

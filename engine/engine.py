@@ -29,11 +29,14 @@ from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.compute import current_meter
 from decodelab.engine.results.result import Event, Result, Stats
 from decodelab.engine.runner.range_builder import KeptRequest
-from decodelab.engine.runner.runner import RUNNERS, Runner
+from decodelab.engine.runner.reference import CacheFreeRunner, ReferenceRunner
+from decodelab.engine.runner.runner import PagedRunner, Runner
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.scheduling.pool_sizing import Sizing, free_bytes
 
 logger = logging.getLogger("decodelab")
+
+_RUNNERS = {"paged": PagedRunner, "reference": ReferenceRunner, "cache_free": CacheFreeRunner}
 
 
 class Engine:
@@ -42,8 +45,9 @@ class Engine:
     The model keeps its behaviour, and may be trained or changed between calls. `cache_tokens` fixes the size of each
     pool; by default a pool grows with its use, as far as memory allows. With `reuse`, prompts
     share the blocks of their common prefixes, within a call and across calls. `chunk_size` is the most prompt tokens in
-    one pass. `backend="reference"` runs any causal model, slowly and without a cache. `trust_remote_code` lets a draft
-    or another companion that is given by name run the Python code that comes with it.
+    one pass. `backend="reference"` runs any causal model with its own attention and transformers' cache, and
+    `"cache_free"` with a plain pass over each row. `trust_remote_code` lets a draft or another companion that is given
+    by name run the Python code that comes with it.
     """
 
     def __init__(
@@ -60,18 +64,18 @@ class Engine:
     ) -> None:
         block_size, paged = (
             checks.integer("block_size", block_size, 1),
-            checks.choice("backend", backend, RUNNERS) == "paged",
+            checks.choice("backend", backend, _RUNNERS) == "paged",
         )
         blocks = (
             None if cache_tokens is None else checks.integer("cache_tokens", cache_tokens, block_size) // block_size
         )
         chunk_size = None if chunk_size is None else checks.integer("chunk_size", chunk_size, 1)
         if not paged and (blocks or chunk_size):
-            raise ValueError('backend="reference" has no cache, so it has no use for cache_tokens or chunk_size')
+            raise ValueError(f'backend="{backend}" has no pools, so it has no use for cache_tokens or chunk_size')
         if tokenizer is not None and not hasattr(tokenizer, "decode"):
             raise TypeError(f"tokenizer must be a transformers tokenizer or None, not {tokenizer!r}")
         self._tokenizer, self._reuse = tokenizer, checks.boolean("reuse", reuse)
-        make_runner: Callable[[Any], Runner] = partial(RUNNERS[backend], block_size=block_size)
+        make_runner: Callable[[Any], Runner] = partial(_RUNNERS[backend], block_size=block_size)
         trusted = checks.boolean("trust_remote_code", trust_remote_code)
         companions, inputs = partial(Companions, tokenizer, make_runner, paged, trusted), InputProcessor(tokenizer)
         self._core = EngineCore(model, make_runner, companions, inputs, Sizing(blocks), self._reuse, chunk_size)
@@ -110,7 +114,7 @@ class Engine:
         `adapter` names a LoRA checkpoint. `tokenizer` is a tokenizer or its name; by default the one saved with the
         adapter, or else the model's. Only with `trust_remote_code` does Python code that comes with them run.
         """
-        paged = checks.choice("backend", backend, RUNNERS) == "paged"
+        paged = checks.choice("backend", backend, _RUNNERS) == "paged"
         model = load_model(name_or_folder, dtype, device, revision, paged, trust_remote_code=trust_remote_code)
         if adapter is not None:
             model = load_adapter(model, adapter)

@@ -85,7 +85,7 @@ class Harness:
         return [result for request in self.requests for result in self.run([request])]
 
     def cache_free(self) -> list[Result]:
-        return self.run(self.requests, Engine(self.model, self.tokenizer, backend="reference"))
+        return self.run(self.requests, Engine(self.model, self.tokenizer, backend="cache_free"))
 
     def preempted(self) -> list[Result]:
         core = self.engine._core

@@ -191,7 +191,7 @@ class EngineCore:
             # Within a call, the blocks are those of the weights at its start.
             busy = next((loop.runner for loop in reversed(self.loops) if loop.calls), None)
             if not isinstance(runner := busy or self.current_runner(), PagedRunner):
-                raise ValueError('backend="reference" has no cache')
+                raise ValueError('only backend="paged" has a cache of blocks')
             runner.cache.release_dropped() if busy else runner.begin()
 
             def make_room(blocks: Mapping[Pool, int]) -> None:

@@ -98,6 +98,23 @@ class Model:
         """What runs a `module` of any copy."""
         return caller(module, self._code.patches)
 
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self._hooked)
+
+    def callers_code(self) -> list[fingerprint.Custom]:
+        """Its patches and custom modules, which need not treat all tokens alike."""
+        return fingerprint.custom_code(self._model, self._code, _TOKENWISE)
+
+    def is_opaque(self) -> bool:
+        """Whether it has quantised weights or kernels of its own."""
+        libraries = len(fingerprint.custom_code(self._model, self._code)) > len(self.callers_code())
+        return libraries or getattr(self._model, "is_quantized", False)
+
+    def architecture(self) -> Hashable:
+        """What a trial's verdict depends on."""
+        return fingerprint.architecture(self._model, self._code, with_settings=not self.callers_code())
+
     def chunk(self, size: int) -> int:
         """How many known tokens to compute in one pass, if the engine's chunks have that `size`."""
         return min(size, _SHOWN_ROWS) if self.sees_shapes else size
@@ -152,7 +169,7 @@ class Model:
             self.hooks.attach(self._plain, detach(self._plain), may_pad=False)
         if self._code.cache_patches:
             raise ValueError(
-                f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine never uses that cache. "
+                f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine does not keep its keys as HF does. "
                 "Patch the layers that compute the keys and values instead"
             )
 
@@ -281,7 +298,7 @@ class PagedModel(Model):
         self.fused = (not custom or bool(layers)) and not self._fusion_fault
         layers = layers if self.fused else []
         self.hashable = not (custom or self._hooked or self._changed_in_a_call)
-        callers_code = custom and fingerprint.custom_code(model, self._code, _TOKENWISE)
+        callers_code = custom and self.callers_code()
         self.sees_shapes |= bool(self._hooked or callers_code)
         self.packed_weights: Packed | None = {} if self.fused and _worth_packing(model) else None
         fusion = FusionContext(self.backend, self.packed_weights) if self.fused else None
@@ -407,12 +424,10 @@ class PagedModel(Model):
     def _try(self, model: Any) -> str | None:
         """Refuse the model unless it passes the trial. Returns why its fused copy may not run, if there is a cause."""
         custom = fingerprint.custom_code(model, self._code)
-        callers_code = custom and fingerprint.custom_code(model, self._code, _TOKENWISE)
-        key = fingerprint.architecture(model, self._code, with_settings=not callers_code), repr(self._pools)
+        callers_code, key = custom and self.callers_code(), (self.architecture(), repr(self._pools))
         if key in _verdicts:
             return _verdicts[key]
-        opaque = len(custom) > len(callers_code) or getattr(model, "is_quantized", False)
-        trial, layers = Trial(model, self._pools, callers_code, opaque), _layers_with(custom, model)
+        trial, layers = Trial(model, self._pools, callers_code, self.is_opaque()), _layers_with(custom, model)
 
         def fault(fused: bool, packed: bool) -> str | None:
             """In torch's kernels, which Triton's are tested against."""

@@ -39,7 +39,7 @@ class Code:
         self.patches: list[str] = []  # the engine runs these
         self.instances: dict[str, str] = {}  # the module's path, for each of those that is on one module alone
         self.attention_patches: list[str] = []  # paged attention takes their place
-        self.cache_patches: list[str] = []  # no backend has HF's cache
+        self.cache_patches: list[str] = []  # no backend fills a cache as HF's `generate` does
         self.attributes = {"forward"}  # that the modules' methods read from `self`
         self._found: dict[tuple[Any, str], Any] = {}  # by a class, a Python module or a function, and a name in it
         self._entered: set[tuple[Any, ...]] = set()

@@ -9,7 +9,7 @@ from transformers import DynamicCache, PreTrainedModel
 from decodelab.engine.models import wrappers
 
 UNLIMITED = 2**31  # the context of a model that states none
-_REMEDY = 'Engine(..., backend="reference") runs any causal model without a cache, slowly'
+_REMEDY = 'Engine(..., backend="reference") runs any causal model with its own attention and cache'
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
 _STATES = ("state_size", "attention_hidden_size", "qk_dim_factor")  # settings of Mamba, RWKV and xLSTM

@@ -84,12 +84,14 @@ class Trial:
             widths = support.vocab_size(self.model.config), self.model.config.num_labels  # a reward model gives labels
             if found.shape != expected.shape or found.shape[1] not in widths:
                 return f"its logits have the shape {list(found.shape)}, which its config does not explain"
-            tolerance, errors = max(_LEAST_TOLERANCE, _MARGIN * self._rounding), _errors(found, expected)
+            tolerance, errors = max(_LEAST_TOLERANCE, _MARGIN * self._rounding), relative_errors(found, expected)
             if errors.max() > tolerance:  # some models magnify their rounding
-                tolerance += _MARGIN * float(_errors(self._own(sample, nudged=True), expected).nan_to_num(0, 0).max())
+                tolerance += _MARGIN * float(
+                    relative_errors(self._own(sample, nudged=True), expected).nan_to_num(0, 0).max()
+                )
             if errors.max() <= tolerance:
                 ends = expected.split([len(path.tokens) for group in sample.groups for path in group])[:2]
-                self.telling = bool(_errors(ends[0][-1:], ends[1][-1:]) > _MARGIN * tolerance)
+                self.telling = bool(relative_errors(ends[0][-1:], ends[1][-1:]) > _MARGIN * tolerance)
                 return None
         positions = [path.start + i for group in sample.groups for path in group for i in range(len(path.tokens))]
         first = min(position for position, wrong in zip(positions, errors > tolerance, strict=True) if wrong)
@@ -106,18 +108,13 @@ class Trial:
 
     @property
     def _rounding(self) -> float:
-        """The relative error of one operation."""
-        matmul = getattr(
-            torch.backends.cuda if self.model.device.type == "cuda" else torch.backends.mkldnn, "matmul", None
-        )
-        coarse = self._opaque or getattr(matmul, "fp32_precision", None) in ("tf32", "bf16")
-        return max(1e-6, torch.finfo(torch.bfloat16 if coarse else self._dtype).eps)
+        return rounding(self.model.device, self._dtype, self._opaque)
 
     def _sample(self, seed: int) -> Sample:
         """The first two paths differ only in the token before their last."""
         config, random = self.model.config, np.random.default_rng(seed)
         limit = support.context(config, paged=True).tokens
-        length, ids = min(_STEPS if self._callers_code else _LENGTH, limit), _ordinary_ids(config)
+        length, ids = min(_STEPS if self._callers_code else _LENGTH, limit), ordinary_ids(config)
         first, other = (random.choice(ids, length, replace=len(ids) < length) for _ in range(2))
         fork, at = first.copy(), max(0, length - 2)
         fork[at] = ids[(np.searchsorted(ids, first[at]) + 1) % len(ids)]
@@ -272,7 +269,14 @@ class _LateCache(DynamicCache):
         return query_length, self._start
 
 
-def _ordinary_ids(config: Any) -> np.ndarray:
+def rounding(device: torch.device, dtype: torch.dtype, opaque: bool) -> float:
+    """The relative error of one operation."""
+    matmul = getattr(torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn, "matmul", None)
+    coarse = opaque or getattr(matmul, "fp32_precision", None) in ("tf32", "bf16")
+    return max(1e-6, torch.finfo(torch.bfloat16 if coarse else dtype).eps)
+
+
+def ordinary_ids(config: Any) -> np.ndarray:
     """Up to a thousand, sorted. A model may take a special one for padding or for an image."""
     settings = [item for one in (config, config.get_text_config()) for item in vars(one).items()]
     special = [value for name, value in settings if name.endswith(("token_id", "token_index")) and type(value) is int]
@@ -289,7 +293,7 @@ def _embeddings_changed(module: Any, change: Callable[[Tensor], Tensor]) -> Iter
         yield
 
 
-def _errors(found: Tensor, expected: Tensor) -> Tensor:
+def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
     """For each token, as a share of the spread of its logits. It is infinite for a NaN that the model does not give."""
     finite = expected.isfinite()
     expected, difference = expected.where(finite, 0), (found - expected).where(finite, 0)

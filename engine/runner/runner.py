@@ -6,7 +6,6 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -67,6 +66,13 @@ class Runner:
         """What a prefill computes of a request."""
         last = prompt.item(-1) if self.model.sees_shapes else None
         return Prefix(source, prompt[:-1], self.cache.block_size, None, last)
+
+    def row_bytes(self, tokens: int) -> int:
+        """What a row of so many tokens takes outside the pools."""
+        return 0
+
+    def admit(self, sequence: SequenceBlocks, prompt_length: int) -> None:
+        """`sequence` has been opened. With a `prompt_length`, its tokens after so many were generated."""
 
     def tile_size(self, rows: int) -> int:
         return rows
@@ -186,36 +192,6 @@ class PagedRunner(Runner):
             )
             for index, (pool, own) in enumerate(zip(self.cache.pools, tables, strict=True))
         ]
-
-
-class ReferenceRunner(Runner):
-    """No cache, no packing and no attention of ours: any model runs, and little can go wrong."""
-
-    def __init__(self, model: Any, block_size: int) -> None:
-        super().__init__(Model(model, paged=False), block_size)
-
-    def plan(self, sequences: Sequence[SequenceBlocks], width: int) -> Arrays:
-        inputs = [np.concatenate([sequence.prefix.source, sequence.prefix.tokens]) for sequence in sequences]
-        return {
-            "sequences": stacked(inputs, max(map(len, inputs))),
-            "lengths": np.array([(len(sequence.prefix.source), len(sequence.prefix.tokens)) for sequence in sequences]),
-        }
-
-    def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:
-        rows = range(len(batch.live)) if keep is None else keep.tolist()
-        logits = torch.zeros((len(rows), self.model.vocab), device=self.model.device)
-        for line, row in zip(logits, rows, strict=True):
-            if batch.live[row]:
-                lengths = plan["lengths"][batch.request[row]].tolist()
-                source, prompt = plan["sequences"][batch.request[row], : sum(lengths)].split(lengths)
-                path, hidden = slice(batch.length[row] + 1), None if batch.hidden is None else batch.hidden[row, None]
-                fed = batch.fed and batch.fed._replace(line=pad(batch.fed.line[row, path], (len(prompt), 0)))
-                with self.embeddings.feeding(fed):
-                    line.copy_(self.model.alone(source, torch.cat([prompt, batch.tokens[row, path]]), hidden))
-        return logits
-
-
-RUNNERS = {"paged": PagedRunner, "reference": ReferenceRunner}
 
 
 class Run(NamedTuple):

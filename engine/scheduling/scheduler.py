@@ -13,10 +13,11 @@ from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.forecast import Forecast
 from decodelab.engine.scheduling.job import Job, OpenRequest
 from decodelab.engine.scheduling.needs import Needs
-from decodelab.engine.scheduling.pool_sizing import Sizing
+from decodelab.engine.scheduling.pool_sizing import Sizing, free_bytes
 from decodelab.engine.scheduling.roster import LONGEST, Roster
 
 MOST_ROWS = {"cuda": 1024, "cpu": 256}  # at once, unless one job is wider; more would not use the device better
+_COPIES = 3  # of a cache outside the pools, for which there must be room: a fork makes a second, and a pass needs more
 _REPLAN_STEPS = 16
 
 
@@ -51,6 +52,9 @@ class Scheduler:
         self._serials += request.samples
         self.rosters[request], self._replan_in = roster, 0
         self.waiting.update(request.jobs)
+        longest = min(len(request.ids) + request.options.max_new_tokens, request.runner.model.context.tokens)
+        if each := sum(runner.row_bytes(longest) for runner in request.runners):  # no pool can preempt for those
+            self._most_rows = min(self._most_rows, free_bytes(request.runner.model.device) // (_COPIES * each))
 
     def admit(self) -> list[Job]:
         """Open the jobs that start or go on now, and compute their prompts. The caller must then `run` them.
@@ -299,6 +303,7 @@ class Scheduler:
             prefill = prefills.get(runner) or prefills.setdefault(runner, self._prefill(runner))
             root = len(prompt.prefix.tokens) + 1 - request.earlier if request.earlier else 0
             continued = request.continues() if request.continues and runner is request.runner else None
+            runner.admit(prompt, root)
             found[place] += prefill.add(prompt, request, root, continued)
         if new:
             computed = len(request.source) + len(request.prompt) - 1 - found[0]

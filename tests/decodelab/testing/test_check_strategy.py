@@ -18,7 +18,7 @@ from decodelab import (
     toy_model,
 )
 from decodelab.engine.core import loop
-from decodelab.engine.runner import runner
+from decodelab.engine.runner import reference
 from decodelab.engine.scheduling import scheduler
 from tests.models import DEVICE, shared, tiny
 from tests.strategies import ShrinkingBeam
@@ -234,8 +234,8 @@ def test_a_planted_fault_fails_its_own_check_by_name(kind, failed, message):
 
 def test_a_wrong_cache_a_wrong_replay_and_a_lost_block_are_seen(monkeypatch):
     """A strategy can hardly cause these, so the faults are planted in the engine."""
-    score = runner.ReferenceRunner.score
-    monkeypatch.setattr(runner.ReferenceRunner, "score", lambda *given, **more: 1.1 * score(*given, **more))
+    score = reference.CacheFreeRunner.score
+    monkeypatch.setattr(reference.CacheFreeRunner, "score", lambda *given, **more: 1.1 * score(*given, **more))
     recompute = loop.recompute
 
     def forgetful(roster, *given):

@@ -232,7 +232,7 @@ def test_sampled_spans_have_the_exact_distribution_in_a_pool_that_evicts():
 def test_a_seeded_program_gives_the_same_alone_and_among_others_in_any_pool(family, pace):
     model, options = shared(family), {"max_new_tokens": 16, "seed": 3, "eos_token_id": 0, "repetition_penalty": 1.2}
     requests = [Request(prompt, wandering(), id=str(place)) for place, prompt in enumerate(PROMPTS[:3])]
-    alone = [Engine(model, backend="reference").generate(request, **options)[0] for request in requests]
+    alone = [Engine(model, backend="cache_free").generate(request, **options)[0] for request in requests]
     others = [Request([1, 2], BeamHF(2), id="beam"), Request([5], Sampling(3), id="samples")]
     for settings in {"block_size": 4}, SMALL:
         engine = Engine(model, **settings)
