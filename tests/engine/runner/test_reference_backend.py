@@ -69,7 +69,6 @@ def test_rows_of_any_lengths_share_a_cache_and_equal_hf(kind):
         ("llama4_text", "equal length share a pass: Llama4TextAttention takes its positions from the cache's length"),
         ("bart", "only rows of equal length share a pass: in a trial its logits were up to"),
         ("deepseek_v32", "each row has a pass of its own: its kind of cache"),
-        ("recurrent_gemma", "without a cache: in a trial its logits were up to"),
         ("openai-gpt", "without a cache: a trial raised"),
     ],
 )
@@ -78,6 +77,13 @@ def test_a_model_that_allows_less_is_slower_and_says_why(kind, cause):
     assert_equals_hf(engine)
     (found,) = engine.stats.slow_paths
     assert cause in found
+
+
+def test_a_model_that_keeps_its_states_on_its_modules_runs_without_a_cache():
+    """HF's own beams leave those states in their old order."""
+    engine, request = Engine(built("recurrent_gemma"), backend="reference"), Request([3], BeamLegacy(3), max_new_tokens=6)
+    assert_right(engine.model, request, engine.generate(request)[0])
+    assert "without a cache: in a trial its logits were up to" in engine.stats.slow_paths[0]
 
 
 @program
