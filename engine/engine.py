@@ -18,6 +18,7 @@ from decodelab.engine.core.call import Call
 from decodelab.engine.core.companions import Companions
 from decodelab.engine.core.engine_core import EngineCore, Prompts
 from decodelab.engine.core.input_processor import InputProcessor
+from decodelab.engine.core.media_prompts import MediaPrompts
 from decodelab.engine.inputs.options import ENCODING_OPTIONS, Options, checked_options
 from decodelab.engine.inputs.prompts import check_used, encode
 from decodelab.engine.inputs.request import Prompt
@@ -43,7 +44,8 @@ class Engine:
     pool; by default a pool grows with its use, as far as memory allows. With `reuse`, prompts
     share the blocks of their common prefixes, within a call and across calls. `chunk_size` is the most prompt tokens in
     one pass. `backend="reference"` runs any causal model, slowly and without a cache. `trust_remote_code` lets a draft
-    or another companion that is given by name run the Python code that comes with it.
+    or another companion that is given by name run the Python code that comes with it. For images or audio,
+    `tokenizer` may be the model's processor.
     """
 
     def __init__(
@@ -68,12 +70,14 @@ class Engine:
         chunk_size = None if chunk_size is None else checks.integer("chunk_size", chunk_size, 1)
         if not paged and (blocks or chunk_size):
             raise ValueError('backend="reference" has no cache, so it has no use for cache_tokens or chunk_size')
+        processor, tokenizer = (tokenizer, tokenizer.tokenizer) if _is_processor(tokenizer) else (None, tokenizer)
         if tokenizer is not None and not hasattr(tokenizer, "decode"):
             raise TypeError(f"tokenizer must be a transformers tokenizer or None, not {tokenizer!r}")
         self._tokenizer, self._reuse = tokenizer, checks.boolean("reuse", reuse)
         make_runner: Callable[[Any], Runner] = partial(RUNNERS[backend], block_size=block_size)
         trusted = checks.boolean("trust_remote_code", trust_remote_code)
-        companions, inputs = partial(Companions, tokenizer, make_runner, paged, trusted), InputProcessor(tokenizer)
+        companions = partial(Companions, tokenizer, make_runner, paged, trusted)
+        inputs = InputProcessor(tokenizer, MediaPrompts(tokenizer, processor, trusted))
         self._core = EngineCore(model, make_runner, companions, inputs, Sizing(blocks), self._reuse, chunk_size)
         runner = self._core.runner
         assert runner is not None
@@ -323,7 +327,13 @@ class Engine:
 
 
 def _kept_request(request: OpenRequest, rows: list[list[int]], sequence: SequenceBlocks | None) -> KeptRequest:
-    return KeptRequest(request.source, request.prompt, rows, sequence, request.fed_embeddings)
+    features = request.features_of(request.runner)
+    return KeptRequest(request.source, request.prompt, rows, sequence, request.fed_embeddings, features)
+
+
+def _is_processor(given: object) -> bool:
+    """Its class is not imported, since text has no use for all that comes with it."""
+    return any(kind.__name__ == "ProcessorMixin" for kind in type(given).__mro__)
 
 
 def _checked_callback(on_result: object) -> bool:

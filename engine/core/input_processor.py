@@ -15,6 +15,7 @@ import torch
 from decodelab.engine.base import checks
 from decodelab.engine.base.errors import BadPrompt
 from decodelab.engine.core.companions import Companions
+from decodelab.engine.core.media_prompts import MediaPrompts, encode_for_all
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs import prompts
 from decodelab.engine.inputs.batch_row import BatchRow
@@ -39,8 +40,8 @@ _ROW_BYTES = 4096  # at least, for a row's place in the tables, or for a sample'
 
 
 class InputProcessor:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, media: MediaPrompts) -> None:
+        self._tokenizer, self._media = tokenizer, media
 
     def requests(
         self,
@@ -68,6 +69,8 @@ class InputProcessor:
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else checks.integer("seed", seed, 0)
 
         specs, all_encoded = [], []
+        for one in (runner, *companions.runners):
+            one.media.check_again()
         for index, (id, request) in enumerate(zip(ids, requests, strict=True)):
             own = resolve(merged(options, request.options)) if request.options else call_options()
             chosen, pinned, settings = steppers.checked(strategy if request.strategy is None else request.strategy)
@@ -98,7 +101,7 @@ class InputProcessor:
             if own.stop_strings:
                 spec.stop_strings = matcher(own.stop_strings)
                 spec.stops_on_host = () if isinstance(spec.stop_strings, StopAutomaton) else (spec.stop_strings,)
-            _set_prompt(spec)
+            _set_prompt(spec, self._media, model)
             encoded = [request.prompt]
             if not spec.error and (reason := _fault(spec)):
                 spec.fail(reason)
@@ -119,6 +122,8 @@ def complete(spec: OpenRequest, steppers: "Steppers", encoded: list[Prompt]) -> 
         lengths = (_too_long(spec, whose, runner) for whose, runner in _models(spec).items())
         if reason := next(filter(None, lengths), None) or _prepare(spec, encoded):
             spec.fail(reason)
+    if spec.media and not spec.error and (reason := encode_for_all(spec)):
+        spec.fail(reason)
     if not spec.error:
         _fit_limit(spec)
     steppers.assign(spec)
@@ -141,16 +146,19 @@ def _request_seed(call_seed: int, id: str, request: Request) -> int:
     return (int.from_bytes(digest) >> 2) + sample
 
 
-def _set_prompt(spec: OpenRequest) -> None:
+def _set_prompt(spec: OpenRequest, media: MediaPrompts, model: Any) -> None:
     """Tokenise and truncate the request's prompt. Under an encoder, it becomes the request's source."""
     request, options = spec.request, spec.options
     try:
-        whole = prompts.encode(spec.tokenizer, request.prompt, options)
-        spec.prompt = _fitted(spec, whole, _readers(spec))
-        spec.truncated_tokens = len(whole) - len(spec.prompt)
+        if not media.read(spec, model):
+            whole = prompts.encode(spec.tokenizer, request.prompt, options)
+            spec.prompt = _fitted(spec, whole, _readers(spec))
+            spec.truncated_tokens = len(whole) - len(spec.prompt)
+        elif spec.media and _fitted(spec, spec.prompt, _readers(spec)) != spec.prompt:
+            raise BadPrompt(f"the prompt is too long, and truncate_prompt cannot cut one with {spec.media.kind}")
     except BadPrompt as error:
         spec.fail(str(error))
-    if options.decoder_start_token_id is not None and spec.prompt:
+    if options.decoder_start_token_id is not None and spec.prompt and not spec.media:
         spec.source = spec.prompt
         spec.prompt = request.decoder_prompt if isinstance(request, BatchRow) else [options.decoder_start_token_id]
     with contextlib.suppress(struct.error):  # such an id is outside any vocabulary
@@ -185,8 +193,8 @@ def _fault(spec: OpenRequest) -> str | None:
     """What is wrong with the ids of the request's prompt, if anything."""
     prompt, vocab = spec.prompt_ids, spec.runner.model.input_vocab
     if not prompt:
-        return "the prompt is empty"
-    ids = spec.ids[: len(prompt)] if len(spec.ids) else np.array(prompt, object)
+        return None if spec.stand_ins else "the prompt is empty"
+    ids = spec.ids[spec.stand_ins :][: len(prompt)] if len(spec.ids) else np.array(prompt, object)
     for token in (ids.min(), ids.max()):
         if not 0 <= token < vocab:
             return f"the prompt holds the token id {token}, outside the vocabulary (0 to {vocab - 1})"
@@ -200,6 +208,8 @@ def _models(spec: OpenRequest) -> dict[str, Runner]:
 
 def _too_long(spec: OpenRequest, whose: str, runner: Runner) -> str | None:
     source, prompt = spec.input_of(runner)
+    if spec.media and spec.media.kind == "audio":  # the context is the decoder's alone
+        source = source[:0]
     most, note = runner.model.context
     context = f"the {whose}model's context of {most}{note}"
     if max(len(source), len(prompt)) > most:
@@ -245,7 +255,9 @@ def _prepare(spec: OpenRequest, encoded: list[Prompt]) -> str | None:
             spec.settings = {**spec.settings, **spec.prepared}
         for name, given in spec.strategy.companions().items():
             if isinstance(given, Companion) and given.prompt is not None:
-                prompt = given.prompt(spec.request, list(spec.source or spec.root))
+                if spec.media and spec.media.kind == "audio":
+                    raise ValueError(f"the {name} prompt is tokens, and Whisper's encoder takes only audio")
+                prompt = given.prompt(spec.request, list(spec.source or spec.root)[spec.stand_ins :])
                 encoded.append(prompt)
                 try:
                     ids = _fitted(spec, prompts.encode(spec.tokenizer, prompt, spec.options), [spec.companions[name]])

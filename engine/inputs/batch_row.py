@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from decodelab.engine.inputs.media import Media
 from decodelab.engine.inputs.request import Request
 
 
@@ -12,7 +13,7 @@ from decodelab.engine.inputs.request import Request
 class Batch:
     """It has a row for each request of a call."""
 
-    ids: np.ndarray  # [rows, length]: what HF's sequences begin with
+    ids: np.ndarray  # [rows, length]: what the decoder starts from
     padding: np.ndarray
     sources: np.ndarray | None  # [rows, length]: what an encoder reads
     source_padding: np.ndarray | None
@@ -20,7 +21,14 @@ class Batch:
     filler: int  # what follows a row that has ended
     tokenizer: Any  # for stop strings and grammars
     lockstep: bool  # whether its rows start, step and wait together, so that Python can see them as HF would show them
+    media: Media | None = None  # with a row for each prompt
     memory: dict[type, Any] = field(default_factory=dict)  # what callbacks keep between steps
+
+    @property
+    def shown(self) -> np.ndarray:
+        """`ids` as processors see them. Under HF, those of embeddings that come without any have the length 0."""
+        stand_ins = self.media is not None and not self.media.has_ids and self.sources is None
+        return self.ids[:, :0] if stand_ins else self.ids
 
 
 class BatchRow(Request):
@@ -30,9 +38,9 @@ class BatchRow(Request):
     """
 
     def __init__(self, batch: Batch, row: int) -> None:
-        self.batch, self.ids, self.padding = batch, batch.ids[row].astype(np.int32), batch.padding[row]
+        self.batch, self.ids, self.padding = batch, batch.shown[row].astype(np.int32), batch.padding[row]
         self.prompt_number, self.sample = divmod(row, batch.copies)
-        prompt = self.decoder_prompt = self.ids[~self.padding].tolist()
+        prompt = self.decoder_prompt = batch.ids[row][~self.padding].tolist()
         if batch.sources is not None and batch.source_padding is not None:
             prompt = batch.sources[row][~batch.source_padding[row]].tolist()
         super().__init__(prompt)

@@ -88,6 +88,12 @@ def _template_arguments(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _language(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise TypeError(f"{name} must be a code such as 'fr', or a name, not {value!r:.60}")
+    return value.strip()
+
+
 _count = partial(checks.integer, least=0)
 _CHECKS: dict[str, Check] = {
     "max_new_tokens": partial(checks.integer, least=1),
@@ -123,6 +129,8 @@ _CHECKS: dict[str, Check] = {
     "add_special_tokens": checks.boolean,
     "skip_special_tokens": checks.boolean,
     "truncate_prompt": partial(checks.choice, allowed=("left", "right")),
+    "language": _language,
+    "task": partial(checks.choice, allowed=("transcribe", "translate")),
 }
 OPTION_NAMES = tuple(_CHECKS)
 
@@ -162,6 +170,8 @@ class Options:
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     truncate_prompt: str | None = None
+    language: str | None = None
+    task: str | None = None
 
     def __post_init__(self) -> None:
         if self.min_new_tokens > self.max_new_tokens:

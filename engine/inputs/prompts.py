@@ -44,7 +44,7 @@ def encode(tokenizer: Any, prompt: Any, options: Options = _DEFAULTS) -> list[in
         )
     special = options.add_special_tokens
     if not isinstance(prompt, str) and tokenizer is not None:
-        prompt, special = _chat_text(tokenizer, prompt, options), bool(special)  # a template writes its own
+        prompt, special = chat_text(tokenizer, prompt, options), bool(special)  # a template writes its own
     check_text(tokenizer, prompt, "the prompt")
     if not prompt:
         return []
@@ -86,12 +86,15 @@ def check_text(tokenizer: Any, text: str, what: str) -> None:
         raise BadPrompt(f"{what} cannot be tokenised: {error}") from error
 
 
-def _chat_text(tokenizer: Any, messages: Any, options: Options) -> str:
+def chat_text(tokenizer: Any, messages: Any, options: Options, processor: Any = None) -> str:
+    """With a `processor`, the messages may have parts for images, and its template comes before the tokenizer's."""
     arguments = options.chat_template_kwargs or {}
+    if template := getattr(processor, "chat_template", None):
+        arguments = {"chat_template": template["default"] if isinstance(template, Mapping) else template, **arguments}
     if not tokenizer.chat_template and not arguments.get("chat_template"):
         raise ValueError("a chat prompt needs a chat template, and this tokenizer has none")
     try:
-        return chat.rendered(tokenizer, messages, options.continue_final_message, arguments)
+        return chat.rendered(tokenizer, messages, options.continue_final_message, arguments, processor is not None)
     except Exception as error:  # a template is a program, and can raise anything
         cause = error if type(error) is ValueError else f"its template raised {type(error).__name__}: {error}"
         raise BadPrompt(f"the chat prompt cannot be tokenised: {cause}") from error

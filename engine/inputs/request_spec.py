@@ -8,6 +8,7 @@ import numpy as np
 
 from decodelab.engine.inputs.batch_row import Batch, BatchRow
 from decodelab.engine.inputs.bounds import Bounds
+from decodelab.engine.inputs.media import Features, Media
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.text.detokenizer import Detokenizer
@@ -42,6 +43,8 @@ class RequestSpec:
     prompt: list[int] = field(default_factory=list)  # what the decoder starts from
     source: list[int] = field(default_factory=list)  # what an encoder reads
     ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `source` and then `prompt`
+    media: Media | None = None
+    media_row: int = 0
     truncated_tokens: int = 0
     error: str | None = None
     fed_embeddings: bool = False  # whether any row got one in place of a token's, so that ids do not tell its keys
@@ -71,7 +74,25 @@ class RequestSpec:
     @property
     def shown_prompt(self) -> np.ndarray:
         """What processors and stop rules see ahead of the generated tokens."""
-        return self.request.ids if isinstance(self.request, BatchRow) else self.ids[len(self.source) :]
+        if isinstance(self.request, BatchRow):
+            return self.request.ids
+        return self.ids[len(self.source) or self.stand_ins :]
+
+    @property
+    def stand_ins(self) -> int:
+        """How many of the first `ids` only hold the places of vectors."""
+        if self.media is None or self.media.has_ids:
+            return 0
+        return len(self.source) or len(self.prompt) - self.earlier
+
+    @property
+    def unseen(self) -> int:
+        """How many of those are in `prompt`."""
+        return 0 if self.source else self.stand_ins
+
+    def features_for(self, model: object) -> Features | None:
+        rows = self.media and self.media.features.get(model)
+        return rows[self.media_row] if rows else None
 
     @property
     def root(self) -> list[int]:
@@ -81,7 +102,7 @@ class RequestSpec:
     @property
     def left_padding(self) -> int:
         """How many of those tokens HF's repetition penalty skips."""
-        return int(self.request.padding.argmin()) if isinstance(self.request, BatchRow) else 0
+        return int(self.request.padding.argmin()) if isinstance(self.request, BatchRow) and not self.unseen else 0
 
     @property
     def as_in_hf(self) -> bool:
@@ -90,5 +111,7 @@ class RequestSpec:
 
     @property
     def prompt_ids(self) -> list[int]:
-        """As the caller gave them."""
+        """As the caller gave them. Where an encoder gets no tokens, they are the decoder's."""
+        if self.stand_ins:
+            return self.prompt[self.unseen :]
         return self.source or self.prompt

@@ -58,6 +58,8 @@ def save(sequence: SequenceBlocks, spans: Sequence[range], settings: Settings, p
         tensors[f"{index}.index_keys"] = pool.index_keys[:, slots].contiguous().cpu()
         if len(place) and not pool.is_source:
             token_count = max(token_count, stop)
+    if prefix.encoded or prefix.plain_until(0) < token_count:
+        raise CacheError("an export holds only token ids, and these blocks depend on embeddings, audio or images")
     tensors["tokens"] = torch.from_numpy(prefix.tokens[:token_count].copy())
     tensors["source"] = torch.from_numpy(prefix.source.copy())
     header = {"format": FORMAT, "version": VERSION, "fingerprint": prefix.fingerprint.hex(), "block_size": str(size)}

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from decodelab.engine.kv.block_hash import Prefix
 from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
 from decodelab.engine.kv.pool import KVCache, Pool
 from decodelab.kernels.layout import SCRATCH
@@ -42,10 +43,10 @@ class Generated:
     def start(self) -> int:
         return len(self._prefix.hashes) * self._prefix.block_size
 
-    def common(self, tokens: np.ndarray) -> int:
-        """How many of `tokens` lie on its path, given that they agree up to the end of its first block."""
+    def common(self, prefix: Prefix) -> int:
+        """How many tokens of `prefix` lie on its path, given that they agree up to the end of its first block."""
         start = len(self._prefix.tokens)
-        theirs = tokens[start : start + len(self._tokens)]
+        theirs = prefix.tokens[start : min(start + len(self._tokens), prefix.plain_until(start + 1))]
         (differing,) = (theirs != self._tokens[: len(theirs)]).nonzero()
         return start + (differing.item(0) if len(differing) else len(theirs))
 
@@ -129,13 +130,13 @@ def recall(sequence: SequenceBlocks, continued: Generated | None) -> list[Copy]:
     if not sequence.reuse or start == len(sequence.prefix.tokens):
         return []
     if continued and continued.start <= start:
-        slots = continued.slots(cache, start, continued.common(sequence.prefix.tokens))
+        slots = continued.slots(cache, start, continued.common(sequence.prefix))
         if copies := _extended(sequence, slots, unit=1):
             return copies
     if not cache.generated:
         return []
     rivals = filter(None, map(cache.generated.get, sequence.prefix.hashes[: start // size + 1]))
-    reach = {output: output.common(sequence.prefix.tokens) for outputs in rivals for output in outputs}
+    reach = {output: output.common(sequence.prefix) for outputs in rivals for output in outputs}
     for output, common in sorted(reach.items(), key=lambda item: -item[1]):
         if common < start + size:
             break

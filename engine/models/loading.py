@@ -10,15 +10,20 @@ from typing import Any, Literal
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    AutoModelForSpeechSeq2Seq,
     AutoModelForTokenClassification,
     AutoTokenizer,
 )
 from transformers.utils import has_file
 
+from decodelab.engine.architectures import whisper
 from decodelab.engine.base import checks
 from decodelab.engine.models.support import check_paged
 
@@ -71,8 +76,15 @@ def load_model(
     if paged:
         check_paged(config)  # before any weights are downloaded
     dtype = _auto_dtype(config.dtype, device) if dtype == "auto" else dtype
-    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    return _load_weights(kind, name, config, dtype, source).to(device)
+    return _load_weights(_auto_class(config), name, config, dtype, source).to(device)
+
+
+def _auto_class(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return AutoModelForSpeechSeq2Seq if whisper.hears(config) else AutoModelForSeq2SeqLM
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def load_classifier(name: str | os.PathLike[str]) -> Any:
@@ -157,6 +169,20 @@ def load_tokenizer(name: str | os.PathLike[str], revision: str | None, *, trust_
     trust_remote_code = checks.boolean("trust_remote_code", trust_remote_code)
     with _reading("tokenizer", name):
         return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def load_processor(model: Any, *, trust_remote_code: bool = False) -> Any:
+    """What turns images or audio into the model's inputs, from where the model was loaded."""
+    from transformers import AutoProcessor  # it imports much that text has no use for
+
+    if not (name := model.name_or_path):
+        raise ValueError("images and audio need the model's processor: Engine(model, processor)")
+    revision = getattr(model.config, "_commit_hash", None)
+    with _reading("processor", name):
+        processor = AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    if not hasattr(processor, "tokenizer"):
+        raise OSError(f"{name!r} holds no processor for images or audio; pass one, as in Engine(model, processor)")
+    return processor
 
 
 def _refuse_untrusted(part: str, name: str | os.PathLike[str], error: Exception, remedy: str = _TRUST) -> None:

@@ -29,7 +29,7 @@ from decodelab.engine.models.fusion import FusionContext, Projection, fuse, unfu
 from decodelab.engine.models.hidden_states import decoder_layers, tapped, watched, width
 from decodelab.engine.models.hooks import CustomLayer, Hooks, by_token, detach, hooked_modules, hooks_made, kinds
 from decodelab.engine.models.patches import Code
-from decodelab.engine.models.seq2seq import Seq2Seq
+from decodelab.engine.models.seq2seq import Seq2Seq, source_arguments
 from decodelab.engine.models.shallow_copy import at_rest, caller, refresh, shallow_copy
 from decodelab.engine.models.trial import Trial
 from decodelab.engine.results.model_size import ModelSize
@@ -105,14 +105,16 @@ class Model:
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
         """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`.
 
-        A decoder alone may be given `tokens` [prompts, length], for the hidden states of them all.
+        A decoder alone may be given `tokens` [prompts, length], for the hidden states of them all. `source` is token ids,
+        or the encoder's output [length, hidden].
         """
         # A dynamic rotary embedding would keep the frequencies of the longest row that it has seen.
         module = shallow_copy(self._plain) if self._dynamic_rope else self._plain
-        given = {"input_ids": source, "decoder_input_ids": tokens} if self.has_encoder else {"input_ids": tokens}
         last = {"logits_to_keep": 1} if module._supports_logits_to_keep() else {}
-        inputs = {name: torch.atleast_2d(ids) for name, ids in given.items()}
-        mask = torch.ones_like(inputs["input_ids"])
+        inputs = {"input_ids": (tokens := torch.atleast_2d(tokens))}
+        if self.has_encoder:
+            inputs = source_arguments(source[None]) | {"decoder_input_ids": tokens}
+        mask = tokens.new_ones((1, len(source)) if self.has_encoder else tokens.shape)
         with tapped(module, hidden):
             forward = caller(module, self._code.patches)
             return forward(**inputs, **last, attention_mask=mask, use_cache=False, return_dict=True).logits[0, -1]

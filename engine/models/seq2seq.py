@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 from transformers.modeling_outputs import BaseModelOutput
 
+from decodelab.engine.architectures import whisper
 from decodelab.engine.base.staging import upload
 from decodelab.engine.models.attention import ForwardContext
 from decodelab.engine.models.fusion import Norm, Projection, agree
@@ -18,6 +19,20 @@ from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import SDPA_BACKENDS
 
 _PADDING = 1.25  # a batch of sources is at most this much larger than they are
+
+
+def source_arguments(source: Tensor) -> dict[str, Any]:
+    """For a model's forward method. `source` is token ids [batch, length], or the encoder's output for a batch."""
+    if source.is_floating_point():
+        return {"encoder_outputs": BaseModelOutput(source)}
+    return {"input_ids": source}
+
+
+def trial_source(model: Any, ids: Tensor) -> Tensor:
+    """`ids` or, if the model's encoder takes none, an output of that encoder which depends on them."""
+    if not whisper.hears(model.config):
+        return ids
+    return ((1 + ids[..., None]) * torch.arange(model.config.hidden_size, device=ids.device)).sin().to(model.dtype)
 
 
 class _Constant(nn.Module):
@@ -87,9 +102,16 @@ class Seq2Seq:
             states = self._encoder(input_ids=plan["ids"], attention_mask=None if mask.all() else plan["mask"])[0]
         if slot.size > ids.size:
             states = states.repeat_interleave(slot.size // ids.size, 0)
+        self._write(states, plan["slot"], entries)
+
+    def store(self, states: Tensor, slots: np.ndarray, entries: Tensor) -> None:
+        """As `encode`, for one source whose encoder has given `states` [length, hidden]."""
+        self._write(states[None].to(entries), upload({"slot": slots}, entries.device)["slot"], entries)
+
+    def _write(self, states: Tensor, slot: Tensor, entries: Tensor) -> None:
         for layer, projections in zip(entries, self._projections, strict=True):
             for half, project in zip(layer, projections, strict=True):
-                half.index_copy_(0, plan["slot"], project(states).view(-1, *half.shape[1:]))
+                half.index_copy_(0, slot, project(states).view(-1, *half.shape[1:]))
 
 
 def _batches(lengths: Sequence[int], budget: int, padding: float) -> Iterator[list[int]]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from decodelab.engine.architectures import whisper
 from decodelab.engine.architectures.positions import takes
 from decodelab.engine.base.staging import stacked, upload
 from decodelab.engine.base.widening import Widened
@@ -23,6 +24,7 @@ from decodelab.engine.kv.spec import SOURCE
 from decodelab.engine.models import support
 from decodelab.engine.models.attention import Pools, View
 from decodelab.engine.models.hooks import detach
+from decodelab.engine.models.seq2seq import source_arguments, trial_source
 from decodelab.engine.models.shallow_copy import caller, shallow_copy
 from decodelab.kernels.layout import Layout
 
@@ -153,7 +155,7 @@ class Trial:
         name, given = "input_ids", dict[str, Any](return_dict=True, use_cache=bool(start or self._callers_code))
         if sources:
             name = "decoder_input_ids"
-            given["input_ids"] = torch.tensor(np.stack([sources[path.source] for path in paths]), device=model.device)
+            given |= source_arguments(self._source(np.stack([sources[path.source] for path in paths])))
         cache = "cache" if any(takes(part, "cache") for part in (model, model.base_model)) else "past_key_values"
         if start:
             given[cache] = _LateCache(start, config=model.config)
@@ -165,6 +167,10 @@ class Trial:
             given[cache] = output.get(cache)
             logits.append(output.logits)
         return torch.cat(logits, 1)
+
+    def _source(self, ids: np.ndarray) -> Tensor:
+        source = trial_source(self.model, torch.tensor(ids, device=self.model.device))
+        return source.to(self._dtype) if source.is_floating_point() else source
 
     def _paged(self, rows: Any, sample: Sample, packed: bool) -> Tensor:
         """As `_own`, from the copy `rows`."""
@@ -203,7 +209,10 @@ class Trial:
             return embedded.masked_fill(plan["poisoned"].view(*embedded.shape[:-1], 1).bool(), torch.nan)
 
         with self._arithmetic():
-            if sample.sources:
+            if whisper.hears(self.model.config):
+                for ids, slots in zip(sample.sources, source_slots, strict=True):
+                    rows.seq2seq.store(self._source(ids), slots, entries[-1])
+            elif sample.sources:
                 rows.seq2seq.encode(sample.sources, source_slots, entries[-1], 0 if self._callers_code else 2**10)
             if self._callers_code:
                 return torch.cat([run(slice(i, i + 1), None) for i in range(len(tree.tokens))])[plan["places"]]

@@ -84,7 +84,7 @@ class ProcessorParams:
         if spec.is_span:
             line["earlier"] = spec.earlier
         if spec.bounds.reads_prompt:
-            line["text"] = [self._add(spec.ids), len(spec.ids)]
+            line["text"] = [self._add(spec.ids[spec.stand_ins :]), len(spec.ids) - spec.stand_ins]
 
         # HF forces a BOS only where the whole sequence so far is one token, and then suppresses the token after it.
         forces_bos = options.forced_bos_token_id is not None and size == 1

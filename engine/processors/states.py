@@ -100,7 +100,7 @@ class Paths:
                 size += count
                 if not (first := request.memory[Path]).states:
                     new = _stateful(request)[len(request.states) :]
-                    first.states = (*request.states, *(one.start(list(request.prompt)) for one in new))
+                    first.states = (*request.states, *(one.start(request.prompt[request.unseen :]) for one in new))
             own, which = paths[len(states) : len(states) + size], key.index(id(processor))
             _advance(own, _stateful(request))
             states += [path.states[which] for path in own]

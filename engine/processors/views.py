@@ -128,8 +128,8 @@ class WholeBatch:
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         self.scores: tuple[Tensor, ...] = ()  # of all steps so far, if they are asked for
-        self._prompt_size, self._filler = batch.ids.shape[1], max(0, batch.filler)
-        self._last = upload({"ids": batch.ids}, device)["ids"]  # [requests, length]
+        self._prompt_size, self._filler = batch.shown.shape[1], max(0, batch.filler)
+        self._last = upload({"ids": batch.shown}, device)["ids"]  # [requests, length]
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> "WholeBatch":

@@ -70,7 +70,7 @@ class Scope:
         )
 
     def _first_state(self, processor: Processor, path: Path) -> Any:
-        return processor.start(self.request.prompt + path.ids()[: self.start])
+        return processor.start(self.request.prompt[self.request.unseen :] + path.ids()[: self.start])
 
     # Stop rules on the host. `ids` are a prompt and a path, of which those from the place `first` on are new.
 
@@ -104,7 +104,7 @@ class Scope:
         if own.stopping_criteria:
             tensor = torch.tensor([ids[:stop]], device=self.request.runner.model.device)
             for place in range(first, min(stop, criteria_stop)):
-                if any(bool(criterion(tensor[:, : place + 1], None)) for criterion in own.stopping_criteria):
+                if any(bool(criterion(tensor[:, self.request.unseen : place + 1], None)) for criterion in own.stopping_criteria):
                     return place
         return stop
 

@@ -73,7 +73,7 @@ class Spans:
         span.span_rules, span.states, span.shows_text = scope.span_rules(), scope.states(path), selects(strategy)
         for _, matcher, earlier in span.span_rules:
             if matcher is not None and not isinstance(matcher, StopAutomaton):
-                span.stops_on_host += (partial(_after, len(span.prompt) - earlier, matcher),)
+                span.stops_on_host += (partial(_after, len(span.prompt) - span.unseen - earlier, matcher),)
         if scope.limit == request.options.max_new_tokens:
             span.error_at_limit = request.error_at_limit
         complete(span, known.steppers, [])
@@ -129,6 +129,8 @@ def _span(request: OpenRequest, path: Path, strategy: Strategy, options: Options
         tokenizer=request.tokenizer,
         prompt=request.prompt + ids,
         source=request.source,
+        media=request.media,
+        media_row=request.media_row,
         ids=np.concatenate([request.ids, packed(ids)]),
         detokenizer=request.detokenizer,
         memory={Meter: meter_of(request)},

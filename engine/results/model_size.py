@@ -14,7 +14,7 @@ from decodelab.engine.results.compute import Compute
 Positions = np.ndarray | range  # consecutive ones are priced without numpy, which a short span would notice
 
 _PER_SOURCE_TOKEN = re.compile(r"(^|\.)encoder\.|(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)\b")
-_FOR_IMAGES = re.compile("vision_tower|multi_modal_projector")
+_FOR_IMAGES = re.compile(r"vision_tower|vision_model|multi_modal_projector|\b(connector|visual)\b")
 
 
 @dataclass(frozen=True, kw_only=True)

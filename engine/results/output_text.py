@@ -32,6 +32,7 @@ class OutputText:
         self._detokenizer, self.stops = detokenizer, spec.options.stop_strings
         prompt = spec.root
         self._earlier = spec.prompt[len(prompt) :]
+        prompt = prompt[spec.unseen :]
         self.start = detokenizer.after([] if spec.source or detokenizer.outputs_stand_alone else prompt)
         self._root = _Stretch(self.start, "")
         if self.stops:

@@ -5,17 +5,23 @@ scale, and is not the weight that a tied head shares. The model still gets every
 pass are computed as ever.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from decodelab.engine.base.errors import BadPrompt
 from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.base.staging import upload
+from decodelab.engine.inputs.media import Features
 from decodelab.engine.models.fusion import agree
 from decodelab.engine.models.hooks import detach
 from decodelab.engine.models.model import Model
+from decodelab.engine.models.seq2seq import source_arguments, trial_source
 from decodelab.engine.models.shallow_copy import shallow_copy
 
 _TRIAL_TOKENS = 4
@@ -26,6 +32,21 @@ class Fed(NamedTuple):
 
     vectors: Tensor  # [lines, size]
     line: Tensor  # for each token; 0 leaves it its own embedding
+
+
+def fed_at(prompts: Sequence[tuple[Features | None, np.ndarray]], device: torch.device) -> Fed | None:
+    """For a pass over these places of each prompt, in order. None if they have no vectors."""
+    if not any(features for features, _ in prompts):
+        return None
+    vectors, chosen = [], []
+    for features, places in prompts:
+        chosen.append(np.isin(places, features.places if features else ()))
+        if features and chosen[-1].any():
+            vectors.append(features.vectors[torch.from_numpy(features.places.searchsorted(places[chosen[-1]]))])
+    if not vectors:
+        return None
+    fed = np.concatenate(chosen)
+    return Fed(torch.cat([vectors[0][:1], *vectors]).to(device), upload({"line": fed.cumsum() * fed}, device)["line"])
 
 
 class InputEmbeddings:
@@ -44,18 +65,48 @@ class InputEmbeddings:
         vectors = model.caller(_embedding_module(module))(ids)[0]
 
         def logits(tokens: Tensor) -> Tensor:
-            given = {"input_ids": ids[:, :1], "decoder_input_ids": tokens} if model.has_encoder else {}
+            given = {}
+            if model.has_encoder:
+                given = source_arguments(trial_source(module, ids[:, :1])) | {"decoder_input_ids": tokens}
             found = model.caller(module)(**given or {"input_ids": tokens}, use_cache=False, return_dict=True)
             return found.logits.nan_to_num(0, 0, 0)
 
         expected = logits(ids)
-        with _feeding(module, Fed(torch.cat([vectors[:1], vectors]), 1 + places)):
+        with feeding(module, Fed(torch.cat([vectors[:1], vectors]), 1 + places)):
             if not agree(logits((ids + 1) % model.vocab), expected, model.dtype):
                 raise ValueError(
                     f"{model.name} cannot be fed embeddings: it reads a token's id beside its input embedding, as a "
                     "model with per-layer embeddings does"
                 )
         return vectors.shape[1]
+
+    def check_given(self, size: int) -> None:
+        """Refuse a prompt's `inputs_embeds` of this `size`, unless the model takes them as HF's would."""
+        model = self._model
+        if model.has_encoder:
+            own = model.plain.get_encoder().get_input_embeddings().weight.shape[1]
+        elif self._mismatch:
+            raise BadPrompt(self._mismatch)
+        else:
+            own = self.size
+        if size != own:
+            raise BadPrompt(f"inputs_embeds has vectors of {size} numbers, and {model.name} takes {own}")
+
+    @cached_property
+    def _mismatch(self) -> str | None:
+        """Why a causal model's `inputs_embeds` cannot be fed, if there is a cause."""
+        model, module = self._model, shallow_copy(self._model.plain)
+        detach(module)
+        ids = torch.arange(_TRIAL_TOKENS, device=model.device)[None] % model.vocab
+        try:
+            vectors = model.caller(_embedding_module(module))(ids).view(1, -1, self.size)
+            given = ({"input_ids": ids}, {"inputs_embeds": vectors})
+            found = [model.caller(module)(**one, use_cache=False, return_dict=True).logits for one in given]
+        except (ValueError, TypeError) as error:
+            return str(error)
+        if agree(*(logits.nan_to_num(0, 0, 0) for logits in found), model.dtype):
+            return None
+        return f"inputs_embeds are not supported for {model.name}: they are not what its embedding module returns"
 
     def of(self, tokens: Tensor) -> Tensor:
         """[..., size] for `tokens` [...], which are clamped, since a device assert would end the process."""
@@ -75,15 +126,15 @@ class InputEmbeddings:
 
     def feeding(self, fed: Fed | None) -> AbstractContextManager[object]:
         """Within this, a pass of the model gets `fed`, whose `line` has the pass's tokens in their order."""
-        return nullcontext() if fed is None else _feeding(self._model.module, fed)
+        return nullcontext() if fed is None else feeding(self._model.module, fed)
 
 
 def _embedding_module(module: Any) -> nn.Module:
     return (module.get_decoder() if module.config.is_encoder_decoder else module).get_input_embeddings()
 
 
-def _feeding(module: Any, fed: Fed) -> AbstractContextManager[object]:
-    """It acts after any hooks of the caller's, as `inputs_embeds` would."""
+def feeding(module: Any, fed: Fed) -> AbstractContextManager[object]:
+    """Within this, a pass of the copy `module` gets `fed`. It acts after any hooks of the caller's, as `inputs_embeds` would."""
 
     def replace(_: nn.Module, __: tuple, own: Tensor) -> Tensor:
         if own.shape[:-1].numel() != fed.line.numel():

@@ -9,7 +9,7 @@ from torch import Tensor
 from decodelab.engine.base.staging import stacked, upload
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.runner.input_embeddings import Fed
-from decodelab.engine.runner.runner import PagedRunner, Run, packed_runs
+from decodelab.engine.runner.runner import PagedRunner, Run, fed_in, packed_runs
 
 
 class Stretch(NamedTuple):
@@ -76,7 +76,8 @@ def _run(runner: PagedRunner, parts: Sequence[Stretch], logits: bool, guesses: b
         by_token["line"] = np.concatenate([np.asarray(part.lines)[part.start : part.stop] for part in parts])
     arrays = upload(by_token | plan | {"tiles": tiles}, runner.model.device)
     fed = None if vectors is None else Fed(vectors, arrays["line"])
-    found = runner.prefill(arrays, tile_size, logits, fed, block_size=1, guesses=guesses)
+    of_prompts = fed_in([prompt.prefix for prompt in prompts], runs, runner.model.device)
+    found = runner.prefill(arrays, tile_size, logits, (fed, of_prompts), block_size=1, guesses=guesses)
     if restores:
         runner.ends.restore(arrays["end"], found, None)
     return found

@@ -8,9 +8,10 @@ from decodelab.engine.base.staging import padded
 from decodelab.engine.inputs.batch_row import Batch
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv import generated
+from decodelab.engine.kv.block_hash import Prefix
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.runner import whole_prompts
-from decodelab.engine.runner.runner import PagedRunner, Run, Runner, packed_runs
+from decodelab.engine.runner.runner import PagedRunner, Run, Runner, fed_in, packed_runs
 from decodelab.kernels.sizes import power_of_two
 
 CHUNK_SIZE = {"cuda": 4096, "cpu": 1024}  # tokens in one pass, which bounds the activations
@@ -28,7 +29,7 @@ class Prefill:
         self._logits = logits
         self._runner, self._size, self._graphs = runner, runner.model.chunk(chunk_size), graphs
         self._chunks: list[tuple[SequenceBlocks, Run]] = []
-        self._sources: list[tuple[np.ndarray, np.ndarray]] = []  # tokens and slots
+        self._sources: list[tuple[Prefix, np.ndarray]] = []  # with their slots
         self._whole: list[whole_prompts.Planned] = []
         self._batches: dict[tuple[Batch, int], dict[int, whole_prompts.Planned]] = {}  # as `compute_batch` takes them
         self._copies: list[generated.Copy] = []
@@ -57,7 +58,7 @@ class Prefill:
         self._copies += generated.recall(sequence, continued)
         recalled = sequence.done - found
         if (source := sequence.source) is not None and not source.stop:
-            self._sources.append((sequence.prefix.source, source.extend(0, source.length, sequence.reuse)))
+            self._sources.append((sequence.prefix, source.extend(0, source.length, sequence.reuse)))
         length, block_size = len(sequence.prefix.tokens), sequence.cache.block_size
         if sequence.prefix.last is not None:
             self._whole.append(whole_prompts.planned(sequence, length + 1))
@@ -84,10 +85,8 @@ class Prefill:
         generated.make(copies)
         for (batch, width), prompts in batches.items():
             whole_prompts.compute_batch(runner, batch, width, prompts)
-        if sources and runner.model.seq2seq:
-            tokens, slots = zip(*sources, strict=True)
-            budget = 0 if runner.model.sees_shapes else self._size
-            runner.model.seq2seq.encode(tokens, slots, runner.cache.pools[-1].entries, budget)
+        if sources:
+            _encode(runner, sources, 0 if runner.model.sees_shapes else self._size)
         if whole:
             whole_prompts.compute(runner, whole, self._graphs)
         if chunks:
@@ -101,15 +100,28 @@ class Prefill:
         return bool(chunks or sources or whole or batches)
 
 
+def _encode(runner: PagedRunner, sources: list[tuple[Prefix, np.ndarray]], budget: int) -> None:
+    """Write the keys and values of each source to its slots."""
+    seq2seq, entries = runner.model.seq2seq, runner.cache.pools[-1].entries
+    assert seq2seq is not None
+    for prefix, own in sources:
+        if prefix.encoded:
+            seq2seq.store(prefix.encoded.vectors, own, entries)
+    if texts := [(prefix.source, own) for prefix, own in sources if not prefix.encoded]:
+        tokens, slots = zip(*texts, strict=True)
+        seq2seq.encode(tokens, slots, entries, budget)
+
+
 def _run(runner: PagedRunner, chunks: list[tuple[SequenceBlocks, Run]], graphs: Graphs | None, logits: bool) -> Tensor:
     model, (sequences, runs) = runner.model, zip(*chunks, strict=True)
     by_token, tiles, tile_size = packed_runs(model, runs)
     width = max(len(table.prompt) for sequence in sequences for table in sequence.block_tables)
     by_tile = {"tiles": tiles, **runner.plan(sequences, power_of_two(max(128, width)))}
     key, tokens = None, len(by_token["tokens"])
-    if graphs is not None and model.capturable and not model.sees_shapes and tokens <= _CAPTURED:
+    fed = fed_in([sequence.prefix for sequence in sequences], runs, model.device)
+    if graphs is not None and model.capturable and not model.sees_shapes and tokens <= _CAPTURED and not fed:
         by_token = padded(by_token, power_of_two(max(64, tokens)))
         by_tile = padded(by_tile, power_of_two(max(32, len(tiles))))
         key = "prefill", id(runner), tile_size, logits
     graphs = Graphs(model.device) if graphs is None else graphs
-    return graphs.run(model.name, key, lambda plan: runner.prefill(plan, tile_size, logits), by_token | by_tile)
+    return graphs.run(model.name, key, lambda plan: runner.prefill(plan, tile_size, logits, [fed]), by_token | by_tile)

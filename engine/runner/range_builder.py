@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from decodelab.engine.base.errors import BadExport, CacheError, ChainTooShort, UnknownBlock
+from decodelab.engine.inputs.media import Features
 from decodelab.engine.kv import export
 from decodelab.engine.kv.allocator import blocks_for
 from decodelab.engine.kv.block_hash import Prefix
@@ -28,6 +29,7 @@ class KeptRequest(NamedTuple):
     rows: list[list[int]]
     sequence: SequenceBlocks | None  # pins its prompt's blocks, where a range finds them
     fed_embeddings: bool
+    features: Features | None
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class RangeBuilder:
                 "cached_range gives its prompt's blocks"
             )
         cache = self.runner.cache
-        prefix = self._prefix(request.source, request.prompt + request.rows[row])
+        prefix = self._prefix(request.source, request.prompt + request.rows[row], request.features)
         shared = (len(request.prompt) - 1) // cache.block_size * cache.block_size
         sequence = SequenceBlocks(cache, prefix, reuse=True, keep_from=shared)
         spans = sequence.match()
@@ -134,9 +136,9 @@ class RangeBuilder:
         spans = {table.pool.shape.window: range(table.first, table.stop) for table in sequence.block_tables}
         return BlockRange(Pin(sequence, self.runner.model.settings()), spans)
 
-    def _prefix(self, source: Sequence[int], tokens: Sequence[int]) -> Prefix:
+    def _prefix(self, source: Sequence[int], tokens: Sequence[int], features: Features | None = None) -> Prefix:
         fingerprint = self.runner.fingerprint() if self.runner.model.hashable else None
-        return Prefix(source, tokens, self.runner.cache.block_size, fingerprint)
+        return Prefix(source, tokens, self.runner.cache.block_size, fingerprint, features=features)
 
     @contextmanager
     def _opening(self, sequence: SequenceBlocks, wanted: Sequence[int]) -> Iterator[None]:

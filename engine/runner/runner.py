@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from decodelab.engine.base.staging import Arrays, Tensors, stacked
+from decodelab.engine.inputs.media import Features
 from decodelab.engine.kv.block_hash import Prefix
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.pool import KVCache
 from decodelab.engine.models.attention import View
 from decodelab.engine.models.model import Model, PagedModel
-from decodelab.engine.runner.input_embeddings import Fed, InputEmbeddings
+from decodelab.engine.runner.input_embeddings import Fed, InputEmbeddings, fed_at
+from decodelab.engine.runner.media_encoder import MediaEncoder
 from decodelab.engine.runner.prompt_ends import PromptEnds
 from decodelab.kernels.layout import Layout
 
@@ -55,6 +58,7 @@ class Runner:
     def __init__(self, model: Model, block_size: int) -> None:
         self.model, self.cache = model, KVCache(model.shapes, block_size, model.dtype, model.device)
         self.embeddings = InputEmbeddings(model)
+        self.media = MediaEncoder(model, self.embeddings)
 
     def begin(self, keyed: bool = False) -> None:
         """A call begins, and the weights may have changed since the last. It is `keyed` if it will hash blocks."""
@@ -63,10 +67,10 @@ class Runner:
     def check_again(self) -> None:
         """The weights may have changed in a pause of the call, with blocks stored under the old ones' keys."""
 
-    def prefix(self, source: np.ndarray, prompt: np.ndarray, keyed: bool) -> Prefix:
+    def prefix(self, source: np.ndarray, prompt: np.ndarray, keyed: bool, features: Features | None = None) -> Prefix:
         """What a prefill computes of a request."""
         last = prompt.item(-1) if self.model.sees_shapes else None
-        return Prefix(source, prompt[:-1], self.cache.block_size, None, last)
+        return Prefix(source, prompt[:-1], self.cache.block_size, None, last, features)
 
     def tile_size(self, rows: int) -> int:
         return rows
@@ -111,13 +115,14 @@ class PagedRunner(Runner):
             self._state, self._checked, self._started = found, True, None
         return self._state[0]
 
-    def prefix(self, source: np.ndarray, prompt: np.ndarray, keyed: bool) -> Prefix:
+    def prefix(self, source: np.ndarray, prompt: np.ndarray, keyed: bool, features: Features | None = None) -> Prefix:
         if not (keyed and self.model.hashable):
-            return super().prefix(source, prompt, keyed)
+            return super().prefix(source, prompt, keyed, features)
         tokens = prompt[:-1]
-        whole = self.fingerprint(), source.tobytes(), tokens.tobytes()
+        whole = self.fingerprint(), source.tobytes(), tokens.tobytes(), features.key if features else b""
         if (prefix := self._prefixes.get(whole)) is None:
-            prefix = self._prefixes[whole] = Prefix(source, tokens, self.cache.block_size, self.fingerprint())
+            prefix = Prefix(source, tokens, self.cache.block_size, self.fingerprint(), features=features)
+            self._prefixes[whole] = prefix
         return prefix
 
     def tile_size(self, rows: int) -> int:
@@ -132,6 +137,8 @@ class PagedRunner(Runner):
             plan["source"] = np.array([len(sequence.prefix.source) for sequence in sequences])
         if self.model.sees_shapes:
             plan["end"] = self.ends.lines(sequences)
+        if any(sequence.prefix.fed for sequence in sequences):
+            plan |= _last_vectors([sequence.prefix for sequence in sequences])
         return plan
 
     def score(self, plan: Tensors, batch: Batch, keep: Tensor | None = None) -> Tensor:
@@ -151,7 +158,8 @@ class PagedRunner(Runner):
         common = {"shared": shared, "tail_length": own, "guesses": batch.guesses, "ragged": batch.ragged}
         tables = [{"slot": slot, "tails": path, **common} for slot, path in zip(slots, tails.unbind(1), strict=True)]
         views = self.views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
-        with self.embeddings.feeding(batch.fed and batch.fed._replace(line=batch.fed.line.gather(1, length[:, None]))):
+        fed = batch.fed and batch.fed._replace(line=batch.fed.line.gather(1, length[:, None]))
+        with self.embeddings.feeding(fed), self.embeddings.feeding(_at_prompt(plan, batch.request, length)):
             logits = self.model(tokens, positions, views, keep, batch.hidden, batch.logits)
         if "end" in plan and batch.at_prompt is not AtPrompt.NONE:
             end = end * (length == 0)
@@ -159,7 +167,7 @@ class PagedRunner(Runner):
         return logits
 
     def prefill(
-        self, plan: Tensors, tile_size: int, logits: bool = False, fed: Fed | None = None, **layout: Any
+        self, plan: Tensors, tile_size: int, logits: bool = False, fed: Sequence[Fed | None] = (), **layout: Any
     ) -> Tensor:
         """A pass over runs of consecutive tokens, whose `plan` is from `packed_runs`.
 
@@ -168,7 +176,9 @@ class PagedRunner(Runner):
         pools = range(len(self.cache.tails))
         tables = [{"slot": plan[f"slot {pool}"], "shared": plan["seen"], **layout} for pool in pools]
         views = self.views(plan, tables, plan["request"], plan["tiles"], tile_size, prefill=True)
-        with self.embeddings.feeding(fed):
+        with ExitStack() as feeds:
+            for one in fed:
+                feeds.enter_context(self.embeddings.feeding(one))
             return self.model(plan["tokens"], plan["positions"], views, None if logits else plan["tokens"][:0])
 
     def views(
@@ -186,6 +196,28 @@ class PagedRunner(Runner):
             )
             for index, (pool, own) in enumerate(zip(self.cache.pools, tables, strict=True))
         ]
+
+
+def _last_vectors(prefixes: Sequence[Prefix]) -> Arrays:
+    """A prompt's last token is computed as a row, perhaps in a graph. If it is fed a vector, the plan has its bits."""
+    found = {
+        line: prefix.fed.vectors[-1].float().numpy().view(np.int32)
+        for line, prefix in enumerate(prefixes)
+        if prefix.fed and prefix.fed.places[-1:].tolist() == [len(prefix.tokens)]
+    }
+    if not found:
+        return {}
+    bits = np.zeros((len(prefixes), len(next(iter(found.values())))), np.int32)
+    bits[list(found)] = list(found.values())
+    return {"last vector": bits, "has last vector": np.isin(np.arange(len(prefixes)), list(found))}
+
+
+def _at_prompt(plan: Tensors, request: Tensor, length: Tensor) -> Fed | None:
+    """Those vectors, for the rows that have no token of their own."""
+    if "last vector" not in plan:
+        return None
+    vectors = pad(plan["last vector"].int().view(torch.float32), (0, 0, 1, 0))
+    return Fed(vectors, (1 + request) * plan["has last vector"][request] * (length == 0))
 
 
 class ReferenceRunner(Runner):
@@ -240,6 +272,14 @@ def packed_runs(model: PagedModel, runs: Sequence[Run]) -> tuple[dict[str, np.nd
         **{f"slot {pool}": np.concatenate([run.slots[pool] for run in runs]) for pool in range(len(runs[0].slots))},
     }
     return by_token, tiles[np.argsort(-positions[tiles[:, 0]], kind="stable")], tile_size  # the longest start first
+
+
+def fed_in(prefixes: Sequence[Prefix], runs: Sequence[Run], device: torch.device) -> Fed | None:
+    """The vectors that these prompts have at the places of their `runs`."""
+    if not any(prefix.fed for prefix in prefixes):
+        return None
+    places = (np.arange(run.position, run.position + len(run.tokens)) for run in runs)
+    return fed_at([(prefix.fed, own) for prefix, own in zip(prefixes, places, strict=True)], device)
 
 
 def tiles_for(counts: np.ndarray, size: int | np.ndarray) -> np.ndarray:

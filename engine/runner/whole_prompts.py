@@ -15,6 +15,7 @@ from decodelab.engine.base.staging import Tensors, stacked
 from decodelab.engine.inputs.batch_row import Batch
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.models.attention import Kept, View
+from decodelab.engine.runner.input_embeddings import fed_at
 from decodelab.engine.runner.runner import PagedRunner, tiles_for
 from decodelab.kernels.sizes import power_of_two
 
@@ -48,7 +49,7 @@ def compute(runner: PagedRunner, prompts: Sequence[Planned], graphs: Graphs | No
     lines = dict(zip(ending, runner.ends.assign(ending), strict=True))
     for sequence, tokens, slots in prompts:
         length = len(tokens)
-        captured = graphs is not None and model.capturable and length <= _CAPTURED
+        captured = graphs is not None and model.capturable and length <= _CAPTURED and not sequence.prefix.fed
         unit = max(64, power_of_two(length) // 4) if captured else 1
         width = -(-length // unit) * unit
         real = np.arange(width)[None] < length
@@ -67,7 +68,12 @@ def compute_batch(runner: PagedRunner, batch: Batch, width: int, prompts: Mappin
     Only the first beam's results are kept, since in HF all beams descend from it.
     """
     model, real, some = runner.model, ~batch.padding, next(iter(prompts.values()))
-    if model.seq2seq and batch.sources is not None and batch.source_padding is not None:
+    if model.seq2seq and batch.media:
+        for sequence, _, _ in prompts.values():
+            assert sequence.prefix.encoded is not None
+            source = sequence.block_tables[-1]
+            model.seq2seq.store(sequence.prefix.encoded.vectors, source.slots(), source.pool.entries)
+    elif model.seq2seq and batch.sources is not None and batch.source_padding is not None:
         mask, slots = ~batch.source_padding, np.zeros((len(real), width, batch.sources.shape[1]), np.int64)
         for row, prompt in prompts.items():
             slots[row, 0, mask[row]] = prompt.sequence.block_tables[-1].slots()
@@ -115,12 +121,16 @@ def _run(
         "last": np.flatnonzero(real.any(0))[-1:],
     }
 
+    places = np.where(real, seen - 1, -1)
+    fed = fed_at([(one.prefix.fed, own) for one, own in zip(sequences, places, strict=True)], model.device)
+
     def run(plan: Tensors) -> tuple[Tensor, Tensor | None]:
         tables = [{"slot": plan["slot"], "shared": plan["seen"], "block_size": 1}] * len(kept)
         views = runner.views(plan, tables, plan["request"], plan["tiles"], tile_size, prefill=True)
         views[: len(kept)] = [_in_scratch(views[pool], plan[f"kept {pool}"]) for pool in range(len(kept))]
         hidden = model.empty_hidden(batch) if model.has_even_states else None
-        return model.prompts(plan["tokens"], plan["positions"], views, plan["last"], hidden), hidden
+        with runner.embeddings.feeding(fed):
+            return model.prompts(plan["tokens"], plan["positions"], views, plan["last"], hidden), hidden
 
     key = None if graphs is None else ("whole prompt", id(runner))
     return (Graphs(model.device) if graphs is None else graphs).run(model.name, key, run, arrays)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from decodelab.engine.inputs.media import Features
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.allocator import blocks_for
 from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
@@ -64,6 +65,11 @@ class OpenRequest(RequestSpec):
                 ids = np.array(own, np.int32)
                 return (ids, prompt) if self.source else (source, ids)
         return source, prompt
+
+    def features_of(self, runner: Runner) -> Features | None:
+        """A companion that has a prompt of its own gets none."""
+        apart = any(self.companions[name] is runner for name in self.companion_ids)
+        return None if apart else self.features_for(runner.model)
 
     def paths_for(self, runner: Runner, tokens: np.ndarray) -> np.ndarray:
         """`tokens` [..., span] of the row table as `runner` reads them: from its own prompt, and in its vocabulary."""

@@ -41,12 +41,12 @@ class Needs:
         return self._prefixes[request]
 
     def _prefix(self, request: OpenRequest, runner: Runner, source: np.ndarray, prompt: np.ndarray) -> Prefix:
-        size, model = runner.cache.block_size, runner.model
+        size, model, features = runner.cache.block_size, runner.model, request.features_of(runner)
         if request.salt and not (self._reuse and model.hashable) and (request.earlier or not model.sees_shapes):
-            return Prefix(source, prompt[:-1], size, request.salt)
+            return Prefix(source, prompt[:-1], size, request.salt, features=features)
         generated = request.options.max_new_tokens if runner is request.runner else 0
         may_be_found = request.is_span or len(source) > 0 or len(prompt) + generated > size
-        return runner.prefix(source, prompt, may_be_found and (self._reuse or request.options.keep_cache))
+        return runner.prefix(source, prompt, may_be_found and (self._reuse or request.options.keep_cache), features)
 
     def prompt_blocks(self, request: OpenRequest, counted: set[object]) -> Counter[Pool]:
         """What its prompts would take of each pool. Blocks that are held, or among those `counted`, cost nothing."""

@@ -1,6 +1,7 @@
 """The hidden states of prompts, which the cache does not hold, from passes of their own."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from decodelab.engine.base.staging import upload
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.models.model import Model
+from decodelab.engine.runner.input_embeddings import fed_at, feeding
 
 _VALUES = {"cuda": 2**28, "cpu": 2**25}  # in the states of all layers of one pass
 
@@ -21,7 +23,12 @@ def prompt_states(model: Model, specs: Sequence[RequestSpec], layer: int) -> Ite
         tokens = np.array([spec.prompt + spec.prompt[-1:] * (longest - len(spec.prompt)) for spec in some])
         given = upload({"source": np.array(some[0].source, np.int64), "tokens": tokens}, model.device)
         states = model.empty_hidden(tokens.size)
-        model.alone(given["source"], given["tokens"].squeeze(0), states)
+        source, features = given["source"], [spec.features_for(model) for spec in some]
+        fed = None if model.has_encoder else fed_at([(one, np.arange(longest)) for one in features], model.device)
+        if model.has_encoder and features[0]:
+            source = features[0].vectors.to(model.device)
+        with feeding(model.plain, fed) if fed else nullcontext():
+            model.alone(source, given["tokens"].squeeze(0), states)
         for spec, own in zip(some, states[:, layer].split(longest), strict=True):
             yield spec, own[: len(spec.prompt) - 1].to(torch.float32, copy=True)
 

@@ -74,13 +74,13 @@ def is_continued(last: Message, asked: bool | None) -> bool:
     return last["role"] == "assistant" and not calls_tool if asked is None else asked
 
 
-def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: Mapping[str, Any]) -> str:
-    """The prompt's text. It raises a ValueError, or whatever the template does."""
+def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: Mapping[str, Any], images: bool = False) -> str:
+    """The prompt's text. It raises a ValueError, or whatever the template does.
+
+    With `images`, the messages are from `with_image_parts`.
+    """
     messages = checked_messages(given)
-    for number, message in enumerate(messages, 1):
-        kinds = [part["type"] for part in _parts(message) or ()] + [key for key in _MEDIA_FIELDS if key in message]
-        if others := [kind for kind in kinds if kind != "text"]:
-            raise ValueError(f"message {number} holds a part of the type {others[0]!r}, and the model gets only text")
+    _check_parts(messages, "image" if images else None)
 
     last = messages[-1]
     continues = is_continued(last, continues)
@@ -94,7 +94,47 @@ def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: M
         settings = {"add_generation_prompt": not continues, **arguments}
         return tokenizer.apply_chat_template(shaped, tokenize=False, continue_final_message=continues, **settings)
 
-    return render(list(map(_shape_for(render, messages), messages)))
+    return render(list(map(_as_parts if images else _shape_for(render, messages), messages)))
+
+
+def _check_parts(messages: list[Message], medium: str | None) -> None:
+    """Besides text, parts may hold this `medium`."""
+    for number, message in enumerate(messages, 1):
+        others = [part["type"] for part in _parts(message) or () if _medium(part) not in ("text", medium)]
+        if others := others + [key for key in _MEDIA_FIELDS if key in message]:
+            taken = f"text and parts of the type {medium!r}" if medium else "text"
+            raise ValueError(f"message {number} holds a part of the type {others[0]!r}, and the model gets only {taken}")
+
+
+def _medium(part: Mapping[str, Any]) -> str:
+    return "image" if part["type"] == "image_url" else part["type"]
+
+
+def media_of(messages: list[Message], medium: str) -> list[Any]:
+    """What each part for an "image" or for "audio" holds, or None. It may stand under any of HF's keys."""
+    _check_parts(messages, medium)
+    found = []
+    for part in (part for message in messages for part in _parts(message) or () if _medium(part) == medium):
+        held = next((part[key] for key in (medium, "path", "url", "image_url") if key in part), None)
+        found.append(held.get("url") if medium == "image" and isinstance(held, Mapping) else held)
+    return found
+
+
+def texts_of(messages: list[Message]) -> list[str]:
+    return [part["text"] for message in messages for part in _parts(_as_parts(message)) or () if part["type"] == "text"]
+
+
+def with_image_parts(messages: list[Message], count: int) -> list[Message]:
+    """With an empty part for each of `count` images. If the messages have none, they begin the last user's message."""
+    shaped = [_as_parts(message) for message in messages]
+    if not media_of(messages, "image"):
+        if not (users := [message for message in shaped if message["role"] == "user"]):
+            raise ValueError("there is no user's message to hold the images")
+        users[-1]["content"] = [{"type": "image"}] * count + users[-1]["content"]
+    for message in shaped:
+        if parts := _parts(message):
+            message["content"] = [{"type": "image"} if _medium(part) == "image" else part for part in parts]
+    return shaped
 
 
 @functools.lru_cache(64)
