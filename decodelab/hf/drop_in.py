@@ -16,9 +16,11 @@ from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.speculative import MOST_DEPTH, Speculative
 from decodelab.decoding.wrapper import Wrapper
+from decodelab.engine.architectures.whisper import hears
 from decodelab.engine.base import checks
 from decodelab.engine.engine import Engine
 from decodelab.engine.inputs.batch_row import Batch, BatchRow
+from decodelab.engine.inputs.media import Media
 from decodelab.engine.models import patches, support, wrappers
 from decodelab.engine.models.shallow_copy import at_rest
 from decodelab.engine.processors.processor import Processor
@@ -26,10 +28,12 @@ from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.hf import inputs as hf_inputs
+from decodelab.hf import media as hf_media
 from decodelab.hf import outputs as hf_outputs
 from decodelab.hf import processors as hf_processors
 from decodelab.hf import settings as hf_settings
 from decodelab.hf import stopping as hf_stopping
+from decodelab.hf import whisper as hf_whisper
 from decodelab.hf.to_the_end import ToTheEnd
 
 
@@ -73,15 +77,26 @@ def generate(
         )
     shipped = getattr(model, "generation_config", inner.generation_config)  # a PeftModel may have one of its own
     settings = hf_settings.resolve(inner, shipped, generation_config, arguments)
-    return _run(engine, inner, settings, announced=hf_settings.is_prepared(generation_config))
+    media = hf_media.read(inner, settings)
+    if hf_settings.is_prepared(generation_config):  # HF has done all that follows
+        return _run(engine, inner, settings, media, announced=True)
+    if media and hears(inner.config):
+        own = hf_whisper.own_settings(shipped, generation_config, kwargs)
+        hf_whisper.choose_search(settings, kwargs.get("temperature"))
+        length = hf_whisper.set_prompts(engine, inner, own, settings, media)
+        output = _run(engine, inner, settings, media, announced=False)
+        return hf_whisper.returned(output, own, settings, length, _filler(settings, 1))
+    if media and not media.has_ids and not inner.config.is_encoder_decoder:
+        hf_media.count_without_embeddings(settings, settings["input_ids"].shape[1])
+    return _run(engine, inner, settings, media, announced=False)
 
 
-def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: bool) -> Any:
+def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media | None, announced: bool) -> Any:
     """Generate, and return what HF would. If the prompts are `announced`, HF has already given them to the streamer."""
     beams = checks.integer("num_beams", settings.get("num_beams", 1), 1)
     each = checks.integer("num_return_sequences", settings.get("num_return_sequences", 1), 1)
     has_encoder = model.config.is_encoder_decoder
-    batch = hf_inputs.read(model, settings)
+    batch = hf_inputs.read(model, settings, media)
     prompt_ids = batch.decoder.ids
     filler = _filler(settings, beams)
     stopping = hf_stopping.arrange(model, settings, prompt_ids.shape[1])
@@ -98,7 +113,8 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], announced: boo
     lockstep = bool(hooked or sees_rows) and (strategy is base or not alone)
     drops_draft, copies = lockstep and strategy is not base, each if lockstep and beams == 1 else 1
     if lockstep:
-        strategy = base if beams > 1 else _one_row(model, settings, base, stopping, any(stateful), prompt_ids.shape[1])
+        length = (batch.decoder if has_encoder else batch.inputs).ids.shape[1]
+        strategy = base if beams > 1 else _one_row(model, settings, base, stopping, any(stateful), length)
     requests = _requests(
         batch,
         has_encoder,
@@ -172,7 +188,8 @@ def _is_hooked(engine: Engine) -> bool:
 
 def _requests(given: hf_inputs.Batch, has_encoder: bool, copies: int, **more: Any) -> list[BatchRow]:
     """Each prompt's `copies` times."""
-    parts = (part.cpu().numpy().repeat(copies, 0) for part in (*given.inputs, *given.decoder))
+    decoder = given.decoder if has_encoder else given.inputs
+    parts = (part.cpu().numpy().repeat(copies, 0) for part in (*given.inputs, *decoder))
     sources, source_padding, ids, padding = parts
     batch = Batch(
         ids=ids,
@@ -180,6 +197,7 @@ def _requests(given: hf_inputs.Batch, has_encoder: bool, copies: int, **more: An
         sources=sources if has_encoder else None,
         source_padding=source_padding if has_encoder else None,
         copies=copies,
+        media=given.media,
         **more,
     )
     return [BatchRow(batch, row) for row in range(len(ids))]

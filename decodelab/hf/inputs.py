@@ -1,12 +1,15 @@
 """The tensors given to `model.generate`: the prompts, their padding, and other inputs of the model."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from decodelab.engine.architectures.whisper import hears
 from decodelab.engine.base import checks
+from decodelab.engine.inputs.media import Media
 from decodelab.engine.models import support
 from decodelab.hf import settings as hf_settings
 
@@ -19,9 +22,10 @@ class Padded(NamedTuple):
 class Batch(NamedTuple):
     inputs: Padded  # what an encoder reads, or a causal model's prompts
     decoder: Padded  # what HF's sequences begin with: the decoder's prompts, or the inputs again
+    media: Media | None
 
 
-def read(model: Any, settings: Mapping[str, Any]) -> Batch:
+def read(model: Any, settings: Mapping[str, Any], media: Media | None) -> Batch:
     has_encoder, vocab = model.config.is_encoder_decoder, model.config.get_text_config().vocab_size
     given = settings["input_ids"] if "input_ids" in settings else _only_bos(settings, model.device)
     ids, mask = checked_ids("input_ids", given, vocab), settings.get("attention_mask")
@@ -29,17 +33,21 @@ def read(model: Any, settings: Mapping[str, Any]) -> Batch:
     if mask is None and not has_encoder and pad and pad[0] not in hf_settings.special_ids(settings, "eos_token_id"):
         mask = ids != pad[0]
     inputs = Padded(ids, padding_of("attention_mask", mask, ids))
-    _check_token_types(model, settings.get("token_type_ids"))
+    if media is None or media.kind != "images":  # the engine sees for itself what they do to an image's tokens
+        _check_token_types(model, settings.get("token_type_ids"))
+    else:
+        media.load = partial(dict, media.load(), attention_mask=(~inputs.padding).long())
     if has_encoder:
         if "position_ids" in settings:
             raise ValueError("position_ids is for causal models, and this one is an encoder-decoder")
-        return Batch(inputs, _decoder_prompts(model, settings, ids))
+        return Batch(inputs, _decoder_prompts(model, settings, ids), media)
     for name in ("decoder_input_ids", "decoder_attention_mask"):
         if name in settings:
             raise ValueError(f"{name} is for encoder-decoders, and this model has no encoder")
     _check_left_padded(inputs.padding)
     _check_positions(settings.get("position_ids"), inputs.padding)
-    return Batch(inputs, inputs)
+    has_ids = media is None or media.has_ids
+    return Batch(inputs, inputs if has_ids else Padded(ids[:, :0], inputs.padding[:, :0]), media)
 
 
 def checked_ids(name: str, ids: Any, vocab: int) -> Tensor:
@@ -79,7 +87,7 @@ def _decoder_prompts(model: Any, settings: Mapping[str, Any], sources: Tensor) -
     mask = settings.get("decoder_attention_mask")
     # A data set's mask for its labels may come without the ids. If it hides nothing, its length does not matter.
     padding = padding_of("decoder_attention_mask", None if isinstance(mask, Tensor) and mask.all() else mask, ids)
-    if (ids[:, :1] != start).all():  # HF adds the start token to every row, or to none
+    if (ids[:, :1] != start).all() and not hears(model.config):  # HF adds the start token to every row, or to none
         ids, padding = torch.cat([start, ids], 1), torch.nn.functional.pad(padding, (1, 0))
     # The engine leaves padding out, and HF's decoders count it among their positions.
     relative = not hasattr(model.get_decoder(), "embed_positions")

@@ -198,7 +198,7 @@ def _guidance(model: Any, settings: Mapping[str, Any], scale: float, rows: int) 
 
 def _repetition_penalty(penalty: float, padding: Tensor, device: torch.device) -> Callable:
     """It skips each row's left padding. The last token stands in for that, since a token is penalised only once."""
-    penalised, skipped = hf.RepetitionPenaltyLogitsProcessor(penalty), padding.int().argmin(1, keepdim=True).to(device)
+    penalised, skipped = hf.RepetitionPenaltyLogitsProcessor(penalty), padding.cumprod(1).sum(1, True).to(device)
 
     def repetition_penalty(ids: Tensor, scores: Tensor) -> Tensor:
         return penalised(ids.where(torch.arange(ids.shape[1], device=device) >= skipped, ids[:, -1:]), scores)

@@ -28,7 +28,17 @@ MODEL_INPUTS = (
     "position_ids",
     "token_type_ids",
 )
+FOR_WHISPER = ("input_features", "language", "task", "prompt_ids")
+FOR_IMAGES = (
+    *("pixel_values", "pixel_attention_mask", "pixel_mask", "image_sizes", "image_grid_thw", "batch_num_images"),
+    *("image_position_ids", "spatial_shapes", "aspect_ratio_ids", "aspect_ratio_mask", "mm_token_type_ids"),
+)
+TIMESTAMPS_AND_FALLBACK = (
+    *("return_timestamps", "return_token_timestamps", "return_segments", "condition_on_prev_tokens"),
+    *("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"),
+)
 HONOURED = (
+    *("inputs_embeds", *FOR_WHISPER, *FOR_IMAGES),
     *BEAM,
     *WARPERS,
     *SPECULATION,
@@ -51,7 +61,9 @@ WITHOUT_EFFECT = (
 )
 # Unless its value asks for nothing, each is refused, for this reason or with this remedy.
 REFUSED = {
-    **dict.fromkeys(("inputs_embeds", "encoder_outputs"), "the engine starts from token ids"),
+    **dict.fromkeys(("encoder_outputs", "mm_encoder_outputs"), "the engine runs the model's encoders itself"),
+    **dict.fromkeys(("pixel_values_videos", "video_grid_thw"), "the engine takes no video"),
+    **dict.fromkeys(TIMESTAMPS_AND_FALLBACK, "the engine decodes one window of audio once, without timestamps"),
     **dict.fromkeys(("cache", "past_key_values"), "the engine has its own cache, and reuses prompts by itself"),
     "cache_implementation": "the engine has its own cache, which is not quantised",
     **dict.fromkeys(("output_attentions", "output_hidden_states"), "the engine does not keep them"),
@@ -157,11 +169,13 @@ def _unprepared(model: Any, settings: dict[str, Any], arguments: Mapping[str, An
         if isinstance(given.get(name), Tensor):
             given[name] = given[name][::copies]
     source = given.pop("inputs_tensor")  # its `input_ids` are the decoder's
-    if model.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder and given["inputs_embeds"] is not None:
+        given |= {"input_ids": None, "decoder_input_ids": given["input_ids"]}
+    elif model.config.is_encoder_decoder:
         given |= {"input_ids": source, "decoder_input_ids": given["input_ids"]}
     elif given.get("attention_mask") is None:  # HF drops a mask that hides nothing
-        given["attention_mask"] = torch.ones_like(given["input_ids"])
-    return settings | given
+        given["attention_mask"] = given["input_ids"].new_ones(source.shape[:2])
+    return settings | given | {"input_features": None}  # they are the source
 
 
 def _withheld() -> dict[str, Any]:
@@ -175,5 +189,6 @@ def _withheld() -> dict[str, Any]:
             f"this model.generate has no variable {', '.join(missing)}, so decodelab.generate cannot be its "
             "custom_generate; call decodelab.generate(model, ...) directly"
         )
-    # HF always hands over encoder outputs, and does not say whether they are the user's.
-    return {name: caller[name] for name in _WITHHELD} | {"encoder_outputs": caller["kwargs"].get("encoder_outputs")}
+    # HF hands over encoder outputs without saying whether they are the user's, and repeats or drops the media.
+    own = ("encoder_outputs", "mm_encoder_outputs", "inputs_embeds", "input_features", *FOR_IMAGES)
+    return {name: caller[name] for name in _WITHHELD} | {name: caller["kwargs"].get(name) for name in own}

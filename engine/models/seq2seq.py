@@ -42,8 +42,8 @@ class _Constant(nn.Module):
         super().__init__()
         self._zeros = like.new_zeros(1, 1, len(like))
 
-    def forward(self, _: Tensor) -> Tensor:
-        return self._zeros
+    def forward(self, source: Tensor) -> Tensor:
+        return self._zeros.expand(len(source), -1, -1)
 
 
 class Seq2Seq:
@@ -77,7 +77,7 @@ class Seq2Seq:
 
     def arguments(self, tokens: Tensor) -> dict[str, Any]:
         """For the model's forward method. `tokens` is [batch, length]."""
-        return {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(self._nothing)}
+        return {"decoder_input_ids": tokens, **source_arguments(self._nothing.expand(len(tokens), -1, -1))}
 
     def bias(self) -> Tensor | None:
         """T5's, as `Layout.bias`."""
