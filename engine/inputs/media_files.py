@@ -25,7 +25,7 @@ def image(given: Any) -> Any:
         raise BadPrompt(f"an image must be a path, a PIL image or an array, not {given!r:.60}")
     upright = _library("PIL.ImageOps", "vision").exif_transpose
     with _reading("image", given), pillow.open(_local("image", given)) as opened:
-        if opened.format != "MPO" and getattr(opened, "n_frames", 1) > 1:  # a camera's MPO is a picture and its previews
+        if opened.format != "MPO" and getattr(opened, "n_frames", 1) > 1:  # a camera's picture, with previews
             raise BadPrompt(f"the image {given} has {opened.n_frames} frames, and video is not supported")
         return upright(opened).convert("RGB")
 

@@ -1,8 +1,8 @@
 """From a prompt's media to the vectors that a model gets. Its encoder or vision tower runs here, once for all rows.
 
-A vision-language model is not told how to do that. It runs its own forward method up to the entry of its language model,
-once with the images and once as the engine will run it: on tokens, with the vectors fed in. Unless the language model
-gets the same arguments both times, the images change positions or masks too, and the request is refused.
+A vision-language model runs its own forward method up to the entry of its language model: once with the images, and
+once as the engine will run it, on tokens with the vectors fed in. Unless the language model gets the same arguments
+both times, the images change positions or masks too, and the request is refused.
 """
 
 import hashlib
@@ -158,7 +158,7 @@ def _at_entry(module: Any, caller: Callable[[Any], Any], inputs: Mapping[str, An
         raise _Entered(named | {"unnamed arguments": unnamed})
 
     try:
-        with module.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
+        with module.get_decoder().register_forward_pre_hook(stop, prepend=True, with_kwargs=True):
             caller(module)(**inputs, use_cache=False)
     except _Entered as entered:
         return entered.args[0]

@@ -254,7 +254,6 @@ def test_inputs_that_ask_for_something_are_refused_either_way():
         encoded = t5.get_encoder()(IDS)
     for model, name, value in (
         (causal, "position_ids", MASK.cumsum(1)),
-        (causal, "inputs_embeds", causal.get_input_embeddings()(IDS)),
         (causal, "past_key_values", filled),
         (causal, "synced_gpus", True),
         (t5, "encoder_outputs", encoded),

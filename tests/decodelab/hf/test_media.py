@@ -56,7 +56,7 @@ def test_inputs_embeds(family, ids, settings):
         {"language": "en", "num_beams": 2, "max_new_tokens": 5, **FULL},
         {"prompt_ids": torch.tensor([263, 70, 71], device=DEVICE), "logits_processor": [by_length]},
         {"decoder_input_ids": torch.tensor([[70, 71]] * 3, device=DEVICE)},
-        {"temperature": 1e-4, "num_return_sequences": 2},
+        {"do_sample": True, "temperature": 1e-4, "num_return_sequences": 2},
     ],
 )
 def test_whisper(settings):

@@ -89,7 +89,7 @@ def test_token_ids_are_the_decoders_whole_prompt(engine):
         ({"audio": sound(0), "language": "Klingon"}, "no language 'Klingon'"),
         ({"audio": sound(0), "language": "en", "prompt": [1]}, "language and task cannot be added"),
         ({"audio": sound(0), "prompt": [999]}, "outside the vocabulary"),
-        ({"audio": sound(0), "strategy": Guidance(scale=2.0)}, "takes only audio"),
+        ({"audio": sound(0), "strategy": Guidance(2.0)}, "takes only audio"),
         ({"images": media.picture(0)}, "Whisper takes audio, and no images"),
         ({"prompt": [{"role": "user", "content": [{"type": "video", "path": "a.mp4"}]}]}, "type 'video'"),
     ],

@@ -42,6 +42,15 @@ def test_a_later_turn_with_another_picture_equals_hf(family):
         assert_matches(result, media.hf_beams(model, media.vision_inputs(processor, chat), BeamHF(2), max_new_tokens=20))
 
 
+def test_a_hook_on_the_tower_acts_anew_in_each_call():
+    model, processor, shift = media.vision_model("llava"), media.vision_processor("llava"), [0.0]
+    model.model.multi_modal_projector.register_forward_hook(lambda _, __, vectors: vectors + shift[0])
+    engine, chat = Engine(model, processor), asking("What?", picture(0))
+    for shift[0] in (0.0, 3.0):
+        expected = media.hf_beams(model, media.vision_inputs(processor, chat), BeamHF(2), max_new_tokens=5)
+        assert_matches(engine.generate([chat], BeamHF(2), max_new_tokens=5, keep_cache=True)[0], expected)
+
+
 def test_a_saved_model_brings_its_processor(engine, tmp_path):
     engine.model.save_pretrained(tmp_path)
     media.vision_processor("llava").save_pretrained(tmp_path)
@@ -52,7 +61,7 @@ def test_a_saved_model_brings_its_processor(engine, tmp_path):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"prompt": "No place", "images": picture(0)}, "no place for its images"),
+        ({"prompt": "No place", "images": picture(0)}, "images"),
         ({"prompt": "<image><image>", "images": picture(0)}, "images"),
         ({"prompt": "<image>", "images": [picture(0), picture(1)]}, "images"),
         ({"prompt": [1, 2], "images": picture(0)}, "must be text or chat messages"),

@@ -79,7 +79,7 @@ def test_generated_tokens_are_not_taken_for_vectors_that_have_their_ids():
 
 
 def test_a_companion_with_a_prompt_of_its_own_gets_no_vectors():
-    model, strategy = shared(), Guidance(scale=2.0, negative_prompt=[3, 4, 5, 6])
+    model, strategy = shared(), Guidance(2.0, negative_prompt=[3, 4, 5, 6])
     plain, fed = Engine(model).generate([IDS, Request(inputs_embeds=embedded(model, IDS))], strategy)
     assert_same([fed], [plain])
 

@@ -105,6 +105,7 @@ def assert_as_hf(results, name, numbers, strategy):
 @pytest.mark.parametrize("name", CASES)
 def test_greedy_and_beams_equal_hf_in_small_chunks_and_from_the_cache(name):
     engine, numbers = engine_for(name, chunk_size=7), [0, 1, 2, 0]
+    expected(name, 0, Greedy())  # HF's first pass through a CLIP tower changes its modules, which empties the cache
     for strategy in (Greedy(), BEAM):
         assert_as_hf(results := run(engine, name, numbers, strategy), name, numbers, strategy)
     assert min([result.stats.cached_tokens for result in results]) >= 8
@@ -212,7 +213,7 @@ def test_other_content_under_the_same_tokens_shares_no_block_from_its_first_plac
     before = 4 if name == "llava" else 0  # the block "[use"
     assert second.stats.cached_tokens == before
     with engine.block_range("0") as one, engine.block_range("1") as other:
-        assert len({block.hash for block in one} & {block.hash for block in other} - {None}) == before // 4
+        assert len(set(one[None].ids) & set(other[None].ids)) == before // 4
         with pytest.raises(CacheError, match="depend on embeddings, audio or images"):
             one.export(tmp_path / "blocks")
 
