@@ -67,7 +67,9 @@ def _embeddings(model: Any, settings: dict[str, Any]) -> Media:
     if not has_ids:
         settings["input_ids"] = embeddings.new_zeros(shape, dtype=torch.int64)
     if not has_ids and not model.config.is_encoder_decoder and "forced_bos_token_id" in settings:
-        raise ValueError("not supported: forced_bos_token_id with inputs_embeds alone, where HF forces the second token")
+        raise ValueError(
+            "not supported: forced_bos_token_id with inputs_embeds alone, where HF forces the second token"
+        )
     _refuse_reading_ids(settings, "inputs_embeds")
     settings.setdefault("attention_mask", embeddings.new_ones(shape, dtype=torch.int64))
     inputs = {"inputs_embeds": embeddings, "attention_mask": settings["attention_mask"]}

@@ -50,7 +50,9 @@ def set_prompts(engine: Engine, model: Any, own: SimpleNamespace, settings: dict
     ids = hf_inputs.checked_ids("decoder_input_ids", settings["decoder_input_ids"], model.config.vocab_size)
     length, context = ids.shape[1], model.config.max_target_positions
     if length + settings.get("max_new_tokens", 0) > context:
-        raise ValueError(f"max_new_tokens and a decoder prompt of {length} tokens exceed Whisper's context of {context}")
+        raise ValueError(
+            f"max_new_tokens and a decoder prompt of {length} tokens exceed Whisper's context of {context}"
+        )
     if "max_length" in settings:
         settings["max_length"] = min(settings["max_length"] + min(length, context // 2 - 1), context)
     return length
@@ -70,7 +72,7 @@ def _prompts(engine: Engine, model: Any, own: SimpleNamespace, settings: Mapping
         for language, features in zip(languages, encoder.encode(media), strict=True):
             chosen = checked_options({"language": language, "task": settings.get("task")})
             detect = partial(encoder.first_logits, features, start)
-            prompts.append(before + whisper.start_tokens(model, own, start, *chosen.values(), detect))
+            prompts.append(before + whisper.start_tokens(model, own, start, chosen["language"], chosen["task"], detect))
     return settings["input_ids"].new_tensor(prompts)
 
 

@@ -33,7 +33,7 @@ class MediaPrompts:
         if isinstance(request, BatchRow):
             if (media := request.batch.media) is not None:
                 spec.media, spec.media_row = media, request.prompt_number
-                _set_ids(spec, list(request.prompt), request.decoder_prompt)
+                _set_ids(spec, _own_ids(spec), request.decoder_prompt)
             return media is not None
         given: dict[Kind, Any] = {"inputs_embeds": request.inputs_embeds, "audio": request.audio}
         given["images"] = request.images or None
@@ -80,7 +80,9 @@ class MediaPrompts:
             start = options.decoder_start_token_id or 0
             detect = functools.partial(spec.runner.media.first_logits, features, start)
             try:
-                ids = whisper.start_tokens(model, model.generation_config, start, options.language, options.task, detect)
+                ids = whisper.start_tokens(
+                    model, model.generation_config, start, options.language, options.task, detect
+                )
             except ValueError as error:
                 raise BadPrompt(str(error)) from error
             if before := _text_of(prompt).strip():
@@ -111,7 +113,9 @@ class MediaPrompts:
 
         ids = (inputs := load())["input_ids"][0].tolist()
         if model.config.image_token_id not in ids:
-            raise BadPrompt("the prompt has no place for its images; give chat messages, or write the model's image token")
+            raise BadPrompt(
+                "the prompt has no place for its images; give chat messages, or write the model's image token"
+            )
         spec.media = Media("images", load)
         spec.runner.media.encode(spec.media, inputs)
         spec.prompt = ids

@@ -31,7 +31,7 @@ class Features:
     @cached_property
     def key(self) -> bytes:
         """Equal just for equal contents."""
-        return hashlib.sha256(self._marks).digest()
+        return hashlib.sha256(self._marks.tobytes()).digest()
 
     def within(self, start: int, stop: int) -> slice:
         """Those of its vectors that stand from the place `start` to `stop`."""

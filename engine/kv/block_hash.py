@@ -31,7 +31,8 @@ class Prefix:
     ) -> None:
         self.source, self.tokens = np.asarray(source, "<i4"), np.asarray(tokens, "<i4")
         self.fingerprint, self.last, self.block_size = fingerprint, last, block_size
-        self.encoded, self.fed = (features, None) if len(self.source) else (None, features)
+        self.encoded = features if len(self.source) else None
+        self.fed = None if len(self.source) else features
         self.hashes: list[bytes] = []
         self.source_hashes: list[bytes] = []
         if fingerprint is None:
@@ -64,5 +65,5 @@ class Prefix:
 
     def plain_until(self, start: int) -> int:
         """The first place from `start` on at which a vector is fed, or else the number of its tokens."""
-        later = self.fed.places[self.fed.within(start, len(self.tokens))] if self.fed else ()
-        return int(later[0]) if len(later) else len(self.tokens)
+        later = self.fed.places[self.fed.within(start, len(self.tokens))] if self.fed else []
+        return int(min(later, default=len(self.tokens)))

@@ -105,8 +105,8 @@ class Model:
     def alone(self, source: Tensor, tokens: Tensor, hidden: Tensor | None = None) -> Tensor:
         """[vocab]: the logits after `tokens`, by a plain pass over all of them. `hidden` is as in `tapped`.
 
-        A decoder alone may be given `tokens` [prompts, length], for the hidden states of them all. `source` is token ids,
-        or the encoder's output [length, hidden].
+        A decoder alone may be given `tokens` [prompts, length], for the hidden states of them all. `source` is token
+        ids, or the encoder's output [length, hidden].
         """
         # A dynamic rotary embedding would keep the frequencies of the longest row that it has seen.
         module = shallow_copy(self._plain) if self._dynamic_rope else self._plain

@@ -104,7 +104,10 @@ class Scope:
         if own.stopping_criteria:
             tensor = torch.tensor([ids[:stop]], device=self.request.runner.model.device)
             for place in range(first, min(stop, criteria_stop)):
-                if any(bool(criterion(tensor[:, self.request.unseen : place + 1], None)) for criterion in own.stopping_criteria):
+                if any(
+                    bool(criterion(tensor[:, self.request.unseen : place + 1], None))
+                    for criterion in own.stopping_criteria
+                ):
                     return place
         return stop
 

@@ -101,10 +101,10 @@ class InputEmbeddings:
         try:
             vectors = model.caller(_embedding_module(module))(ids).view(1, -1, self.size)
             given = ({"input_ids": ids}, {"inputs_embeds": vectors})
-            found = [model.caller(module)(**one, use_cache=False, return_dict=True).logits for one in given]
+            own, found = (model.caller(module)(**one, use_cache=False, return_dict=True).logits for one in given)
         except (ValueError, TypeError) as error:
             return str(error)
-        if agree(*(logits.nan_to_num(0, 0, 0) for logits in found), model.dtype):
+        if agree(found.nan_to_num(0, 0, 0), own.nan_to_num(0, 0, 0), model.dtype):
             return None
         return f"inputs_embeds are not supported for {model.name}: they are not what its embedding module returns"
 
@@ -134,7 +134,7 @@ def _embedding_module(module: Any) -> nn.Module:
 
 
 def feeding(module: Any, fed: Fed) -> AbstractContextManager[object]:
-    """Within this, a pass of the copy `module` gets `fed`. It acts after any hooks of the caller's, as `inputs_embeds` would."""
+    """Within this, a pass of the copy `module` gets `fed`. As with `inputs_embeds`, no hook changes those."""
 
     def replace(_: nn.Module, __: tuple, own: Tensor) -> Tensor:
         if own.shape[:-1].numel() != fed.line.numel():

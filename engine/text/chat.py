@@ -74,7 +74,9 @@ def is_continued(last: Message, asked: bool | None) -> bool:
     return last["role"] == "assistant" and not calls_tool if asked is None else asked
 
 
-def rendered(tokenizer: Any, given: object, continues: bool | None, arguments: Mapping[str, Any], images: bool = False) -> str:
+def rendered(
+    tokenizer: Any, given: object, continues: bool | None, arguments: Mapping[str, Any], images: bool = False
+) -> str:
     """The prompt's text. It raises a ValueError, or whatever the template does.
 
     With `images`, the messages are from `with_image_parts`.
@@ -103,7 +105,9 @@ def _check_parts(messages: list[Message], medium: str | None) -> None:
         others = [part["type"] for part in _parts(message) or () if _medium(part) not in ("text", medium)]
         if others := others + [key for key in _MEDIA_FIELDS if key in message]:
             taken = f"text and parts of the type {medium!r}" if medium else "text"
-            raise ValueError(f"message {number} holds a part of the type {others[0]!r}, and the model gets only {taken}")
+            raise ValueError(
+                f"message {number} holds a part of the type {others[0]!r}, and the model gets only {taken}"
+            )
 
 
 def _medium(part: Mapping[str, Any]) -> str:

@@ -23,7 +23,10 @@ def by_length(ids, scores):
 
 def assert_as_hf(model, *inputs, **settings):
     theirs = model.generate(*inputs, **settings)
-    ways = functools.partial(decodelab.generate, model), functools.partial(model.generate, custom_generate=decodelab.generate)
+    ways = (
+        functools.partial(decodelab.generate, model),
+        functools.partial(model.generate, custom_generate=decodelab.generate),
+    )
     for generate in ways:
         ours = generate(*inputs, **settings)
         if isinstance(theirs, torch.Tensor):

@@ -25,7 +25,11 @@ def test_every_form_of_one_picture_gives_one_result(engine, tmp_path):
     image.rotate(90, expand=True).convert("RGBA").save(lying := tmp_path / "lying.png", exif=turned)
     text = {"type": "text", "text": "What?"}
     parts = [{"type": "image", "path": str(path)}, {"type": "image_url", "image_url": {"url": str(path)}}]
-    requests = [asking("What?", image), asking("What?", lying), *([{"role": "user", "content": [p, text]}] for p in parts)]
+    requests = [
+        asking("What?", image),
+        asking("What?", lying),
+        *([{"role": "user", "content": [p, text]}] for p in parts),
+    ]
     requests.append(Request([{"role": "user", "content": [{"type": "image"}, text]}], images=[path]))
     requests.append(Request([{"role": "user", "content": "What?"}], images=image))
     requests.append(Request("[user]<image>What?[bot]", images=[image]))
@@ -39,7 +43,9 @@ def test_a_later_turn_with_another_picture_equals_hf(family):
     first = asking("One?", picture(0))
     later = [*first, {"role": "assistant", "content": [{"type": "text", "text": "So."}]}, *asking("Two?", picture(1))]
     for result, chat in zip(Engine(model, processor).generate([first, later], BeamHF(2)), [first, later], strict=True):
-        assert_matches(result, media.hf_beams(model, media.vision_inputs(processor, chat), BeamHF(2), max_new_tokens=20))
+        assert_matches(
+            result, media.hf_beams(model, media.vision_inputs(processor, chat), BeamHF(2), max_new_tokens=20)
+        )
 
 
 def test_a_hook_on_the_tower_acts_anew_in_each_call():

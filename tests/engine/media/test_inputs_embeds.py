@@ -19,7 +19,12 @@ def embedded(model, ids):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "bart"])
 def test_a_prompts_own_embeddings_give_its_outputs_beside_other_prompts(family):
     model, rules = shared(family), {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "max_new_tokens": 8}
-    prompts = [IDS, Request(IDS, inputs_embeds=embedded(model, IDS)), [4], Request([4], inputs_embeds=embedded(model, [4]))]
+    prompts = [
+        IDS,
+        Request(IDS, inputs_embeds=embedded(model, IDS)),
+        [4],
+        Request([4], inputs_embeds=embedded(model, [4])),
+    ]
     results = Engine(model, block_size=4).generate(prompts, BeamHF(3), **rules)
     assert_same(results[1::2], results[::2])
 

@@ -179,8 +179,6 @@ def test_the_encoder_runs_once_for_all_rows_and_for_equal_content(name):
         if event == "call" and frame.f_code.co_name == "_call_impl" and type(frame.f_locals["self"]) is encoder:
             calls.append(1)
 
-
-
     def counted(numbers, **options):
         calls.clear()
         sys.setprofile(count)  # a hook or a patch would turn reuse off
