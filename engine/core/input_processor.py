@@ -151,7 +151,7 @@ def _set_prompt(spec: OpenRequest, media: MediaPrompts, model: Any) -> None:
     request, options = spec.request, spec.options
     try:
         if not media.read(spec, model):
-            whole = prompts.encode(spec.tokenizer, request.prompt, options)
+            whole = media.token_ids(spec, model)
             spec.prompt = _fitted(spec, whole, _readers(spec))
             spec.truncated_tokens = len(whole) - len(spec.prompt)
         elif spec.media and _fitted(spec, spec.prompt, _readers(spec)) != spec.prompt:

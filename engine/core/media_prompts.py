@@ -50,6 +50,13 @@ class MediaPrompts:
         read(spec, model, given[kinds[0]])
         return True
 
+    def token_ids(self, spec: OpenRequest, model: Any) -> list[int]:
+        """Of a prompt without media. A vision-language model may keep its chat template in its processor alone."""
+        tokenizer, prompt, options = self._tokenizer, spec.request.prompt, spec.options
+        if chat.is_chat(prompt) and tokenizer is not None and not tokenizer.chat_template and sees(model):
+            prompt = prompts.chat_text(tokenizer, prompt, options, self._processor_of(model))
+        return prompts.encode(tokenizer, prompt, options)
+
     def _embeddings(self, spec: OpenRequest, model: Any, given: Tensor) -> None:
         ids = _own_ids(spec)
         if ids and len(ids) != len(given):

@@ -57,6 +57,11 @@ def test_a_hook_on_the_tower_acts_anew_in_each_call():
         assert_matches(engine.generate([chat], BeamHF(2), max_new_tokens=5, keep_cache=True)[0], expected)
 
 
+def test_messages_without_images_go_through_the_processors_template_too(engine):
+    (result,) = engine.generate([[{"role": "user", "content": "Hi"}]], Greedy(), max_new_tokens=1)
+    assert engine.tokenizer.decode(result.prompt_ids) == "[user]Hi[bot]"
+
+
 def test_a_saved_model_brings_its_processor(engine, tmp_path):
     engine.model.save_pretrained(tmp_path)
     media.vision_processor("llava").save_pretrained(tmp_path)
