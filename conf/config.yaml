@@ -31,6 +31,8 @@ generation:
   add_special_tokens: null  # null: the tokenizer's rule, but never a second BOS
   skip_special_tokens: true
   truncate_prompt: null  # left or right: drop that end of a prompt that is too long
+  language: null  # for Whisper; null: detected for each clip
+  task: null  # transcribe, or translate
   logprobs: null  # details of each token, with so many alternatives
   logprobs_of: null  # raw, or processed
   logits_processor: null  # your own: a _target_ with its arguments, or a list of those

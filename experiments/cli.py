@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from decodelab.experiments import spec_bench
+from decodelab.experiments import spec_bench, speech_bench
 from decodelab.experiments.bench import command as benchmark
 from decodelab.experiments.config import strategy_paths, wandb_agent
 from decodelab.experiments.config.errors import UsageError, blaming_input, lack_of_room, printable
@@ -38,6 +38,7 @@ _EXPERIMENTS: dict[str, Callable[[Invocation], bool]] = {
     "parity": parity.run,
     "benchmark": benchmark.run,
     "speculation": spec_bench.run,
+    "speech": speech_bench.run,
     "score": commands.score,
     "compare": commands.compare,
     "humaneval": humaneval.export,

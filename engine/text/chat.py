@@ -114,6 +114,10 @@ def _medium(part: Mapping[str, Any]) -> str:
     return "image" if part["type"] == "image_url" else part["type"]
 
 
+def has_media(messages: Sequence[Message]) -> bool:
+    return any(part["type"] != "text" for one in messages and checked_messages(messages) for part in _parts(one) or ())
+
+
 def media_of(messages: list[Message], medium: str) -> list[Any]:
     """What each part for an "image" or for "audio" holds, or None. It may stand under any of HF's keys."""
     _check_parts(messages, medium)

@@ -236,7 +236,8 @@ def _measure_model(
     else:
         with blaming_input():
             given = invocation.section("model", ModelSettings)
-            examples = read_examples(invocation.section("data", DataSettings))
+            (data := invocation.section("data", DataSettings)).refuse_media("benchmark")
+            examples = read_examples(data)
             label, revision = (label, None) if label else (str(given.name), given.revision)
             model = load_model(label, given.dtype, device, revision, trust_remote_code=given.trust_remote_code)
             if (tokenizer := load_tokenizer(label, revision, trust_remote_code=given.trust_remote_code)) is None:

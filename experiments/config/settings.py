@@ -84,8 +84,12 @@ class DataSettings:
     dataset: str | Mapping[str, Any] | None = None
     subset: str | None = None
     split: str | None = None
+    image: Sequence[str] | str | None = None
+    audio: str | None = None
 
     def __post_init__(self) -> None:
+        if self.image is not None and self.audio is not None:
+            raise ValueError("data.image cannot go with data.audio")
         if self.limit is not None:
             checks.integer("data.limit", self.limit, 1)
         if not isinstance(self.template, str | None):
@@ -96,6 +100,11 @@ class DataSettings:
                 raise ValueError(f"data.{name} {'needs' if self.dataset is None else 'cannot go with'} data.dataset")
         if isinstance(self.dataset, Mapping) and (self.subset, self.split) != (None, None):
             raise ValueError("data.subset and data.split are for a Hugging Face data set, and not for a _target_")
+
+    def refuse_media(self, experiment: str) -> None:
+        for name in ("image", "audio"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"data.{name} is for experiment=decode, since experiment={experiment} takes only text")
 
 
 @dataclass(frozen=True)

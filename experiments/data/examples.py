@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -19,6 +20,7 @@ from decodelab.experiments.data import readers
 from decodelab.experiments.data.fields import (
     CANDIDATES,
     COLUMN_OPTIONS,
+    FOR_AUDIO,
     TOOLS,
     NoSuchField,
     Records,
@@ -29,6 +31,7 @@ from decodelab.experiments.data.fields import (
     value_of,
 )
 from decodelab.experiments.data.line_aligned import text_records
+from decodelab.experiments.data.media import paths_in
 
 MAX_PROMPTS = 1_000_000
 
@@ -51,10 +54,21 @@ class Example:
     options: dict[str, Any]
     error: str | None
     """What is wrong with its options."""
+    images: tuple[Path, ...] = ()
+    audio: Path | None = None
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.audio,) if self.audio else self.images
+
+    @property
+    def has_media(self) -> bool:
+        """In `files`, or in the parts of its messages."""
+        return bool(self.files) or (not isinstance(self.text, str) and chat.has_media(self.text))
 
     def model_input(self, chat: bool) -> Text:
         """With `chat`, plain text becomes a user's message."""
-        return _as_messages(self.text) if chat and self.text else self.text
+        return _as_messages(self.text) if chat and (self.text or self.images) else self.text
 
 
 def read_prompts(data: DataSettings) -> list[Text]:
@@ -86,7 +100,10 @@ class _Reader:
     def __init__(self, data: DataSettings) -> None:
         self._data = data
         self._field = None if data.field is None else str(data.field)
-        self._template = None if data.template is None else Template(data.template)
+        self._media_key = "data.image" if data.audio is None else "data.audio"
+        self._media = _listed(data.image if data.audio is None else data.audio)  # the fields that name files
+        self._folder = Path() if data.path is None else Path(str(data.path)).expanduser().parent
+        self._template = None if data.template is None else Template(data.template, may_be_constant=bool(self._media))
         self._shots = [] if data.messages is None else _read_messages(data.messages)
         self._references = _listed(data.references)
         columns = data.options if isinstance(data.options, Mapping) else {name: name for name in _listed(data.options)}
@@ -96,6 +113,7 @@ class _Reader:
         self.unmet = dict.fromkeys(self._references, "data.references")
         """Named fields that any record may lack, but that none has had so far, each with the key that names it."""
         self.unmet |= dict.fromkeys(self._columns.values(), "data.options")
+        self.unmet |= dict.fromkeys(self._media, self._media_key)
 
     def open(self) -> tuple[str, Records]:
         """The source's name, and its records."""
@@ -109,9 +127,9 @@ class _Reader:
         readers.check_size(path, kind, limited=data.limit is not None)
         if kind != "text":
             return str(path), readers.read_records(path, kind, self._header_names())
-        if self._field is not None:
+        if self._field is not None or self._media:
             raise ValueError(
-                f"data.field is for records, and {path} is read as text, with a prompt a line; "
+                f"{self._media_key if self._media else 'data.field'} is for records, and {path} is read as text, with a prompt a line; "
                 "if it has records, set data.format"
             )
         parallel = [readers.existing("data.references", name) for name in self._references]
@@ -122,7 +140,7 @@ class _Reader:
 
     def example(self, index: int, place: str, given: Any) -> Example:
         record = _as_record(given)
-        field = self._field or obvious_field(record)
+        field = self._field or self._obvious_field(record)
         if index == 0:
             self._first_field = field
         elif field and self._first_field and field != self._first_field:
@@ -138,7 +156,13 @@ class _Reader:
             options, error = self._options(record), None
         except (TypeError, ValueError) as wrong:
             options, error = {}, f"{place}: {wrong}"
-        return Example(str(index), prompt, text, references, record, options, error)
+        cells = [self._optional(record, name) for name in self._media]
+        paths = paths_in(cells, self._media_key, self._folder)
+        if self._data.audio is None:
+            return Example(str(index), prompt, text, references, record, options, error, images=paths)
+        if len(paths) > 1:
+            raise ValueError(f"data.audio takes one file for each prompt, and this record names {len(paths)}")
+        return Example(str(index), prompt, text, references, record, options, error, audio=paths[0] if paths else None)
 
     def look_for_unmet(self, records: Records) -> None:
         """Reads only as far as it must."""
@@ -146,6 +170,11 @@ class _Reader:
             _, given = found
             for field in list(self.unmet):
                 self._optional(_as_record(given), field)
+
+    def _obvious_field(self, record: dict[str, Any]) -> str | None:
+        """Beside audio, a field such as `text` is its transcript."""
+        field = obvious_field({name: None for name in record if plain(name) not in map(plain, self._media)})
+        return field if self._data.audio is None or field == "prompt" else None
 
     def _references_of(self, record: dict[str, Any], prompt_field: str | None) -> list[str]:
         named = self._references or (_REFERENCES if self._data.references != [] else ())
@@ -156,7 +185,7 @@ class _Reader:
 
     def _header_names(self) -> list[str]:
         otherwise = self._template.fields if self._template else ["prompt"]
-        named = [self._field] if self._field else otherwise
+        named = self._media or ([self._field] if self._field else otherwise)
         names = [name for field in named for name in (field, *steps(field)[:1])]
         return [*names, *CANDIDATES] if not self._field and "prompt" in map(plain, names) else names
 
@@ -172,7 +201,9 @@ class _Reader:
             return _text(value[0] if plain(field) == "turns" and value and isinstance(value, list) else value)
 
         if self._template is None:
-            return (prompt := own()), prompt
+            return (prompt := own() if field or self._data.audio is None else ""), prompt
+        if not self._template.fields:
+            return (text := self._template.fill({})), text
         values = {name: own() if plain(name) == "prompt" else value_of(record, name) for name in self._template.fields}
         if any(value and _is_chat(value) for value in values.values()):
             raise ValueError("data.template takes text, and this record gives it chat messages")
@@ -197,6 +228,8 @@ class _Reader:
         columns = self._columns
         if self._data.options is None:
             columns = {plain(name): name for name in record if plain(name) in COLUMN_OPTIONS}
+            if self._data.audio is None:
+                columns = {option: name for option, name in columns.items() if option not in FOR_AUDIO}
             if self._template and TOOLS in map(plain, self._template.fields):  # the prompt spells them out itself
                 columns.pop(TOOLS, None)
         cells = {option: self._optional(record, column) for option, column in columns.items()}

@@ -15,6 +15,7 @@ CANDIDATES = ("question", "text", "instruction", "input", "query", "source", "me
 
 # The starts of the options that are code, or ask for more than the outputs.
 _NOT_FROM_DATA = ("logits_processor", "stopping_criteria", "prefix_", "trace", "output_", "logprobs", "keep_cache")
+FOR_AUDIO = ("language", "task")  # data sets of text have such fields too, with other meanings
 TOOLS = "tools"  # an argument of the chat template, which data sets of tool calls have as a field
 COLUMN_OPTIONS = (*(name for name in OPTION_NAMES if not name.startswith(_NOT_FROM_DATA)), TOOLS)
 
@@ -58,7 +59,7 @@ def value_of(record: Any, field: str) -> Any:
 class Template:
     """Text with `{field}` for a record's values, and `{{` for a brace. What is filled in is never read again."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, may_be_constant: bool = False) -> None:
         braces = "write a brace that is no field as {{ or }}"
         try:
             parsed = list(string.Formatter().parse(text))
@@ -68,7 +69,7 @@ class Template:
             raise ValueError(f"data.template: braces hold a field's name alone, as in {{prompt}}; {braces}")
         self._pieces = [(literal, field) for literal, field, _, _ in parsed]
         self.fields = list(dict.fromkeys(field for _, field in self._pieces if field))
-        if not self.fields:
+        if not self.fields and not may_be_constant:
             raise ValueError("data.template names no field, so every prompt would be the same; add {prompt}")
 
     def fill(self, values: Mapping[str, Any]) -> str:

@@ -25,6 +25,7 @@ from decodelab.experiments.runs.formats import Attempt, OutputLine, Provenance, 
 from decodelab.experiments.runs.progress import Progress
 
 PROMPTS_IN_A_CALL = 4096  # the engine holds a call's requests and results, so this bounds the memory
+_MEDIA_IN_A_CALL = 128  # each has megabytes of vectors, and all are encoded before the first result
 _WARM_UP = 2  # prompts
 _NOTE_EVERY = 1.0  # seconds; a kill loses at most so much of the time and counts of finished prompts
 
@@ -108,8 +109,9 @@ def _decode(run: DecodeRun, left: Sequence[Example], progress: Progress) -> _Dec
         run.engine.clear_cache(keep_memory=True)
     total, traced = len(run.plan.examples), dict[str, Result]()
     with tqdm(total=total, initial=total - len(left), desc="decoding", unit="prompt") as bar:
-        for start in range(0, len(left), PROMPTS_IN_A_CALL):
-            call = _call(run, left[start : start + PROMPTS_IN_A_CALL], progress, bar)
+        size = _MEDIA_IN_A_CALL if any(example.has_media for example in left) else PROMPTS_IN_A_CALL
+        for start in range(0, len(left), size):
+            call = _call(run, left[start : start + size], progress, bar)
             progress = call.progress
             traced |= call.traced
     return _Decoded(progress, traced)
@@ -167,7 +169,7 @@ def _traced(run: DecodeRun, results: Sequence[Result]) -> dict[str, Result]:
 
 def _results_to_check(run: DecodeRun, traced: dict[str, Result], resumed: set[str]) -> dict[str, Result]:
     """The stored outputs by id, in order. A folder need not keep traces, so resumed prompts are decoded for theirs."""
-    examples = [example for example in run.plan.examples if run.is_checked(example.id)]
+    examples = [example for example in run.plan.examples if run.is_checked(example.id) and not example.has_media]
     if untraced := [example for example in examples if example.id in resumed and example.id not in traced]:
         traced = traced | _traced(run, run.generate(list(map(run.request, untraced))))
     lines = run.folder.lines(example.id for example in examples if example.id in traced)

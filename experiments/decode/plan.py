@@ -56,6 +56,9 @@ def make_plan(invocation: Invocation) -> DecodePlan:
     given = run_options(invocation.mapping("generation"))
     Options(**given)  # checks them against each other
     examples = read_examples(invocation.section("data", DataSettings))
+    only_media = all(example.has_media for example in examples)
+    if only_media and parity.limit not in ("auto", 0):
+        raise ValueError("parity.limit cannot be met: a run checks only prompts without audio or images against HF")
     if shard.count > len(examples):
         raise ValueError(f"shard.count is {shard.count}, and there are only {len(examples)} prompts")
     scorer.check([example.references for example in examples])
@@ -66,7 +69,7 @@ def make_plan(invocation: Invocation) -> DecodePlan:
         given=given,
         seed=seed,
         examples=examples[shard.index :: shard.count],
-        check_limit=parity.count(len(examples), invocation.sweep),
+        check_limit=0 if only_media else parity.count(len(examples), invocation.sweep),
         shard=shard,
         scorer=scorer,
         folder=RunFolder(invocation.folder, _identity(invocation, model, examples)),
@@ -87,7 +90,9 @@ def _identity(invocation: Invocation, model: ModelSettings, examples: Sequence[E
     chosen = sorted(key for key in invocation.overridden if key.startswith(("decoding.", "generation.")))
     # A run without traces is the same run as one from before that key existed.
     generation = {key: value for key, value in config["generation"].items() if key != "trace" or value}
+    files = [fingerprint.contents(example.files) for example in examples]
     return {
+        **({"audio or images": fingerprint.digest_each(files)} if any(files) else {}),
         "decoding": config["decoding"],
         "generation": [generation, chosen if config["generation"]["defaults"] == "model" else None],
         "seed": config["seed"],

@@ -9,7 +9,9 @@ from typing import Any
 from decodelab import Engine, Request, Result, Strategy
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import ENCODING_OPTIONS, Options, merged
+from decodelab.engine.models.support import unwrapped
 from decodelab.engine.processors.stop_strings import stop_matcher
+from decodelab.engine.runner.media_encoder import sees
 from decodelab.experiments.config import model_defaults
 from decodelab.experiments.config.settings import (
     Invocation,
@@ -79,6 +81,7 @@ class DecodeRun:
         own = build_callbacks(self.config["generation"]) if keeps_state(self.given) else {}
         traced = self.keeps_traces or self.is_checked(example.id)
         prompt = example.model_input(self.chat)
+        own |= {"images": example.images, "audio": example.audio}
         return Request(prompt, id=example.id, record=example.record, trace=traced, **own, **example.options)
 
     def generate(self, requests: Sequence[Request], on_result: Callable[[Result], None] | None = None) -> list[Result]:
@@ -94,6 +97,8 @@ def prepare(invocation: Invocation, plan: DecodePlan) -> DecodeRun:
     loaded = load(plan.model, plan.engine)
     engine = loaded.engine
     why_no_template = chat.why_no_template(plan.model, engine.tokenizer, given)
+    if plan.model.chat_template and sees(unwrapped(engine.model)) and any(one.has_media for one in plan.examples):
+        why_no_template = None  # its processor may have the template
     if why_no_template:
         if any(example.text and not isinstance(example.text, str) for example in plan.examples):
             raise ValueError(f"the prompts are chat messages, and {why_no_template}")

@@ -6,7 +6,7 @@ from decodelab.experiments.metrics.diversity import Distinct, Repetition, SelfBl
 from decodelab.experiments.metrics.extractors import last_number, normalised, pattern
 from decodelab.experiments.metrics.metric import Item, Metric
 from decodelab.experiments.metrics.outputs import CutOff, Empty, Length, LogProb
-from decodelab.experiments.metrics.overlap import Bleu, ChrF, Rouge
+from decodelab.experiments.metrics.overlap import Bleu, ChrF, Rouge, Wer
 from decodelab.experiments.metrics.searches import Coverage, NBestChrF, SearchErrors
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "SelfBleu",
     "TokensForwarded",
     "TokensPerPass",
+    "Wer",
     "last_number",
     "normalised",
     "pattern",

@@ -1,4 +1,4 @@
-"""Overlap with references, by the field's own libraries, from 0 to 100. They are imported when a config names them."""
+"""Overlap with references, by the field's own libraries, which are imported when a config names them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
@@ -6,7 +6,7 @@ from typing import Any
 
 from decodelab.engine.base import checks
 from decodelab.experiments.metrics import words
-from decodelab.experiments.metrics.metric import Item, Metric
+from decodelab.experiments.metrics.metric import Item, Metric, Ratio
 
 _TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}  # sacrebleu's own choice for each language
 _LANGUAGES = {"zh": "Chinese", "ja": "Japanese", "ko": "Korean", "unspaced": "a script without spaces, such as Thai"}
@@ -116,3 +116,35 @@ class Rouge(Metric):
     def signature(self) -> str:
         stem, split = "yes" if self._stem else "no", "|split:punkt-untrained" if self._variant == "rougeLsum" else ""
         return f"{self._variant}|stem:{stem}|tok:unicode{split}|rouge-score:{metadata.version('rouge-score')}"
+
+
+class Wer(Ratio):
+    """The corpus's word error rate: jiwer's edits over the words of each prompt's closest reference. Lower is better.
+
+    With `normalize`, case and punctuation do not count, and a script without spaces has a word for each character.
+    """
+
+    needs_references = True
+    unit = "%"
+    meaning = "word error rate; lower is better"
+
+    def __init__(self, normalize: bool = True) -> None:
+        try:
+            import jiwer
+        except ImportError as error:
+            raise ValueError("Wer needs the extra `wer`: run pip install '.[wer]' in a clone") from error
+        self._align, self._normalize = jiwer.process_words, checks.boolean("normalize", normalize)
+
+    def statistics(self, item: Item) -> Sequence[float] | None:
+        found = []
+        for reference in filter(None, map(self._words, item.references)):
+            edits = self._align(" ".join(reference), " ".join(self._words(item.text)))
+            found.append((edits.substitutions + edits.deletions + edits.insertions, len(reference)))
+        return min(found, key=lambda one: one[0] / one[1], default=None)
+
+    def signature(self) -> str:
+        return f"wer|norm:{'unicode' if self._normalize else 'none'}|jiwer:{metadata.version('jiwer')}"
+
+    def _words(self, text: str) -> list[str]:
+        """An apostrophe does not part a word."""
+        return words.words(text.replace("'", "").replace("\u2019", "")) if self._normalize else text.split()

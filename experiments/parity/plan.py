@@ -113,8 +113,11 @@ def make_plan(invocation: Invocation) -> Plan:
             raise ValueError(f"with the setting {name}: {error}") from error
 
     data = invocation.section("data", DataSettings)
+    data.refuse_media("parity")
     count = matrix.count(data)
     examples = read_examples(dataclasses.replace(data, limit=data.limit or count))[:count]
+    if any(example.has_media for example in examples):
+        raise ValueError("the data has messages with parts that are not text, and experiment=parity takes only text")
     if any(example.options or example.error for example in examples):
         raise ValueError("the data has columns of options, and a case has just its setting; add 'data.options=[]'")
     checks.known("id in parity.prompts", _names(matrix.prompts), [example.id for example in examples])

@@ -49,6 +49,11 @@ def digest_each(values: Iterable[object]) -> str:
     return total.hexdigest()
 
 
+def contents(paths: Iterable[Path]) -> list[str | None]:
+    """None for a file that cannot be read, which fails only the prompt that names it."""
+    return [_file(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None for path in paths]
+
+
 def weights(model: ModelSettings) -> list[str | None]:
     adapter = [] if model.adapter is None else [checkpoint(str(model.adapter))]
     folders = [Path(str(name)) for name in (model.name, model.adapter) if name and model.trust_remote_code]

@@ -12,7 +12,10 @@ _LATER_KEYS: dict[str, dict[str, tuple[object, ...]]] = {
         "add_special_tokens": (None,),
         "skip_special_tokens": (None, True),
         "truncate_prompt": (None,),
+        "language": (None,),
+        "task": (None,),
     },
+    "data": {"image": (None,), "audio": (None,)},
     "model": {"trust_remote_code": (False,)},
     "benchmark": {"shorten": (1,)},
 }

@@ -1,0 +1,5 @@
+defaults:
+  - smollm2
+  - _self_
+
+name: openai/whisper-tiny  # it needs data.audio
