@@ -128,8 +128,9 @@ class _Reader:
         if kind != "text":
             return str(path), readers.read_records(path, kind, self._header_names())
         if self._field is not None or self._media:
+            key = self._media_key if self._media else "data.field"
             raise ValueError(
-                f"{self._media_key if self._media else 'data.field'} is for records, and {path} is read as text, with a prompt a line; "
+                f"{key} is for records, and {path} is read as text, with a prompt a line; "
                 "if it has records, set data.format"
             )
         parallel = [readers.existing("data.references", name) for name in self._references]
