@@ -54,7 +54,15 @@ def passes(monkeypatch):
 
 @pytest.mark.parametrize(
     "kind",
-    [*RECURRENT, pytest.param("zamba2", marks=pytest.mark.extended), "bloom", "mpt", "falcon", "mistral", "gemma3_text"],
+    [
+        *RECURRENT,
+        pytest.param("zamba2", marks=pytest.mark.extended),
+        "bloom",
+        "mpt",
+        "falcon",
+        "mistral",
+        "gemma3_text",
+    ],
 )
 def test_rows_of_any_lengths_share_a_cache_and_equal_hf(kind):
     engine = Engine(built(kind), backend="reference")
@@ -81,7 +89,10 @@ def test_a_model_that_allows_less_is_slower_and_says_why(kind, cause):
 
 def test_a_model_that_keeps_its_states_on_its_modules_runs_without_a_cache():
     """HF's own beams leave those states in their old order."""
-    engine, request = Engine(built("recurrent_gemma"), backend="reference"), Request([3], BeamLegacy(3), max_new_tokens=6)
+    engine, request = (
+        Engine(built("recurrent_gemma"), backend="reference"),
+        Request([3], BeamLegacy(3), max_new_tokens=6),
+    )
     assert_right(engine.model, request, engine.generate(request)[0])
     assert "without a cache: in a trial its logits were up to" in engine.stats.slow_paths[0]
 
