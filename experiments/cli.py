@@ -6,6 +6,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from decodelab.experiments import spec_bench
+from decodelab.experiments import harness, spec_bench
 from decodelab.experiments.bench import command as benchmark
-from decodelab.experiments.config import strategy_paths, wandb_agent
+from decodelab.experiments.config import mixed_sweeps, strategy_paths, wandb_agent
 from decodelab.experiments.config.errors import UsageError, blaming_input, lack_of_room, printable
 from decodelab.experiments.config.overrides import spell
 from decodelab.experiments.config.settings import ExperimentSettings, Invocation
@@ -29,8 +30,8 @@ from decodelab.experiments.decode import shards
 from decodelab.experiments.parity import command as parity
 from decodelab.experiments.runs import attempts
 from decodelab.experiments.runs.folder import MERGED, FolderTaken, SavedRun, locked, read_marks
-from decodelab.experiments.runs.tracking import Tracker
-from decodelab.experiments.scoring import commands, comparison, humaneval
+from decodelab.experiments.runs.tracking import NotLogged, Tracker
+from decodelab.experiments.scoring import commands, comparison, curves_command, humaneval
 from decodelab.experiments.sweep import Outcome, Sweep
 
 _EXPERIMENTS: dict[str, Callable[[Invocation], bool]] = {
@@ -40,13 +41,11 @@ _EXPERIMENTS: dict[str, Callable[[Invocation], bool]] = {
     "speculation": spec_bench.run,
     "score": commands.score,
     "compare": commands.compare,
+    "curves": curves_command.run,
+    "harness": harness.run,
     "humaneval": humaneval.export,
 }
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
-
-
-class _NotLogged(UsageError):
-    """The job's folder is whole; only W&B does not have it."""
 
 
 def main() -> None:
@@ -69,6 +68,7 @@ def main() -> None:
     try:
         sys.argv[1:] = map(_opened, wandb_agent.expand(sys.argv[1:]))
         unimported = strategy_paths.offer(sys.argv[1:])
+        sys.argv[1:] = mixed_sweeps.separated(sys.argv[1:])
         job()
         outcomes = here if sweep.folder is None else _conclude(sweep, sweep.folder, here)
         status = max((outcome.status for outcome in outcomes), default=0)
@@ -129,6 +129,8 @@ def _advice(error: Exception) -> str:
         return f"\nIf the value of {key} is text, Hydra needs inner quotes: {shlex.quote(f'{key}={spell(value)}')}"
     if isinstance(error, MissingConfigException) and "launcher/submitit" in str(error):
         return "\nSubmitit's launchers need the extra `slurm`: run pip install '.[slurm]' in a clone"
+    if isinstance(error, MissingConfigException) and "launcher/joblib" in str(error):
+        return "\nThe launcher gpus needs the extra `gpus`: run pip install '.[gpus]' in a clone"
     if isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith(f"{strategy_paths.GROUP}/"):
         return "\nA strategy of your own goes by its import path, as in decoding=mine.MyStrategy"
     return ""
@@ -148,7 +150,7 @@ def _outcome_of(number: int, folder: Path, sweep: Path | None, work: Callable[[]
             return Outcome(number, str(folder), _FAILED, message)
         if isinstance(error, UsageError):
             _say(f"error: {error}")
-            finished, foreign = isinstance(error, _NotLogged), isinstance(error, FolderTaken)
+            finished, foreign = isinstance(error, NotLogged), isinstance(error, FolderTaken)
             return Outcome(number, str(folder), _MISUSED, str(error), finished, foreign)
         _say(traceback.format_exc())
         return Outcome(number, str(folder), _FAILED, repr(error))
@@ -158,14 +160,17 @@ def _run(config: DictConfig, sweep: Sweep) -> bool:
     sweep.check_free()
     invocation = _invocation(config)
     with blaming_input():
+        if HydraConfig.get().runtime.choices["hydra/launcher"] == "gpus":
+            sweep.take_gpu(invocation.config["model"]["device"])
         name = invocation.section("experiment", ExperimentSettings).name
         tracker = invocation.section("wandb", Tracker)
     if name not in _EXPERIMENTS:
         raise UsageError(f"experiment must be one of {', '.join(_EXPERIMENTS)}, not {name!r}")
-    with locked(invocation.folder):
-        sound = _EXPERIMENTS[name](invocation)
+    with locked(invocation.folder), tracker.job(invocation.folder, sweep.folder, invocation.config) as log:
+        sound = _EXPERIMENTS[name](replace(invocation, report_progress=log.progress))
         is_shard = name == "decode" and invocation.config["shard"]["count"] > 1
-        return sound if is_shard else _publish(tracker, invocation.folder, sweep.folder, sound)
+        (log.end_shard if is_shard else log.publish)(sound)
+    return sound
 
 
 def _invocation(config: DictConfig) -> Invocation:
@@ -177,7 +182,7 @@ def _invocation(config: DictConfig) -> Invocation:
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    typed = tuple(context.overrides.task)
+    typed = tuple(mixed_sweeps.spelt_out(context.overrides.task))
     keys = frozenset(override.key_or_group for override in OverridesParser.create().parse_overrides(list(typed)))
     return Invocation(resolved, keys, Path(context.runtime.output_dir), sweep, typed)
 
@@ -197,9 +202,9 @@ def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome
         shard_groups = shards.among(finished)
 
     def merge(group: Sequence[SavedRun], folder: Path) -> bool:
-        with locked(folder):
-            sound = shards.merge(group, folder, sweep.config.resume.across_releases)
-            return _publish(tracker, folder, root, sound)
+        with locked(folder), tracker.job(folder, root, group[0].metrics["config"]) as log:
+            log.publish(sound := shards.merge(group, folder, sweep.config.resume.across_releases))
+        return sound
 
     def compare(folders: Sequence[Path]) -> bool:
         with blaming_input():
@@ -227,11 +232,3 @@ def _left_as_it_was(outcome: Outcome) -> bool:
     """Whether another release wrote its folder's `metrics.json`, and so this one has not."""
     marks = read_marks(Path(outcome.folder)) if outcome.finished else []
     return bool(attempts.other_releases(mark.writer for mark in marks))
-
-
-def _publish(tracker: Tracker, folder: Path, sweep: Path | None, sound: bool) -> bool:
-    try:
-        tracker.publish(folder, sweep, sound)
-    except UsageError as error:
-        raise _NotLogged(str(error)) from error
-    return sound

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from decodelab.experiments import gpus
+from decodelab.experiments.config.errors import UsageError
 from decodelab.experiments.runs.folder import SWEEP, FolderTaken, holds_run, replace_file
 
 _FOREIGN = "foreign"
@@ -39,13 +41,25 @@ class Sweep:
         self.config = DictConfig({})  # without the keys that are swept
         self._records = Path()
         self._earlier: str | None = None  # Hydra's account of the folder's last multirun, which it overwrites
+        self._gpus: list[str] = []  # of the launching process, under the launcher `gpus`
         _latest.set(self)
 
     def begin(self, config: DictConfig) -> None:
         self.config, folder = config, Path(os.path.abspath(config.hydra.sweep.dir))
         self.folder, self._records = folder, folder / f".jobs-{uuid.uuid4().hex}"
+        if config.hydra.runtime.choices["hydra/launcher"] == "gpus":
+            self._gpus = gpus.visible()
         if (folder / SWEEP).is_file():
             self._earlier = (folder / SWEEP).read_text(encoding="utf-8")
+
+    def take_gpu(self, device: str | None) -> None:
+        """In a job under the launcher `gpus`, whose `model.device` is `device`."""
+        if not self._gpus:
+            raise UsageError("hydra/launcher=gpus found no GPU; name them in CUDA_VISIBLE_DEVICES")
+        if device not in (None, "cuda"):
+            raise UsageError(f"hydra/launcher=gpus chooses each job's device, so leave model.device={device} out")
+        self._records.mkdir(parents=True, exist_ok=True)
+        gpus.take(self._gpus, self._records)
 
     def check_free(self) -> None:
         """A multirun may repeat or extend an earlier one. Once a job has met another's run, the rest keep out too."""
@@ -80,6 +94,7 @@ class Sweep:
 
 
 _latest: ContextVar[Sweep] = ContextVar("sweep")
+OmegaConf.register_new_resolver("visible_gpus", lambda: max(1, len(gpus.visible())), replace=True)
 
 
 class Begin(Callback):

@@ -26,7 +26,7 @@ from decodelab.engine.step.accounting import price_of
 from decodelab.engine.text.detokenizer import Detokenizer
 from decodelab.engine.text.spelling import continuation
 
-_OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
+_OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens", "logprobs")
 
 
 @dataclass(frozen=True)

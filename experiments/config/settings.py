@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,7 @@ class Invocation:
     folder: Path
     sweep: bool
     overrides: tuple[str, ...] = ()  # as they were typed
+    report_progress: Callable[[Mapping[str, float]], None] = lambda row: None  # from any thread
 
     def section(self, name: str, kind: type[T]) -> T:
         values = self.mapping(name)

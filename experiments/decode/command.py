@@ -6,8 +6,6 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
-from tqdm import tqdm
-
 from decodelab import RequestStats, Result
 from decodelab.engine.inputs.options import Options
 from decodelab.experiments.config import model_defaults
@@ -15,6 +13,7 @@ from decodelab.experiments.config.errors import blaming_input
 from decodelab.experiments.config.settings import Invocation
 from decodelab.experiments.data.examples import Example
 from decodelab.experiments.decode import finalize
+from decodelab.experiments.decode.live import Live
 from decodelab.experiments.decode.plan import make_plan
 from decodelab.experiments.decode.run import DecodeRun, prepare
 from decodelab.experiments.metrics.cost import model_size
@@ -106,22 +105,29 @@ def _decode(run: DecodeRun, left: Sequence[Example], progress: Progress) -> _Dec
     if run.plan.scorer.timed:  # no job pays for the process's first call, and none gains from another's prompts
         run.generate([run.request(example) for example in left[:_WARM_UP] if not run.error_of(example)])
         run.engine.clear_cache(keep_memory=True)
-    total, traced = len(run.plan.examples), dict[str, Result]()
-    with tqdm(total=total, initial=total - len(left), desc="decoding", unit="prompt") as bar:
+    traced = dict[str, Result]()
+    with Live(run.engine, len(run.plan.examples), len(left), _most_rows(run), run.report_progress) as live:
         for start in range(0, len(left), PROMPTS_IN_A_CALL):
-            call = _call(run, left[start : start + PROMPTS_IN_A_CALL], progress, bar)
+            call = _call(run, left[start : start + PROMPTS_IN_A_CALL], progress, live)
+            live.finish_call()
             progress = call.progress
             traced |= call.traced
     return _Decoded(progress, traced)
 
 
-def _call(run: DecodeRun, examples: Sequence[Example], before: Progress, bar: tqdm) -> _Decoded:
+def _most_rows(run: DecodeRun) -> int | None:
+    """For one prompt. A program or a search that parks rows may take any number of steps."""
+    bounds = run.strategy.bounds(limit := run.options.max_new_tokens)
+    return None if run.strategy.as_program() or bounds.parked else bounds.rows * limit
+
+
+def _call(run: DecodeRun, examples: Sequence[Example], before: Progress, live: Live) -> _Decoded:
     """One call of the engine. Each prompt's line is stored as soon as it has finished."""
     sound = {}
     for example in examples:
         if error := run.error_of(example):
             run.folder.add(_line(run, example, None, error))
-            bar.update()
+            live.finish_prompt()
         else:
             sound[example.id] = example
     requests = list(map(run.request, sound.values()))
@@ -139,7 +145,7 @@ def _call(run: DecodeRun, examples: Sequence[Example], before: Progress, bar: tq
         if time.perf_counter() >= due:
             note_progress()
         run.folder.add(_line(run, sound[result.id], result))
-        bar.update()
+        live.finish_prompt()
 
     results = run.generate(requests, keep)
     return _Decoded(note_progress(), _traced(run, results))

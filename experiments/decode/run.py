@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -40,6 +40,7 @@ class DecodeRun:
     why_no_template: str | None
     date: datetime
     keeps_traces: bool
+    report_progress: Callable[[Mapping[str, float]], None]
 
     @property
     def engine(self) -> Engine:
@@ -126,6 +127,7 @@ def prepare(invocation: Invocation, plan: DecodePlan) -> DecodeRun:
         why_no_template=why_no_template,
         date=date,
         keeps_traces=bool(config["generation"].get("trace")),
+        report_progress=invocation.report_progress,
     )
 
 

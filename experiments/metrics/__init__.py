@@ -4,6 +4,7 @@ from decodelab.experiments.metrics.answers import Majority, Match, PassAtK
 from decodelab.experiments.metrics.cost import Acceptance, Flops, RowsComputed, Seconds, TokensForwarded, TokensPerPass
 from decodelab.experiments.metrics.diversity import Distinct, Repetition, SelfBleu
 from decodelab.experiments.metrics.extractors import last_number, normalised, pattern
+from decodelab.experiments.metrics.maths import math_answer
 from decodelab.experiments.metrics.metric import Item, Metric
 from decodelab.experiments.metrics.outputs import CutOff, Empty, Length, LogProb
 from decodelab.experiments.metrics.overlap import Bleu, ChrF, Rouge
@@ -35,6 +36,7 @@ __all__ = [
     "TokensForwarded",
     "TokensPerPass",
     "last_number",
+    "math_answer",
     "normalised",
     "pattern",
 ]

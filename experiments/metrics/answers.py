@@ -1,19 +1,42 @@
 """Questions with one right answer."""
 
 import math
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from decodelab.engine.base import checks
 from decodelab.experiments.metrics.extractors import last_number
+from decodelab.experiments.metrics.maths import MathAnswer
 from decodelab.experiments.metrics.metric import Item, Metric
+
+Extract = Callable[[str], Hashable | None]
+
+
+class Graded(NamedTuple):
+    """The answers of a prompt's outputs."""
+
+    votes: list[int | None]  # equal answers have one number, which counts them in the order of their first appearance
+    right: list[bool]
+
+
+def graded(extract: Extract, texts: Sequence[str], references: Sequence[str]) -> Graded | None:
+    """None if no reference has an answer."""
+    if not (golds := [gold for gold in map(extract, references) if gold is not None]):
+        return None
+    answers, numbers = list(map(extract, texts)), dict[Hashable, int]()
+    votes = [None if answer is None else numbers.setdefault(answer, len(numbers)) for answer in answers]
+    return Graded(votes, [any(_accepts(gold, answer) for gold in golds) for answer in answers])
+
+
+def _accepts(gold: Hashable, answer: Hashable | None) -> bool:
+    return gold.accepts(answer) if isinstance(gold, MathAnswer) else gold == answer
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Answers(Metric):
-    extract: Callable[[str], Hashable | None] = last_number
+    extract: Extract = last_number
     k: int | None = None
     """None is all of a prompt's outputs. A prompt with fewer than k is left out."""
 
@@ -30,14 +53,12 @@ class _Answers(Metric):
             object.__setattr__(self, "definition", 2)
 
     def statistics(self, item: Item) -> float | None:
-        right = {self.extract(reference) for reference in item.references} - {None}
-        if not right or 0 < len(item.outputs) < (self.k or 0):
+        if 0 < len(item.outputs) < (self.k or 0) or not (answers := graded(self.extract, item.texts, item.references)):
             return None
-        answers = [self.extract(text) for text in item.texts]
-        return self._credit(answers, right, self.k or len(answers)) if answers else 0
+        return self._credit(answers, self.k or len(item.outputs)) if item.outputs else 0
 
-    @abstractmethod
-    def _credit(self, answers: Sequence[Hashable | None], right: set[Hashable | None], k: int) -> float: ...
+    def _credit(self, answers: Graded, k: int) -> float:
+        raise NotImplementedError
 
 
 class Majority(_Answers):
@@ -45,9 +66,9 @@ class Majority(_Answers):
 
     meaning = "prompts whose commonest answer is right"
 
-    def _credit(self, answers: Sequence[Hashable | None], right: set[Hashable | None], k: int) -> float:
-        votes = Counter(answer for answer in answers[:k] if answer is not None)
-        return bool(votes) and votes.most_common(1)[0][0] in right
+    def _credit(self, answers: Graded, k: int) -> float:
+        votes = Counter(vote for vote in answers.votes[:k] if vote is not None)
+        return bool(votes) and answers.right[answers.votes.index(votes.most_common(1)[0][0])]
 
 
 class Match(Majority):
@@ -55,7 +76,7 @@ class Match(Majority):
 
     meaning = "right answers"
 
-    def __init__(self, extract: Callable[[str], Hashable | None] = last_number) -> None:
+    def __init__(self, extract: Extract = last_number) -> None:
         super().__init__(extract=extract, k=1)
 
 
@@ -64,6 +85,9 @@ class PassAtK(_Answers):
 
     meaning = "the chance of a right answer among k outputs"
 
-    def _credit(self, answers: Sequence[Hashable | None], right: set[Hashable | None], k: int) -> float:
-        wrong = sum(answer not in right for answer in answers)
-        return 1 - math.comb(wrong, k) / math.comb(len(answers), k)
+    def _credit(self, answers: Graded, k: int) -> float:
+        return pass_at(k, answers.right)
+
+
+def pass_at(k: int, right: Sequence[bool]) -> float:
+    return 1 - math.comb(len(right) - sum(right), k) / math.comb(len(right), k)

@@ -11,6 +11,7 @@ from decodelab import Compute, Strategy
 from decodelab.engine.models.support import unwrapped
 from decodelab.engine.protocol.strategy import Companion
 from decodelab.engine.results.model_size import ModelSize
+from decodelab.engine.step.accounting import price_of
 from decodelab.experiments.metrics.metric import Item, Metric, Ratio
 from decodelab.experiments.runs import formats
 
@@ -27,7 +28,14 @@ def model_size(model: Any, strategy: Strategy, trust_remote_code: bool = False) 
         encoder_decoder=model.config.is_encoder_decoder,
         prompt_weights=sum(size.encoder or size.body for size in sizes) // 2,
         row_weights=sum(size.body + size.head for size in sizes) // 2,
+        flops={**vars(sizes[0]), "attention": list(sizes[0].attention.items())},
     )
+
+
+def prompt_cost(size: formats.ModelSize, tokens: int) -> Compute:
+    """What the main model needs for a prompt of so many `tokens` and its first row, which all its samples share."""
+    main = ModelSize(**size["flops"] | {"attention": dict(size["flops"]["attention"])})
+    return price_of(main, tokens, 1, []) if size["encoder_decoder"] else price_of(main, 0, tokens, [])
 
 
 def _shell(name: Any, trust_remote_code: bool) -> Any:

@@ -81,6 +81,12 @@ def last_number(text: str) -> Answer | None:
     return _answer(pieces[-1]) if pieces else None
 
 
+def final_part(text: str) -> tuple[str, bool]:
+    """The line after GSM8K's mark, unless the text has a box; else all of it. And whether that is only mathematics."""
+    part = text if _BOX.search(text) else next(iter(_MARK.findall(text)), text)
+    return part, "$" not in part and _is_mathematics(part)
+
+
 def _boxed(rest: str) -> Answer | None:
     """`rest` follows the command. A box that was cut off gives no answer, whatever came before it."""
     if not rest.startswith("{"):

@@ -1,6 +1,5 @@
 """What a metric is, and what it sees."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -29,7 +28,7 @@ class Item:
         return self.outputs[0]["text"] if self.outputs else ""
 
 
-class Metric(ABC):
+class Metric:
     """A function of statistics that add up over prompts. That covers means and corpus scores such as BLEU alike, and
     lets the bootstrap resample prompts without reading a text twice.
     """
@@ -45,12 +44,16 @@ class Metric(ABC):
     definition: int = 1
     """Raised whenever the same outputs and arguments may get another score. Only equal ones are compared."""
 
-    def prepare(self, references: Iterable[str]) -> None:  # noqa: B027
+    def prepare(self, references: Iterable[str]) -> None:
         """Sees all of a run's references, before decoding and again before scoring. A ValueError refuses the run."""
 
-    @abstractmethod
     def statistics(self, item: Item) -> float | Sequence[float] | None:
         """A number, or the same count of numbers for every prompt. None leaves the prompt out."""
+        raise NotImplementedError
+
+    def batch(self, items: Sequence[Item]) -> Iterable[float | Sequence[float] | None]:
+        """The statistics of up to 256 items. A metric that runs a model defines this in place of `statistics`."""
+        return map(self.statistics, items)
 
     def value(self, totals: Sequence[float], prompts: int) -> float:
         """From the sums of the statistics over so many prompts."""

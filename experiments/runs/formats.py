@@ -67,6 +67,7 @@ class ModelSize(TypedDict):
     encoder_decoder: bool
     prompt_weights: int
     row_weights: int
+    flops: NotRequired[dict[str, Any]]  # from format 3 on: the fields of the engine's `ModelSize`, for the main model
 
 
 class Shard(TypedDict):

@@ -1,14 +1,17 @@
-"""Logging finished runs to Weights & Biases. The folder comes first, so a failed upload loses nothing."""
+"""Logging runs to Weights & Biases. The folder comes first, so a failed upload stops no job and loses nothing."""
 
 import hashlib
 import itertools
 import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from decodelab.experiments.config.errors import UsageError
 from decodelab.experiments.runs.folder import read_metrics
@@ -19,8 +22,13 @@ _PROVENANCE = ("versions", "commit", "hardware")
 _TABLE_ROWS = 2000
 _PLOTTED: Sequence[str] = ("tokens", "logprob")
 _NOT_IN_TABLE = ("outputs", "record", "trace", "token_ids", "token_logprobs", "details", "differences")
-# The job is over when it is logged, so the client's probes would measure nothing; and some call outside hosts.
+_PROGRESS_EVERY = 10.0  # seconds
+# Some of the client's probes call outside hosts.
 _CLIENT = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True, "console": "off"}
+
+
+class NotLogged(UsageError):
+    """The job's folder is whole; only W&B does not have it."""
 
 
 @dataclass(frozen=True)
@@ -52,23 +60,12 @@ class Tracker:
         except wandb.Error as error:
             raise ValueError(f"wandb: {error}") from error
 
-    def publish(self, folder: Path, sweep: Path | None, ok: bool) -> None:
-        """One W&B run for the job that wrote `folder`. `sweep` is the folder of its multirun."""
-        if self.mode == "disabled":
-            return
-        wandb, metrics = _client(), read_metrics(folder / "metrics.json")
-        # Dotted keys are the command line's, and so a sweep file's too.
-        config = _flat({**metrics["config"], **{key: metrics[key] for key in _PROVENANCE}}, ".")
-        name = f"{sweep.name}-{folder.name}" if sweep else folder.name
-        with self._run(folder, sweep, name, metrics["experiment"], config, ok) as run:
-            with (folder / "outputs.jsonl").open(encoding="utf-8") as file:
-                rows = list(itertools.islice(_rows(map(json.loads, file)), _TABLE_ROWS))
-            logged = {**_numbers(metrics), "outputs": _table(rows)}
-            for column in _PLOTTED:
-                if values := [{column: row[column]} for row in rows if column in row]:
-                    logged[f"plots/{column}"] = wandb.plot.histogram(_table(values), column, title=f"Outputs' {column}")
-            run.log(logged)
-            _attach(run, [folder / name for name in _FILES if (folder / name).exists()])
+    def job(self, folder: Path, sweep: Path | None, config: Mapping[str, Any]) -> "JobLog":
+        """The W&B run of the job that writes `folder`. `sweep` is the folder of its multirun."""
+        name, kind = f"{sweep.name}-{folder.name}" if sweep else folder.name, config["experiment"]["name"]
+        return JobLog(
+            folder, None if self.mode == "disabled" else partial(self._start, folder, sweep, name, kind), config
+        )
 
     def publish_sweep(self, sweep: Path, files: Sequence[Path]) -> None:
         """One more run in the multirun's group, with the tables and plots that compare its jobs."""
@@ -76,7 +73,8 @@ class Tracker:
             return
         import pandas
 
-        with self._run(sweep, sweep, f"{sweep.name}-comparison", "comparison", {}, ok=True) as run:
+        start = partial(self._start, sweep, sweep, f"{sweep.name}-comparison", "comparison")
+        with JobLog(sweep, start, {}) as log, log.concluding(ok=True) as run:
             logged = {f"plots/{path.stem}": _client().Image(str(path)) for path in files if path.suffix == ".png"}
             for path in (path for path in files if path.suffix == ".csv"):
                 frame = pandas.read_csv(path, keep_default_na=False, na_values=[""])
@@ -89,10 +87,7 @@ class Tracker:
         names = {"project": self.project, "entity": self.entity, "run_group": self.group}
         return {"run_tags": tuple(map(str, self.tags))} | {k: str(v) for k, v in names.items() if v is not None}
 
-    @contextmanager
-    def _run(
-        self, folder: Path, sweep: Path | None, name: str, kind: str, config: dict[str, Any], ok: bool
-    ) -> Iterator[Any]:
+    def _start(self, folder: Path, sweep: Path | None, name: str, kind: str, config: dict[str, Any]) -> Any:
         wandb, names = _client(), self._names()
         if agent_sweep := os.environ.get("WANDB_SWEEP_ID"):  # the agent says where its runs go, and W&B names them
             names = {"run_group": agent_sweep} | {k: v for k, v in names.items() if k not in ("project", "entity")}
@@ -100,17 +95,89 @@ class Tracker:
             names["run_name"] = name
         if sweep:
             names.setdefault("run_group", f"{sweep.name}-{hashlib.sha256(bytes(sweep.resolve())).hexdigest()[:6]}")
-        try:
-            settings = wandb.Settings(mode=self.mode, quiet=True, **names, **_CLIENT)
-            run = wandb.init(dir=folder, job_type=kind, config=config, settings=settings, reinit="create_new")
-            status = 1
+        settings = wandb.Settings(mode=self.mode, quiet=True, **names, **_CLIENT)
+        return wandb.init(dir=folder, job_type=kind, config=config, settings=settings, reinit="create_new")
+
+
+class JobLog:
+    """Its W&B run starts with the first thing that is logged, so a job that is refused leaves none.
+
+    The run ends with the `with` block, as failed unless it has been concluded.
+    """
+
+    def __init__(self, folder: Path, start: Callable[[dict[str, Any]], Any] | None, config: Mapping[str, Any]) -> None:
+        self._folder, self._start, self._config = folder, start, config
+        self._run: Any = None
+        self._due, self._status = 0.0, 1
+        self._unsent: Mapping[str, float] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._run is not None:
+            with suppress(NotLogged) if failure else nullcontext(), self._blamed():  # the job's own error comes first
+                self._send_progress()
+                self._run.finish(self._status)
+
+    def progress(self, row: Mapping[str, float]) -> None:
+        if self._start is None:
+            return
+        self._unsent = row
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _PROGRESS_EVERY
             try:
-                yield run
-                status = int(not ok)
-            finally:
-                run.finish(status)
-        except (wandb.Error, OSError) as error:
-            raise UsageError(f"logging to W&B failed; the results are in {folder}: {error}") from error
+                self._run = self._run or self._start(_flat(self._config, "."))
+                self._send_progress()
+            except (_client().Error, OSError):
+                self._due = math.inf  # `publish` will try again, and say why it fails
+
+    def publish(self, ok: bool) -> None:
+        """The job's folder is whole."""
+        if self._start is None:
+            return
+        wandb, folder = _client(), self._folder
+        metrics = read_metrics(folder / "metrics.json")
+        self._config = {**metrics["config"], **{key: metrics[key] for key in _PROVENANCE}}
+        with self.concluding(ok) as run:
+            with (folder / "outputs.jsonl").open(encoding="utf-8") as file:
+                rows = list(itertools.islice(_rows(map(json.loads, file)), _TABLE_ROWS))
+            logged = {**_numbers(metrics), "outputs": _table(rows)}
+            for column in _PLOTTED:
+                if values := [{column: row[column]} for row in rows if column in row]:
+                    logged[f"plots/{column}"] = wandb.plot.histogram(_table(values), column, title=f"Outputs' {column}")
+            run.log(logged)
+            _attach(run, [folder / name for name in _FILES if (folder / name).exists()])
+
+    def end_shard(self, ok: bool) -> None:
+        """Its results are logged with the merged run."""
+        self._status = int(not ok)
+
+    @contextmanager
+    def concluding(self, ok: bool) -> Iterator[Any]:
+        """Gives the run, for the last things to log."""
+        assert self._start is not None
+        config = _flat(self._config, ".")  # dotted keys are the command line's, and so a sweep file's too
+        with self._blamed():
+            if self._run is None:
+                self._run = self._start(config)
+            else:
+                self._send_progress()
+                self._run.config.update(config, allow_val_change=True)
+            yield self._run
+        self._status = int(not ok)
+
+    def _send_progress(self) -> None:
+        if row := self._unsent:
+            self._unsent = {}
+            self._run.log({f"progress/{name}": value for name, value in row.items()})
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except (_client().Error, OSError) as error:
+            raise NotLogged(f"logging to W&B failed; the results are in {self._folder}: {error}") from error
 
 
 def _client() -> Any:

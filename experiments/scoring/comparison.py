@@ -66,9 +66,9 @@ def write(folder: Path, runs: Sequence[ScoredRun]) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     for name in (_BY_WIDTH, _BY_COST):  # an earlier comparison's must not stand beside this table
         (folder / name).unlink(missing_ok=True)
-    _write_csv(folder / _TABLE, rows, list(dict.fromkeys(key for row in rows for key in row)))
+    write_csv(folder / _TABLE, rows, list(dict.fromkeys(key for row in rows for key in row)))
     paired = [row for test in tests for row in test.rows()]
-    _write_csv(folder / _PAIRED, paired, ["baseline", "other", *Difference._fields])
+    write_csv(folder / _PAIRED, paired, ["baseline", "other", *Difference._fields])
     pictures = dict(_pictures(comparison, rows, metrics))
     for name, picture in pictures.items():
         (folder / name).write_bytes(picture)
@@ -198,7 +198,7 @@ def _has_traces(run: ScoredRun) -> bool:
     return bool(run.config.get("generation", {}).get("trace")) and holds_run(run.source)
 
 
-def _write_csv(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None:
+def write_csv(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # some spreadsheets also split bare text at semicolons
     writer.writerow(columns)

@@ -34,6 +34,8 @@ def build_metric(name: str, spec: object) -> Metric:
     if not isinstance(made, Metric) and not callable(made):
         raise TypeError(f"metrics.{name}._target_ must name a function or a Metric, not {spec['_target_']}")
     metric = made if isinstance(made, Metric) else _Mean(made)
+    if type(metric).statistics is Metric.statistics and type(metric).batch is Metric.batch:
+        raise TypeError(f"metrics.{name} ({spec['_target_']}) must define statistics(item) or batch(items)")
     checks.integer(f"the definition of metrics.{name}", metric.definition, 1)
     if not isinstance(metric.unit, str) or not isinstance(metric.meaning, str):
         raise TypeError(f"the unit and the meaning of metrics.{name} must be text")

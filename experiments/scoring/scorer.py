@@ -1,6 +1,7 @@
-"""Scoring one run, a line at a time."""
+"""Scoring one run, a batch of lines at a time."""
 
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -23,6 +24,8 @@ from decodelab.experiments.scoring import bootstrap
 from decodelab.experiments.scoring.bootstrap import Estimate
 from decodelab.experiments.scoring.metric_config import build_metric, keyed
 from decodelab.experiments.scoring.scores import FORMAT_VERSION, Score
+
+_BATCH = 256  # prompts
 
 
 class Scorer:
@@ -55,25 +58,18 @@ class Scorer:
         data = hashlib.sha256()  # two runs can be paired if this is equal
 
         def scored() -> Iterator[str]:
-            for item in self._items(lines, run, folder):
-                failed.append(not item.outputs)
-                data.update(json.dumps([item.prompt, item.references]).encode())
-                yield json.dumps({"id": item.id, **{tally.name: tally.add(item) for tally in self._tallies}}) + "\n"
+            items = self._items(lines, run, folder)
+            while batch := list(itertools.islice(items, _BATCH)):
+                own = {tally.name: tally.add(batch) for tally in self._tallies}
+                for place, item in enumerate(batch):
+                    failed.append(not item.outputs)
+                    data.update(json.dumps([item.prompt, item.references]).encode())
+                    yield json.dumps({"id": item.id, **{name: scores[place] for name, scores in own.items()}}) + "\n"
 
         replace_file(folder / PROMPT_SCORES, scored())
         scores = {tally.name: tally.score(replicates) for tally, replicates in self._resample(len(failed)).items()}
-        saved = {
-            "format_version": FORMAT_VERSION,
-            "run": os.path.relpath((source or folder).resolve(), folder.resolve()),
-            "config": {**run["config"], "metrics": self._section},
-            **{key: run.get(key) for key in ("fingerprint", "versions", "commit", "hardware")},
-            "scored_by": decodelab.__version__,
-            "data": data.hexdigest(),
-            "prompts": len(failed),
-            "failed": sum(failed),
-            "scores": {name: vars(score) for name, score in scores.items()},
-        }
-        replace_file(folder / SCORES, [json.dumps(saved), "\n"])
+        config = {**run["config"], "metrics": self._section}
+        write(folder, {**run, "config": config}, scores, data.hexdigest(), len(failed), sum(failed), source)
         return {name: score.entry() for name, score in scores.items()}
 
     def _items(self, lines: Iterable[OutputLine], run: RunMetrics, folder: Path) -> Iterator[Item]:
@@ -116,6 +112,29 @@ class Scorer:
         return replicates
 
 
+def write(
+    folder: Path,
+    run: RunMetrics,
+    scores: Mapping[str, Score],
+    data: str,
+    prompts: int,
+    failed: int = 0,
+    source: Path | None = None,
+) -> None:
+    """The file that `ScoredRun` reads, whose fields these are."""
+    saved = {
+        "format_version": FORMAT_VERSION,
+        "run": os.path.relpath((source or folder).resolve(), folder.resolve()),
+        **{key: run.get(key) for key in ("config", "fingerprint", "versions", "commit", "hardware")},
+        "scored_by": decodelab.__version__,
+        "data": data,
+        "prompts": prompts,
+        "failed": failed,
+        "scores": {name: vars(score) for name, score in scores.items()},
+    }
+    replace_file(folder / SCORES, [json.dumps(saved), "\n"])
+
+
 class _Tally:
     """One metric's statistics, packed as machine numbers."""
 
@@ -128,20 +147,36 @@ class _Tally:
     def has_interval(self) -> bool:
         return len(self._positions) >= bootstrap.FEWEST_PROMPTS and not isinstance(self.metric, Seconds)
 
-    def add(self, item: Item) -> float | None:
-        """Returns the prompt's own score."""
-        self._seen += 1
-        if not (item.references if self.metric.needs_references else item.outputs):
-            return None
-        with self._blamed(f"on prompt {item.id}"):
-            if (given := self.metric.statistics(item)) is None:
-                return None
-            numbers = _numbers(given)
-            if len(numbers) * len(self._positions) != len(self._numbers):
-                raise ValueError(f"it gave {len(numbers)} numbers, and another count for the prompts before")
-            self._positions.append(self._seen - 1)
-            self._numbers.extend(numbers)
-            return _or_none(self._value(numbers, 1))
+    def add(self, items: Sequence[Item]) -> list[float | None]:
+        """Returns each prompt's own score."""
+        needs_references = self.metric.needs_references
+        asked = {place: one for place, one in enumerate(items) if (one.references if needs_references else one.outputs)}
+        scores: list[float | None] = [None] * len(items)
+        for (place, item), given in zip(asked.items(), self._statistics(list(asked.values())), strict=True):
+            if given is not None:
+                with self._blamed(f"on prompt {item.id}"):
+                    scores[place] = self._note(self._seen + place, _numbers(given))
+        self._seen += len(items)
+        return scores
+
+    def _statistics(self, items: Sequence[Item]) -> list[Any]:
+        """A metric that takes one item at a time is asked so, and its exception then names the prompt."""
+        batched = items and type(self.metric).batch is not Metric.batch
+        found: list[Any] = []
+        for some in [items] if batched else ([item] for item in items):
+            which = f"prompt {some[0].id}" if len(some) == 1 else f"prompts {some[0].id} to {some[-1].id}"
+            with self._blamed(f"on {which}"):
+                if len(given := list(self.metric.batch(some))) != len(some):
+                    raise ValueError(f"batch gave {len(given)} results for {len(some)} items")
+            found += given
+        return found
+
+    def _note(self, position: int, numbers: list[float]) -> float | None:
+        if len(numbers) * len(self._positions) != len(self._numbers):
+            raise ValueError(f"it gave {len(numbers)} numbers, and another count for the prompts before")
+        self._positions.append(position)
+        self._numbers.extend(numbers)
+        return _or_none(self._value(numbers, 1))
 
     def values(self, draws: np.ndarray) -> list[float]:
         """The score of each resample in `draws` [resamples, prompts]."""

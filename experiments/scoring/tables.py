@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 Row = dict[str, Any]
 """A table's cells under their columns, as pandas and the CSV files take them."""
 
-_SECTIONS = ("decoding", "model", "generation", "data", "engine", "metrics")  # the rest change no score
+_SECTIONS = ("decoding", "model", "generation", "data", "engine", "metrics", "harness")  # the rest change no score
 _WIDTHS = ("decoding.num_beams", "decoding.n", "decoding.num_draft_tokens", "decoding.base.n")
 _ROUNDING = 1e-5  # equal outputs' float32 log-probabilities differ so much between batches, and a test would find it
 _KINDS = ("quality", "other", "cost")  # what the user chose comes before the counts that every run has

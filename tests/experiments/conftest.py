@@ -51,9 +51,9 @@ def command(tmp_path, monkeypatch, capsys, model_folder):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def run(*arguments, output_dir="out"):
+    def run(*arguments, output_dir="out", model=True):
         flags, overrides = [a for a in arguments if a.startswith("-")], [a for a in arguments if not a.startswith("-")]
-        usual = [f"model.name={model_folder}", *([f"output_dir={output_dir}"] if output_dir else [])]
+        usual = [*[f"model.name={model_folder}"] * model, *([f"output_dir={output_dir}"] if output_dir else [])]
         monkeypatch.setattr(sys, "argv", ["run.py", *flags, *usual, *overrides])
         with pytest.raises(SystemExit) as stop:
             cli.main()

@@ -6,12 +6,15 @@ import select
 import socket
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from decodelab.experiments.decode import live
+from decodelab.experiments.runs import tracking
 from decodelab.experiments.runs.folder import read_run
 from tests import faults
 
@@ -45,10 +48,14 @@ class Logged:
         for record in map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines()):
             self.records[record["type"]].append(record[record["type"]])
         self.run, self.status = self.records["run"][0], self.records["exit"][0]["exit_code"]
-        self.config = self.run["config"]["update"]
+        self.config = {
+            key: value
+            for one in (self.run["config"], *self.records["config"])
+            for key, value in one.get("update", {}).items()
+        }
         self.summary = {key: value for one in self.records["summary"] for key, value in one["update"].items()}
-        (report,) = (artifact for artifact in self.records["artifact"] if artifact["type"] == "report")
-        self.report = {entry["path"]: Path(entry["local_path"]) for entry in report["manifest"]["contents"]}
+        reports = [artifact["manifest"] for artifact in self.records["artifact"] if artifact["type"] == "report"]
+        self.report = {entry["path"]: Path(entry["local_path"]) for report in reports for entry in report["contents"]}
 
     def table(self, name):
         table = json.loads((self.files / self.summary[f"{name}.path"]).read_text())
@@ -79,6 +86,28 @@ def test_a_multirun_logs_each_job_and_its_comparison_in_one_group(command):
     assert [row["width"] for row in comparison.table("table")] == [2, 3]
     assert comparison.summary["plots/quality_by_width._type"] == "image-file"
     assert "comparison.html" in comparison.report
+
+
+def crashing(ids, scores):
+    time.sleep(0.05)
+    if ids.shape[1] > 5:
+        raise RuntimeError("the processor broke")
+    return scores
+
+
+@pytest.mark.extended
+def test_a_job_that_crashes_has_its_rows_of_progress_and_a_failing_exit_code(command, monkeypatch):
+    monkeypatch.setattr(live, "_EVERY", 0.01)
+    monkeypatch.setattr(tracking, "_PROGRESS_EVERY", 0)
+    Path("p.txt").write_text("a\n")
+    keys = "data.path=p.txt", "model.chat_template=false", "decoding=greedy", "generation.ignore_eos=true"
+    status, printed = command(*keys, f"+generation.logits_processor._target_={__name__}.crashing", "wandb.mode=offline")
+    logged = Logged("out")
+    assert (status, "the processor broke" in printed, logged.status, logged.report) == (1, True, 1, {})
+    tokens = [row["item"]["progress/tokens"] for row in logged.records["history"]]
+    assert (tokens == sorted(tokens), tokens[0], tokens[-1], len(set(tokens)) > 3) == (True, 0, 6, True)
+    assert logged.summary["progress/tokens_per_second"] > 0 < logged.summary["progress/seconds_left"]
+    assert logged.config["decoding._target_"] == "decodelab.Greedy"
 
 
 @pytest.mark.extended

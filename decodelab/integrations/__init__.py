@@ -1,0 +1,1 @@
+"""Other people's tools. Each module needs its own optional extra."""
