@@ -204,7 +204,7 @@ def _too_long(spec: OpenRequest, whose: str, runner: Runner) -> str | None:
     context = f"the {whose}model's context of {most}{note}"
     if max(len(source), len(prompt)) > most:
         return f"the prompt's {max(len(source), len(prompt))} tokens exceed {context}"
-    if len(prompt) == most:
+    if len(prompt) == most and not spec.strategy._outruns_context:
         return f"the prompt's {most} tokens leave no room for a new one in {context}"
     return None
 
@@ -214,7 +214,7 @@ def _fit_limit(spec: OpenRequest) -> None:
     options, models = spec.options, _models(spec)
     rooms = {whose: one.model.context.tokens - len(spec.input_of(one)[1]) for whose, one in models.items()}
     whose = min(rooms, key=rooms.__getitem__)
-    if (room := rooms[whose]) >= options.max_new_tokens:
+    if (room := rooms[whose] + spec.strategy._outruns_context) >= options.max_new_tokens:
         return
     least = min(room, options.min_new_tokens)
     # It keeps their number, and so still takes its steps with its neighbours.

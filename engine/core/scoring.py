@@ -35,6 +35,8 @@ class Follow(Strategy):
 
     count: int
 
+    _outruns_context = True
+
     def prepare_request(self, request: Request, tokenizer: Any) -> Sequence[list[int]]:
         return request.record["continuations"]
 
@@ -88,7 +90,7 @@ def score(
 
 
 def _fits(model: Model, prompt: list[int], continuations: Sequence[list[int]]) -> bool:
-    return (1 if model.has_encoder else len(prompt)) + max(map(len, continuations)) <= model.context.tokens
+    return (1 if model.has_encoder else len(prompt)) + max(map(len, continuations)) <= model.context.tokens + 1
 
 
 def _check_fit(model: Model, prompt: list[int], continuations: list[list[int]], options: Options) -> None:

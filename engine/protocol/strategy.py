@@ -57,6 +57,8 @@ class Strategy:
         if "step" in vars(cls) and "step_batch" not in vars(cls) and cls.step_batch is not Strategy.step_batch:
             raise TypeError(f"{cls.__name__}.step would never run, since it inherits a step_batch; override that")
 
+    _outruns_context = False  # by one last token, which the model scores and never reads
+
     def bounds(self, max_new_tokens: int) -> Bounds:
         raise NotImplementedError(f"{type(self).__name__} must define bounds(max_new_tokens)")
 
