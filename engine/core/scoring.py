@@ -26,7 +26,7 @@ from decodelab.engine.step.accounting import price_of
 from decodelab.engine.text.detokenizer import Detokenizer
 from decodelab.engine.text.spelling import continuation
 
-_OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens")
+_OPTIONS = (*ENCODING_OPTIONS, "truncate_prompt", "skip_special_tokens", "logprobs")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Follow(Strategy):
     """Gives the engine `count` continuations in its first step, and finishes those that are left in its second."""
 
     count: int
+
+    _outruns_context = True
 
     def prepare_request(self, request: Request, tokenizer: Any) -> Sequence[list[int]]:
         return request.record["continuations"]
@@ -88,7 +90,7 @@ def score(
 
 
 def _fits(model: Model, prompt: list[int], continuations: Sequence[list[int]]) -> bool:
-    return (1 if model.has_encoder else len(prompt)) + max(map(len, continuations)) <= model.context.tokens
+    return (1 if model.has_encoder else len(prompt)) + max(map(len, continuations)) <= model.context.tokens + 1
 
 
 def _check_fit(model: Model, prompt: list[int], continuations: list[list[int]], options: Options) -> None:

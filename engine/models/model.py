@@ -172,8 +172,8 @@ class Model:
             self.hooks.attach(self._plain, detach(self._plain), may_pad=False)
         if self._code.cache_patches:
             raise ValueError(
-                f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine does not keep its keys as "
-                "HF does. Patch the layers that compute the keys and values instead"
+                f"unsupported model: {self._code.cache_patches[0]} is patched, and the engine does not keep its keys "
+                "as HF does. Patch the layers that compute the keys and values instead"
             )
 
 

@@ -46,7 +46,7 @@ class MediaEncoder:
     def check(self, kind: Kind) -> None:
         model = self._model
         if not isinstance(model, PagedModel):
-            raise BadPrompt(f'backend="reference" takes no {kind}')
+            raise BadPrompt(f'only backend="paged" takes {kind}')
         hears = whisper.hears(model.plain.config)
         if kind == "audio" and not hears:
             raise BadPrompt(f"audio is supported only for Whisper, and the model is a {model.name}")

@@ -219,4 +219,4 @@ def test_other_content_under_the_same_tokens_shares_no_block_from_its_first_plac
 @each_kind
 def test_the_reference_backend_refuses_them_by_name(name):
     (result,) = run(Engine(model_of(name), CASES[name].processor(), backend="reference"), name, [0], Greedy())
-    assert result.error.startswith('backend="reference" takes no ')
+    assert result.error.startswith('only backend="paged" takes ')
