@@ -88,11 +88,12 @@ class Comparison(NamedTuple):
     aside: Aside | None = None
     holds: Callable[[Result, Output], bool] = lambda result, output: True  # what the rescoring does not show
     all_rows_finish: bool = True
+    for_each_row: bool = False  # whether the sides score different numbers of rows, by which their times are divided
     rescorer: Callable[[], Rescorer] | None = None  # if the ids alone do not say what the model was fed
 
 
 @contextmanager
-def _engine(task: Task, strategy: Strategy | None = None, **options: Any) -> Iterator[Callable[[], Generated]]:
+def engine_side(task: Task, strategy: Strategy | None = None, **options: Any) -> Iterator[Callable[[], Generated]]:
     """`options` are for the engine alone."""
     workload = replace(task.workload, options={**task.workload.options, **options})
     with Engine(task.model, task.tokenizer) as engine:
@@ -111,12 +112,12 @@ def _variant(setting: Setting, description: str, model: Any = None, **options: A
     if "eos_token_id" in options:
         workload = replace(workload, options={"eos_token_id": options["eos_token_id"]})
     task = replace(plain, workload=workload, model=model or plain.model, tokenizer=setting.tokenizer)
-    return Comparison(task, partial(_engine, task, **options), "P0", partial(_engine, plain))
+    return Comparison(task, partial(engine_side, task, **options), "P0", partial(engine_side, plain))
 
 
 def _plain(setting: Setting) -> Comparison:
     task = _plain_task(setting)
-    return Comparison(task, partial(_engine, task), "HF's generate", partial(peers.hf, task), baseline_is_hf=True)
+    return Comparison(task, partial(engine_side, task), "HF's generate", partial(peers.hf, task), baseline_is_hf=True)
 
 
 def _stop_strings(setting: Setting) -> Comparison:
@@ -184,7 +185,7 @@ def _own_temperatures(setting: Setting) -> Comparison:
         for request, temperature in zip(workload.requests, temperatures, strict=True)
     ]
     task = replace(comparison.task, workload=replace(workload, requests=requests))
-    return comparison._replace(task=task, ours=partial(_engine, task))
+    return comparison._replace(task=task, ours=partial(engine_side, task))
 
 
 def _hook(setting: Setting) -> Comparison:
@@ -259,13 +260,13 @@ class SiblingBeam(Strategy):
         return Branches(parent, token, total.where(~finished, total / (rows.length[0] + 1)), finished)
 
 
-def _strategy(setting: Setting, strategy: Strategy, baseline: BeamHF | Sampling) -> Comparison:
+def strategy_against(setting: Setting, strategy: Strategy, baseline: BeamHF | Sampling) -> Comparison:
     """Against the `baseline`, which has as many rows. Even a shortened run has room for the phrases."""
     new = max(128 // setting.shorten, sum(map(len, _PHRASES)))
     workload = uniform(type(strategy).__name__, baseline, 32, PROMPT_LENGTH // setting.shorten, new)
     plain = random_task(workload, setting.model)
     task, name = replace(plain, tokenizer=setting.tokenizer), type(baseline).__name__
-    ours, theirs = partial(_engine, task, strategy), partial(_engine, plain)
+    ours, theirs = partial(engine_side, task, strategy), partial(engine_side, plain)
     return Comparison(task, ours, name, theirs, all_rows_finish=isinstance(baseline, Sampling))
 
 
@@ -273,22 +274,22 @@ def _constrained(setting: Setting) -> Comparison:
     def holds(_: Result, output: Output) -> bool:
         return set(_PHRASES) <= set(itertools.pairwise(output.token_ids))
 
-    return _strategy(setting, ConstrainedBeam(4, constraints=_PHRASES), _BEAM)._replace(holds=holds)
+    return strategy_against(setting, ConstrainedBeam(4, constraints=_PHRASES), _BEAM)._replace(holds=holds)
 
 
 def _soft_thinking(setting: Setting) -> Comparison:
     """It thinks to the limit. A second call, which is not timed, tells the rescoring of which tokens it thought."""
     strategy = SoftThinking(end_of_thinking=setting.model.config.vocab_size - 1, base=_SAMPLING)
-    comparison = _strategy(setting, strategy, _SAMPLING)
+    comparison = strategy_against(setting, strategy, _SAMPLING)
 
     def rescorer() -> Rescorer:
-        with _engine(comparison.task, strategy, logprobs=strategy.num_tokens, logprobs_of="processed") as call:
+        with engine_side(comparison.task, strategy, logprobs=strategy.num_tokens, logprobs_of="processed") as call:
             return ConceptRescorer(setting.model, call().results)
 
     return comparison._replace(rescorer=rescorer)
 
 
-def _no_potential(candidates: Sequence[object]) -> list[float]:
+def no_scores(candidates: Sequence[object]) -> list[float]:
     return [0.0] * len(candidates)
 
 
@@ -304,13 +305,13 @@ WORKLOADS: dict[str, Callable[[Setting], Comparison]] = {
     "P7": _lora,
     "P8": _trace,
     "P9": _scoring,
-    "S-step": partial(_strategy, strategy=SiblingBeam(4), baseline=_BEAM),
+    "S-step": partial(strategy_against, strategy=SiblingBeam(4), baseline=_BEAM),
     "S-constrained": _constrained,
-    "S-contrastive": partial(_strategy, strategy=ContrastiveSearch(4), baseline=_BEAM),
-    "S-smc": partial(_strategy, strategy=SMC(_no_potential, 4), baseline=_SAMPLING),
-    "S-dola": partial(_strategy, strategy=DoLa(base=_SAMPLING), baseline=_SAMPLING),
+    "S-contrastive": partial(strategy_against, strategy=ContrastiveSearch(4), baseline=_BEAM),
+    "S-smc": partial(strategy_against, strategy=SMC(no_scores, 4), baseline=_SAMPLING),
+    "S-dola": partial(strategy_against, strategy=DoLa(base=_SAMPLING), baseline=_SAMPLING),
     "S-soft": _soft_thinking,
-    "S-diverse": partial(_strategy, strategy=DiverseBeam(4, 2), baseline=_BEAM),
+    "S-diverse": partial(strategy_against, strategy=DiverseBeam(4, 2), baseline=_BEAM),
 }
 READ_TEXT = {"P1", "P3-regex", "P3-json", "S-smc"}
 PACKAGES = {"P3-regex": "llguidance", "P3-json": "llguidance", "P7": "peft"}  # that a workload needs

@@ -1,4 +1,4 @@
-"""Timing the benchmark's P and S workloads, each over its baseline in the same run."""
+"""Timing the benchmark's P, S and T workloads, each over its baseline in the same run."""
 
 import importlib.util
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from decodelab import Result
-from decodelab.experiments.bench.comparisons import PACKAGES, READ_TEXT, WORKLOADS, Comparison, Setting
+from decodelab.experiments.bench import comparisons, programs
+from decodelab.experiments.bench.comparisons import PACKAGES, Comparison, Setting
 from decodelab.experiments.bench.end_to_end import Generated, OutputCheck, check_outputs, check_samples
 from decodelab.experiments.bench.report import Cells, number_cell, outputs_cell
 from decodelab.experiments.bench.workloads import grown, random_model
@@ -20,6 +21,8 @@ from decodelab.experiments.runs.timing import SetUp, Timing, time_calls, timed
 _MODEL, _RESCORED = "Q1.5", 8
 _WARM_UP_TOKENS = 2  # of HF, where it stands beside the baseline
 
+WORKLOADS = comparisons.WORKLOADS | programs.WORKLOADS
+READ_TEXT = comparisons.READ_TEXT | programs.READ_TEXT
 NAMES = list(dict.fromkeys([*(name.partition("-")[0] for name in WORKLOADS), *WORKLOADS]))
 """Such as "S", which stands for all the workloads that start with "S-"."""
 
@@ -34,6 +37,7 @@ class OverheadRow:
     hf_seconds: float | None  # for the same work
     aside: tuple[str, float] | None  # its name and its seconds
     check: OutputCheck
+    work: float = 1.0  # ours over the baseline's, by which the ratio of their times is divided
 
     @property
     def right(self) -> bool:
@@ -41,7 +45,7 @@ class OverheadRow:
 
     @property
     def over_baseline(self) -> float | None:
-        return self.ours.seconds / self.baseline.seconds if self.baseline else None
+        return self.ours.seconds / self.baseline.seconds / self.work if self.baseline else None
 
     def as_json(self) -> dict[str, object]:
         stats = self.ours.result.stats
@@ -54,6 +58,7 @@ class OverheadRow:
             "slow_paths": stats.slow_paths,
             "baseline": {"name": self.baseline_name, **self.baseline.as_json()} if self.baseline else None,
             "over_baseline": self.over_baseline,
+            "work_over_baseline": self.work,
             "hf_seconds": self.hf_seconds,
             "aside": self.aside and {"name": self.aside[0], "seconds": self.aside[1]},
             **self.check._asdict(),
@@ -112,7 +117,12 @@ def _measure(name: str, comparison: Comparison, repeats: int, with_hf: bool) -> 
         aside=aside and (aside.name, timed(device, partial(aside.work, results)).seconds),
         check=_check(comparison, results),
         hf_seconds=_hf_seconds(comparison) if with_hf else None,
+        work=_rows(results) / _rows(others[0].result.results) if comparison.for_each_row else 1.0,
     )
+
+
+def _rows(results: Sequence[Result]) -> int:
+    return sum(result.stats.rows for result in results)
 
 
 def _check(comparison: Comparison, results: Sequence[Result]) -> OutputCheck:

@@ -64,11 +64,22 @@ def test_the_users_python_and_the_strategies_run_with_a_tokenizer_from_a_folder(
     arguments = "benchmark.repeats=1", "benchmark.shorten=32", "model.name=words"
     status, printed, rows = shortened("P1,P2,P3,P4,P6,P7,P8,S", *arguments)
     assert status == 0, printed
-    assert rows.keys() == comparisons.WORKLOADS.keys() - {"P0", "P5", "P9"}
+    assert rows.keys() == comparisons.WORKLOADS.keys() - {"P0", "P5", "P9"} | {"S-stepbeam"}
     assert [name for name, row in rows.items() if row["hf_seconds"]] == ["P1", "P2", "P3-regex", "P3-json", "P6"]
     assert [name for name, row in rows.items() if row["aside"]] == ["P3-regex", "P3-json", "P4"]
     assert {row["baseline"]["name"] for name, row in rows.items() if name[0] == "P"} == {"P0"}
     assert [rows[name]["baseline"]["name"] for name in ("S-step", "S-dola")] == ["BeamHF", "Sampling"]
+
+
+def test_programs_stand_against_as_much_sampling(tiny_shapes):
+    names = ["T1", "T2", "T3", "T4", "T5"]
+    rows = dict(zip(names, overheads.run(DEVICE, names, shorten=32, repeats=1, with_hf=False), strict=True))
+    assert [name for name, row in rows.items() if not row.right] == []
+    assert [rows[name].ours.result.stats.steps for name in ("T1", "T4", "T5")] == [16, 2, 4]
+    assert rows["T1"].baseline.result.stats.rows == rows["T1"].ours.result.stats.rows
+    power = rows["T2"]
+    assert 2 < power.work < 1 + 4 * 10 / 4  # a move redraws at most all that there is
+    assert power.over_baseline == pytest.approx(power.ours.seconds / power.baseline.seconds / power.work)
 
 
 def without(option):
