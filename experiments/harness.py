@@ -60,7 +60,9 @@ def run(invocation: Invocation) -> bool:
         seed = checks.integer("seed", invocation.config["seed"], 0)
         chosen = any(key.partition(".")[0] == "decoding" for key in invocation.overridden)
         strategy = build_strategy(invocation.mapping("decoding")) if chosen else None
-        config = invocation.config | {"metrics": {}} | ({} if chosen else {"decoding": {"_target_": "the task's own"}})
+        config: dict[str, Any] = invocation.config | {"metrics": {}}
+        if not chosen:
+            config["decoding"] = {"_target_": "the task's own"}
         evaluate, tasks, model_class = _harness(settings)
         identity = {key: without_later_defaults(config)[key] for key in _KEYS if key != "engine"}
         identity |= {

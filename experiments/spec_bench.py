@@ -20,12 +20,12 @@ from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.inputs.prompts import encode
 from decodelab.engine.models.loading import load_model
-from decodelab.experiments.bench.report import Cells, publish
 from decodelab.experiments.config.errors import UsageError, blaming_input
 from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings
 from decodelab.experiments.data import chat
 from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.hf.reference import HF
+from decodelab.experiments.measuring.report import Cells, publish
 from decodelab.experiments.runs import environment
 from decodelab.experiments.runs.folder import RunFolder
 from decodelab.experiments.runs.identity import without_later_defaults

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from decodelab import BeamHF, Engine, Request
 from decodelab.engine.base import checks
 from decodelab.engine.inputs import media_files
 from decodelab.engine.models.loading import load_model, load_processor
-from decodelab.experiments.bench.report import Cells, publish
 from decodelab.experiments.config.errors import UsageError, blaming_input
 from decodelab.experiments.config.settings import Invocation, ModelSettings
+from decodelab.experiments.measuring.report import Cells, publish
 from decodelab.experiments.runs import environment
 from decodelab.experiments.runs.folder import RunFolder
 from decodelab.experiments.runs.timing import time_calls
@@ -99,7 +100,7 @@ def run(invocation: Invocation) -> bool:
         clips = [spoken(text, extractor.sampling_rate, extractor.n_samples) for text in SENTENCES[: settings.clips]]
         folder.start()
     multilingual = getattr(model.generation_config, "is_multilingual", False)
-    options: dict[str, object] = {"max_new_tokens": settings.max_new_tokens, "language": "en" if multilingual else None}
+    options: dict[str, Any] = {"max_new_tokens": settings.max_new_tokens, "language": "en" if multilingual else None}
     eos = model.generation_config.eos_token_id
 
     def ours() -> list[list[int]]:

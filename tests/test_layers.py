@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 LINKED = ["conf", "decoding", "engine", "experiments", "kernels"]
 ENGINE = "base text inputs results kv architectures fusion models runner state processors protocol scheduling step"
 ENGINE += " core programs"
-EXPERIMENTS = "config data runs hf metrics scoring parity bench decode"
+EXPERIMENTS = "config data runs hf metrics scoring parity measuring bench decode"
 
 # Each may import itself and those before it. A folder's own files come after its packages.
 LAYERS = [
@@ -22,6 +22,7 @@ LAYERS = [
     "hf",
     "testing",
     "",
+    "integrations",
     *(f"experiments.{name}" for name in EXPERIMENTS.split()),
     "experiments",
 ]

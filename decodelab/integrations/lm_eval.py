@@ -123,8 +123,8 @@ class DecodelabLM(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[tuple[Any, list[int], list[int]]], **_: Any) -> list[Any]:
         scores = self._scores([(context, continuation) for _, context, continuation in requests], ranks=True)
-        for (texts, _, _), score in zip(requests, scores, strict=True):
-            self.cache_hook.add_partial("loglikelihood", texts, score)
+        for request, score in zip(requests, scores, strict=True):
+            self.cache_hook.add_partial("loglikelihood", request[0], score)
         return scores
 
     def _scores(self, pairs: Sequence[tuple[list[int], list[int]]], ranks: bool) -> list[tuple[float, bool]]:

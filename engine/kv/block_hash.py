@@ -65,5 +65,6 @@ class Prefix:
 
     def plain_until(self, start: int) -> int:
         """The first place from `start` on at which a vector is fed, or else the number of its tokens."""
-        later = self.fed.places[self.fed.within(start, len(self.tokens))] if self.fed else []
-        return int(min(later, default=len(self.tokens)))
+        if not self.fed:
+            return len(self.tokens)
+        return int(min(self.fed.places[self.fed.within(start, len(self.tokens))], default=len(self.tokens)))

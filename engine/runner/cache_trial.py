@@ -142,7 +142,7 @@ class _Trial:
         def sequence(prompt: int, path: Sequence[int]) -> np.ndarray:
             return np.concatenate([prompts[prompt], tokens[list(path)]])
 
-        states = {}
+        states: dict[Hashable, hf_cache.State] = {}
         for rows in _STEPS:
             wanted = [Wanted(families[prompt], key_of(sequence(prompt, path))) for prompt, path in rows]
             passes.compute(wanted, _PLAIN, forget=families)

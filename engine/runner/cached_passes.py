@@ -106,7 +106,7 @@ class CachedPasses:
             at |= {one: done[ancestors.pop(one)] for one in list(ancestors) if ancestors[one] in done}
             nexts = {one: one._replace(key=one.key[: _ENTRY * (at[one].length + 1)]) for one in at}
             parents = {nexts[one]: at.pop(one) for one in nexts}
-            found = {}
+            found: dict[Wanted, State] = {}
             for batch in list(self._batches(parents)):
                 found |= dict(zip(batch, self._step(batch, parents, extras), strict=True))
             at = {one: found[nexts[one]] for one in nexts}

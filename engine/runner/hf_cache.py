@@ -120,6 +120,7 @@ def _layer(layers: Sequence[Any], picks: Sequence[_Pick]) -> Any:
     result = copy.copy(layers[0])
     for name, first in vars(layers[0]).items():
         each = [getattr(layer, name) for layer in layers]
+        value: Any
         if name in _BY_TOKEN and first is not None and first.numel():
             value = _rows(each, picks, shifted=True)
         elif name in _BY_ROW:

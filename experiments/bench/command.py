@@ -13,21 +13,15 @@ import torch
 from decodelab import Strategy
 from decodelab.engine.base import checks
 from decodelab.engine.models.loading import load_model, load_tokenizer, resolve_device
-from decodelab.experiments.bench import (
-    long_outputs,
-    overheads,
-    prefix_cache,
-    processors,
-    report,
-    scaling,
-    startup,
-    step_times,
-)
-from decodelab.experiments.bench.comparisons import READ_TEXT
+from decodelab.experiments.bench import long_outputs, overheads, prefix_cache, processors, scaling, startup, step_times
 from decodelab.experiments.bench.end_to_end import measure_workload, workload_row
-from decodelab.experiments.bench.peers import PEERS
-from decodelab.experiments.bench.report import Cells, StoredRow
-from decodelab.experiments.bench.workloads import (
+from decodelab.experiments.config.errors import blaming_input, printable
+from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings, build_strategy
+from decodelab.experiments.data.examples import read_examples
+from decodelab.experiments.measuring import report
+from decodelab.experiments.measuring.peers import PEERS
+from decodelab.experiments.measuring.report import Cells, StoredRow
+from decodelab.experiments.measuring.workloads import (
     SIZES,
     WORKLOADS,
     Task,
@@ -36,9 +30,6 @@ from decodelab.experiments.bench.workloads import (
     random_model,
     random_stream,
 )
-from decodelab.experiments.config.errors import blaming_input, printable
-from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings, build_strategy
-from decodelab.experiments.data.examples import read_examples
 from decodelab.experiments.runs import environment
 from decodelab.experiments.runs.folder import FolderTaken, RunFolder, holds_run, read_metrics, read_run
 from decodelab.experiments.runs.identity import without_later_defaults
@@ -146,7 +137,7 @@ def run(invocation: Invocation) -> bool:
             keys_read += ["data", "model.dtype"]
         if None in plan:
             keys_read.append("model")
-        if reads_text := bool(READ_TEXT.intersection(overheads.among(special))):
+        if reads_text := bool(overheads.READ_TEXT.intersection(overheads.among(special))):
             keys_read += ["model.name", "model.revision", "model.trust_remote_code"]
         invocation.reads_only(keys_read)
         overheads.check_installed(overheads.among(special))

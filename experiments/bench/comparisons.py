@@ -33,9 +33,10 @@ from decodelab import (
     SoftThinking,
     Strategy,
 )
-from decodelab.experiments.bench import peers
 from decodelab.experiments.bench.end_to_end import Generated, engine_call, on_empty_cache
-from decodelab.experiments.bench.workloads import (
+from decodelab.experiments.hf.reference import ConceptRescorer, Rescorer
+from decodelab.experiments.measuring import peers
+from decodelab.experiments.measuring.workloads import (
     PROMPT_LENGTH,
     TEMPERATURE,
     TOP_P,
@@ -44,7 +45,6 @@ from decodelab.experiments.bench.workloads import (
     random_task,
     uniform,
 )
-from decodelab.experiments.hf.reference import ConceptRescorer, Rescorer
 from decodelab.experiments.runs.timing import SetUp
 
 _SAMPLING, _BEAM = Sampling(4, temperature=TEMPERATURE, top_p=TOP_P), BeamHF(4)

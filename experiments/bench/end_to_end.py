@@ -13,9 +13,9 @@ import torch
 
 from decodelab import Engine, Output, Request, Result, Stats, Strategy
 from decodelab.engine.core.resolve_options import Resolver
-from decodelab.experiments.bench.peers import PEERS, NotInstalled, Peer, Unable
-from decodelab.experiments.bench.workloads import Task, bytes_read, floor_seconds, hf_cache_tokens
 from decodelab.experiments.hf.reference import Rescorer
+from decodelab.experiments.measuring.peers import PEERS, NotInstalled, Peer, Unable
+from decodelab.experiments.measuring.workloads import Task, bytes_read, floor_seconds, hf_cache_tokens
 from decodelab.experiments.runs.timing import DeviceLimits, Timing, measure
 
 _RESCORED = 8  # outputs of each workload

@@ -10,8 +10,8 @@ import torch
 
 from decodelab import Engine, Sampling
 from decodelab.experiments.bench.end_to_end import Generated, OutputCheck, check_samples, describe_failure, engine_call
-from decodelab.experiments.bench.report import Cells, number_cell, outputs_cell
-from decodelab.experiments.bench.workloads import (
+from decodelab.experiments.measuring.report import Cells, number_cell, outputs_cell
+from decodelab.experiments.measuring.workloads import (
     PROMPT_LENGTH,
     TEMPERATURE,
     TOP_P,

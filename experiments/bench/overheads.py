@@ -13,9 +13,9 @@ from decodelab import Result
 from decodelab.experiments.bench import comparisons, programs
 from decodelab.experiments.bench.comparisons import PACKAGES, Comparison, Setting
 from decodelab.experiments.bench.end_to_end import Generated, OutputCheck, check_outputs, check_samples
-from decodelab.experiments.bench.report import Cells, number_cell, outputs_cell
-from decodelab.experiments.bench.workloads import grown, random_model
 from decodelab.experiments.hf.reference import Rescorer
+from decodelab.experiments.measuring.report import Cells, number_cell, outputs_cell
+from decodelab.experiments.measuring.workloads import grown, random_model
 from decodelab.experiments.runs.timing import SetUp, Timing, time_calls, timed
 
 _MODEL, _RESCORED = "Q1.5", 8

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from decodelab import Engine, Greedy, Result
-from decodelab.experiments.bench.report import Cells, outputs_cell
-from decodelab.experiments.bench.workloads import random_model
 from decodelab.experiments.hf.reference import Rescorer
+from decodelab.experiments.measuring.report import Cells, outputs_cell
+from decodelab.experiments.measuring.workloads import random_model
 from decodelab.experiments.runs.timing import Timing, time_calls
 
 _PROMPTS, _LENGTH, _NEW, _REPEATS, _RESCORED = 32, 2048, 8, 7, 4

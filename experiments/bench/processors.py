@@ -12,8 +12,8 @@ import transformers as hf
 from torch import Tensor
 
 from decodelab import Warp
-from decodelab.experiments.bench.report import Cells, outputs_cell
-from decodelab.experiments.bench.workloads import VOCAB, bad_words
+from decodelab.experiments.measuring.report import Cells, outputs_cell
+from decodelab.experiments.measuring.workloads import VOCAB, bad_words
 from decodelab.experiments.runs.timing import time_calls, timed_by_events
 from decodelab.kernels import backend
 from decodelab.kernels.gumbel_sample import RandomKey

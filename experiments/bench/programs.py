@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from decodelab import Engine, Node, Output, PowerSampling, Result, Sampling, StepBeam, Strategy, program
-from decodelab.experiments.bench import peers
 from decodelab.experiments.bench.comparisons import Comparison, Setting, engine_side, no_scores, strategy_against
 from decodelab.experiments.bench.end_to_end import Generated, engine_call
-from decodelab.experiments.bench.workloads import (
+from decodelab.experiments.measuring import peers
+from decodelab.experiments.measuring.workloads import (
     PROMPT_LENGTH,
     TEMPERATURE,
     TOP_P,

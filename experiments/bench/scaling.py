@@ -9,9 +9,9 @@ import torch
 
 from decodelab import BeamHF
 from decodelab.experiments.bench.end_to_end import OutputCheck, check_outputs, describe_failure, set_up_engine
-from decodelab.experiments.bench.report import Cells, number_cell, outputs_cell
-from decodelab.experiments.bench.workloads import random_model, random_task, uniform
 from decodelab.experiments.hf.reference import Rescorer
+from decodelab.experiments.measuring.report import Cells, number_cell, outputs_cell
+from decodelab.experiments.measuring.workloads import random_model, random_task, uniform
 from decodelab.experiments.runs.timing import Timing, measure
 
 

@@ -20,9 +20,9 @@ import torch
 
 from decodelab import Engine
 from decodelab.experiments.bench.end_to_end import check_outputs, engine_call, set_up_engine
-from decodelab.experiments.bench.report import Cells, number_cell, outputs_cell
-from decodelab.experiments.bench.workloads import WORKLOADS, Workload, ragged, random_model, random_task
 from decodelab.experiments.hf.reference import Rescorer
+from decodelab.experiments.measuring.report import Cells, number_cell, outputs_cell
+from decodelab.experiments.measuring.workloads import WORKLOADS, Workload, ragged, random_model, random_task
 from decodelab.experiments.runs.timing import time_calls, timed
 
 

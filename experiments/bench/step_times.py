@@ -19,9 +19,9 @@ import torch
 
 from decodelab import Engine, Event, Greedy, Output, Sampling, Speculative, Strategy
 from decodelab.engine.results.model_size import ModelSize
-from decodelab.experiments.bench.report import Cells, outputs_cell
-from decodelab.experiments.bench.workloads import PROMPT_LENGTH, random_model, random_stream
 from decodelab.experiments.hf.reference import Rescorer
+from decodelab.experiments.measuring.report import Cells, outputs_cell
+from decodelab.experiments.measuring.workloads import PROMPT_LENGTH, random_model, random_stream
 from decodelab.experiments.runs.timing import device_limits, time_calls
 
 FAMILIES = {"F1": "Gemma 3 4B", "F2": "Phi-3 mini", "F3": "Qwen3-30B-A3B, 12 layers"}

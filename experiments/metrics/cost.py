@@ -34,7 +34,8 @@ def model_size(model: Any, strategy: Strategy, trust_remote_code: bool = False) 
 
 def prompt_cost(size: formats.ModelSize, tokens: int) -> Compute:
     """What the main model needs for a prompt of so many `tokens` and its first row, which all its samples share."""
-    main = ModelSize(**size["flops"] | {"attention": dict(size["flops"]["attention"])})
+    stored = dict(size["flops"])
+    main = ModelSize(attention=dict(stored.pop("attention")), **stored)
     return price_of(main, tokens, 1, []) if size["encoder_decoder"] else price_of(main, 0, tokens, [])
 
 

@@ -12,9 +12,10 @@ import torch
 
 from decodelab import BeamHF, Engine, Greedy, Sampling
 from decodelab.experiments import cli
-from decodelab.experiments.bench import peers, prefix_cache, report, scaling, startup
+from decodelab.experiments.bench import prefix_cache, scaling, startup
 from decodelab.experiments.bench.end_to_end import measure_workload
-from decodelab.experiments.bench.workloads import (
+from decodelab.experiments.measuring import peers, report
+from decodelab.experiments.measuring.workloads import (
     WORKLOADS,
     RequestShape,
     Task,

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from decodelab import BeamHF, Engine, Request
-from decodelab.experiments.bench import comparisons, overheads, peers, workloads
+from decodelab.experiments.bench import comparisons, overheads
+from decodelab.experiments.measuring import peers, workloads
 from tests import faults
 from tests.models import DEVICE, byte_tokenizer, shared
 

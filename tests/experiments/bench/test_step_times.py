@@ -8,7 +8,7 @@ import torch
 from decodelab.engine.results.model_size import ModelSize
 from decodelab.experiments import cli
 from decodelab.experiments.bench import command, step_times
-from decodelab.experiments.bench.workloads import SHAPES, random_model
+from decodelab.experiments.measuring.workloads import SHAPES, random_model
 from decodelab.experiments.runs.timing import DeviceLimits
 from tests import faults
 from tests.models import shared, tiny

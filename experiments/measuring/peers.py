@@ -21,8 +21,8 @@ from torch import Tensor
 from decodelab import BeamHF
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import Options, checked_options
-from decodelab.experiments.bench.workloads import Task
 from decodelab.experiments.hf.reference import HF, HFStrategy, Hypothesis, hf_arguments, sampler
+from decodelab.experiments.measuring.workloads import Task
 
 Work = Callable[[], list[list[int]]]
 """One call. Returns the tokens of each prompt's first output."""

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from decodelab.experiments.bench.peers import PEERS
 from decodelab.experiments.config.errors import printable
+from decodelab.experiments.measuring.peers import PEERS
 from decodelab.experiments.runs.folder import RunFolder
 
 PLOT = "benchmark.png"
