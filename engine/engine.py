@@ -326,7 +326,8 @@ class Engine:
 
     def _show(self, stats: Stats) -> None:
         self._own_stats.set(stats)
-        self._latest_stats = stats
+        if current_meter() is None:  # a scorer's call is part of the call that it serves
+            self._latest_stats = stats
 
 
 def _kept_request(request: OpenRequest, rows: list[list[int]], sequence: SequenceBlocks | None) -> KeptRequest:

@@ -18,6 +18,7 @@ from decodelab.decoding.speculative import MOST_DEPTH, Speculative
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.architectures.whisper import hears
 from decodelab.engine.base import checks
+from decodelab.engine.core.input_processor import checked_type
 from decodelab.engine.engine import Engine
 from decodelab.engine.inputs.batch_row import Batch, BatchRow
 from decodelab.engine.inputs.media import Media
@@ -26,7 +27,7 @@ from decodelab.engine.models.shallow_copy import at_rest
 from decodelab.engine.processors.processor import Processor
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, context_of
-from decodelab.engine.protocol.strategy import Strategy
+from decodelab.engine.protocol.strategy import Strategy, sure_outputs
 from decodelab.hf import inputs as hf_inputs
 from decodelab.hf import media as hf_media
 from decodelab.hf import outputs as hf_outputs
@@ -50,6 +51,8 @@ def generate(
     negative_prompt_ids: Tensor | None = None,
     negative_prompt_attention_mask: Tensor | None = None,
     custom_generate: str | Callable | None = None,
+    *,
+    strategy: Strategy | None = None,
     **kwargs: Any,
 ) -> Any:
     """What `model.generate` does, in its place or as its `custom_generate`. docs/generate.md lists the arguments."""
@@ -67,6 +70,7 @@ def generate(
         "negative_prompt_ids": negative_prompt_ids,
         "negative_prompt_attention_mask": negative_prompt_attention_mask,
         "custom_generate": None if custom_generate is generate else custom_generate,
+        "strategy": None if strategy is None else checked_type(strategy),
     }
     inner = support.unwrapped(model)
     engine = engine_of(inner)
@@ -82,7 +86,8 @@ def generate(
         return _run(engine, inner, settings, media, announced=True)
     if media and hears(inner.config):
         own = hf_whisper.own_settings(shipped, generation_config, kwargs)
-        hf_whisper.choose_search(settings, kwargs.get("temperature"))
+        if strategy is None:
+            hf_whisper.choose_search(settings, kwargs.get("temperature"))
         length = hf_whisper.set_prompts(engine, inner, own, settings, media)
         output = _run(engine, inner, settings, media, announced=False)
         return hf_whisper.returned(output, own, settings, length, _filler(settings, 1))
@@ -94,15 +99,20 @@ def generate(
 def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media | None, announced: bool) -> Any:
     """Generate, and return what HF would. If the prompts are `announced`, HF has already given them to the streamer."""
     beams = checks.integer("num_beams", settings.get("num_beams", 1), 1)
-    each = checks.integer("num_return_sequences", settings.get("num_return_sequences", 1), 1)
     has_encoder = model.config.is_encoder_decoder
     batch = hf_inputs.read(model, settings, media)
     prompt_ids = batch.decoder.ids
     filler = _filler(settings, beams)
     stopping = hf_stopping.arrange(model, settings, prompt_ids.shape[1])
     processors = hf_processors.arrange(model, settings, batch, stopping)
-    base = _strategy(settings, beams, processors.sampling)
-    strategy = _speculative(settings, base)
+    hf_search = "strategy" not in settings
+    if hf_search:
+        base = _strategy(settings, beams, processors.sampling)
+        strategy = _speculative(settings, base)
+    else:
+        strategy = base = settings["strategy"]
+    usual = 1 if hf_search else sure_outputs(strategy, stopping.options["max_new_tokens"])
+    each = checks.integer("num_return_sequences", settings.get("num_return_sequences", usual), 1)
 
     # Python that may tell rows apart must see the whole batch at each step. A draft serves only a single row then.
     hooked, alone = _is_hooked(engine), len(prompt_ids) * each == 1
@@ -110,7 +120,7 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media |
     sees_rows = (
         not all(stateful) or processors.options["prefix_allowed_tokens_fn"] or stopping.options["stopping_criteria"]
     )
-    lockstep = bool(hooked or sees_rows) and (strategy is base or not alone)
+    lockstep = hf_search and bool(hooked or sees_rows) and (strategy is base or not alone)
     drops_draft, copies = lockstep and strategy is not base, each if lockstep and beams == 1 else 1
     if lockstep:
         length = (batch.decoder if has_encoder else batch.inputs).ids.shape[1]
@@ -122,6 +132,7 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media |
         filler=filler,
         tokenizer=settings.get("tokenizer"),
         lockstep=lockstep,
+        hf_search=hf_search,
     )
     if settings.get("remove_invalid_values"):
         strategy = _InvalidLogits(base=strategy)
@@ -134,7 +145,7 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media |
         "decoder_start_token_id": requests[0].decoder_prompt[0] if has_encoder else None,
         "trace": full and beams > 1,  # for beam_indices
     }
-    seed = None if settings.get("do_sample") else 0  # as in HF, only sampling moves torch's generator
+    seed = 0 if hf_search and not settings.get("do_sample") else None  # as in HF, only sampling moves torch's generator
     if (streamer := settings.get("streamer")) is None:
         results = engine.generate(requests, strategy, seed=seed, **options)
     elif beams > 1:
@@ -154,7 +165,8 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media |
         )
     for request, result in zip(requests, results, strict=True):
         if result.error or (beams == 1 and len(result.outputs) < each // copies):
-            cause = result.error or "every continuation of a sample was banned"
+            few = f"{type(strategy).__name__} has given {len(result.outputs)} outputs, and {each} are needed"
+            cause = result.error or ("every continuation of a sample was banned" if hf_search else few)
             raise ValueError(f"row {request.prompt_number} of input_ids: {cause}")
     ids = prompt_ids.repeat_interleave(copies, 0)
     return hf_outputs.assemble(ids, results, settings, each=each // copies, filler=filler, has_encoder=has_encoder)

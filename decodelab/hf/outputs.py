@@ -29,6 +29,9 @@ def assemble(
     if not settings.get("return_dict_in_generate"):
         return sequences
     steps = {name: _steps([getattr(result, name) for result in results]) for name in ("scores", "logits")}
+    ranked = generation.GenerateBeamEncoderDecoderOutput if has_encoder else generation.GenerateBeamDecoderOnlyOutput
+    if "strategy" in settings:
+        return ranked(sequences=sequences, sequences_scores=ids.new_tensor(scores, dtype=torch.float32), **steps)
     if (width := settings.get("num_beams", 1)) == 1:
         kind = generation.GenerateEncoderDecoderOutput if has_encoder else generation.GenerateDecoderOnlyOutput
         return kind(sequences=sequences, **steps)
@@ -38,8 +41,7 @@ def assemble(
     for row, output in enumerate(outputs):
         request = row // each
         beams.append(_beam_indices(output, places[request], first_row=request * width))
-    kind = generation.GenerateBeamEncoderDecoderOutput if has_encoder else generation.GenerateBeamDecoderOnlyOutput
-    return kind(
+    return ranked(
         sequences=sequences,
         sequences_scores=ids.new_tensor(scores, dtype=torch.float32) if settings.get("output_scores") else None,
         beam_indices=_padded(beams, -1, ids).int(),
@@ -56,14 +58,15 @@ def feed(streamer: Any, events: Iterable[Event], requests: int, each: int, fille
     sent = 0  # steps
     for event in events:
         first = int(event.request_id) * each
-        tokens[first + event.index] += event.token_ids
-        if event.finish_reason:
-            running.discard(first + event.index)
+        if event.index < each:  # a strategy may give more than are returned
+            tokens[first + event.index] += event.token_ids
+            if event.finish_reason:
+                running.discard(first + event.index)
         if event.result:
             results[first] = event.result
             running -= set(range(first, first + each))
         # A step is complete when every running row has its token.
-        ready = min(len(tokens[row]) for row in running) if running else max(map(len, tokens.values()))
+        ready = min(len(tokens[row]) for row in running) if running else max(map(len, tokens.values()), default=0)
         while sent < ready:
             step = [tokens[row][sent] if sent < len(tokens[row]) else filler for row in rows]
             streamer.put(torch.tensor(step))

@@ -26,6 +26,13 @@ _OPTIONS = (
     *("forced_bos_token_id", "suppress_tokens", "begin_suppress_tokens"),
 )
 
+# The classes of the stages that are made for HF's whole batch, and so cannot serve the rows of another search.
+_FOR_HF_ROWS = (
+    *(hf.UnbatchedClassifierFreeGuidanceLogitsProcessor, hf.SynthIDTextWatermarkLogitsProcessor),
+    *(hf.EncoderRepetitionPenaltyLogitsProcessor, hf.EncoderNoRepeatNGramLogitsProcessor),
+    *(hf.RepetitionPenaltyLogitsProcessor, hf.PrefixConstrainedLogitsProcessor),
+)
+
 
 class Processors(NamedTuple):
     options: dict[str, Any]
@@ -54,6 +61,11 @@ def arrange(model: Any, settings: Mapping[str, Any], batch: Batch, stopping: Sto
 
     # The user's first processor of a built-in's exact class takes its place, and the others follow.
     own = {type(processor): processor for processor in reversed(given)}
+    for stage in (*stages[kernels:], *last):
+        if "strategy" in settings and stage.kind in _FOR_HF_ROWS and stage.kind not in own:
+            raise ValueError(
+                f"these settings need a {stage.kind.__name__} for HF's rows, which strategy= does not keep"
+            )
     chain = [own[stage.kind] if stage.kind in own else stage.make() for stage in stages[kernels:]]
     for processor in given:
         if processor not in chain:

@@ -19,6 +19,11 @@ SPECULATION = (
     "prompt_lookup_num_tokens",
     "max_matching_ngram_size",
 )
+# With `strategy=`, the strategy decides these.
+SEARCH = (
+    *("do_sample", *BEAM, *WARPERS, "top_h", "renormalize_logits", *SPECULATION),
+    *("penalty_alpha", "dola_layers", "num_beam_groups", "diversity_penalty"),
+)
 MODEL_INPUTS = (
     "input_ids",
     "attention_mask",
@@ -37,7 +42,7 @@ TIMESTAMPS_AND_FALLBACK = (
     *("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"),
 )
 HONOURED = (
-    *("inputs_embeds", *FOR_WHISPER, *FOR_IMAGES),
+    *("strategy", "inputs_embeds", *FOR_WHISPER, *FOR_IMAGES),
     *BEAM,
     *WARPERS,
     *SPECULATION,
@@ -74,10 +79,10 @@ REFUSED = {
         "a draft comes from n-grams, or from a model with the same tokenizer",
     ),
     "assistant_ensemble_weight": "speculation here never changes the result",
-    "penalty_alpha": "an Engine takes ContrastiveSearch",
-    "dola_layers": "an Engine takes DoLa",
-    **dict.fromkeys(("num_beam_groups", "diversity_penalty"), "an Engine takes DiverseBeam"),
-    **dict.fromkeys(("constraints", "force_words_ids"), "an Engine takes ConstrainedBeam"),
+    "penalty_alpha": "strategy= takes ContrastiveSearch",
+    "dola_layers": "strategy= takes DoLa",
+    **dict.fromkeys(("num_beam_groups", "diversity_penalty"), "strategy= takes DiverseBeam"),
+    **dict.fromkeys(("constraints", "force_words_ids"), "strategy= takes ConstrainedBeam"),
 }
 _ONE_IS_OFF = ("repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups", "num_beams")
 _NEUTRAL: dict[str, object] = {
@@ -127,11 +132,21 @@ def resolve(model: Any, shipped: Any, config: GenerationConfig | None, arguments
     if config is not None and not isinstance(config, GenerationConfig):
         raise TypeError(f"generation_config must be a GenerationConfig, not {type(config).__name__}")
     if is_prepared(config):
-        settings = _unprepared(model, stated(config), arguments)
+        caller = _caller()
+        settings = _unprepared(model, stated(config), arguments, caller)
+        explicit = caller["kwargs"] | {"assistant_model": caller["assistant_model"]}
+        if settings.get("strategy") is not None and (pipeline := _pipeline()) is not None:
+            defaults = getattr(pipeline, "_generation_defaults", {})  # which it passes as if they were the user's
+            explicit |= {name: None for name in SEARCH if name in defaults and explicit.get(name) == defaults[name]}
+            settings.setdefault("tokenizer", pipeline.tokenizer)
     else:
         given = {name for name, value in arguments.items() if value is not None}
         checks.known("argument", sorted(given.difference(_FIELDS, WITHOUT_EFFECT, REFUSED, _RECORDS)), HONOURED)
         settings = {"top_k": _DEFAULT_TOP_K, **stated(shipped), **stated(config), **arguments}
+        explicit = {name: value for name, value in stated(config).items() if value != getattr(shipped, name)}
+        explicit |= arguments
+    if settings.get("strategy") is not None:
+        settings = _without_search(settings, explicit)
     settings = {name: value for name, value in settings.items() if value is not None and name not in _RECORDS}
     asked = [
         f"{name}={value!r:.60} ({REFUSED.get(name, 'the engine does not know it')})"
@@ -141,6 +156,14 @@ def resolve(model: Any, shipped: Any, config: GenerationConfig | None, arguments
     if asked:
         raise ValueError(f"not supported: {', '.join(asked)}; pass None for any that comes from a generation config")
     return settings
+
+
+def _without_search(settings: Mapping[str, Any], explicit: Mapping[str, Any]) -> dict[str, Any]:
+    """Beside a strategy, only an `explicit` number of outputs is left of the search."""
+    given = {name: explicit[name] for name in SEARCH if explicit.get(name) is not None}
+    if clashing := [name for name in given if name != "num_return_sequences"]:
+        raise ValueError(f"{', '.join(clashing)} cannot be used with strategy=, which decides the search itself")
+    return {name: value for name, value in settings.items() if name not in SEARCH} | given
 
 
 def is_prepared(config: Any) -> bool:
@@ -160,9 +183,14 @@ def _unread(name: str, settings: Mapping[str, Any]) -> bool:
     return name == "dola_layers" and beams
 
 
-def _unprepared(model: Any, settings: dict[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _unprepared(
+    model: Any, settings: dict[str, Any], arguments: Mapping[str, Any], caller: Mapping[str, Any]
+) -> dict[str, Any]:
     """The arguments as the user gave them to `model.generate`, which has repeated each row and added its own."""
-    given, copies = {**arguments, **_withheld()}, width(settings)
+    # HF hands over encoder outputs without saying whether they are the user's, and repeats or drops the media.
+    own = ("encoder_outputs", "mm_encoder_outputs", "inputs_embeds", "input_features", *FOR_IMAGES)
+    withheld = {name: caller[name] for name in _WITHHELD} | {name: caller["kwargs"].get(name) for name in own}
+    given, copies = {**arguments, **withheld}, width(settings)
     given.pop("cache_position", None)
     for name in MODEL_INPUTS:
         if isinstance(given.get(name), Tensor):
@@ -177,8 +205,8 @@ def _unprepared(model: Any, settings: dict[str, Any], arguments: Mapping[str, An
     return settings | given | {"input_features": None}  # they are the source
 
 
-def _withheld() -> dict[str, Any]:
-    """The user's arguments that HF does not hand a `custom_generate`, read from the frame of `model.generate`."""
+def _caller() -> Mapping[str, Any]:
+    """The variables of `model.generate`. They hold the user's arguments that HF does not hand a `custom_generate`."""
     frames = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "generate")
     caller = next((names for names in frames if callable(names.get("custom_generate"))), None)
     if caller is None:
@@ -188,6 +216,11 @@ def _withheld() -> dict[str, Any]:
             f"this model.generate has no variable {', '.join(missing)}, so decodelab.generate cannot be its "
             "custom_generate; call decodelab.generate(model, ...) directly"
         )
-    # HF hands over encoder outputs without saying whether they are the user's, and repeats or drops the media.
-    own = ("encoder_outputs", "mm_encoder_outputs", "inputs_embeds", "input_features", *FOR_IMAGES)
-    return {name: caller[name] for name in _WITHHELD} | {name: caller["kwargs"].get(name) for name in own}
+    return caller
+
+
+def _pipeline() -> Any:
+    """The transformers pipeline that is calling, if there is one."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_forward")
+    own = (frame for frame in frames if frame.f_globals.get("__name__", "").startswith("transformers.pipelines."))
+    return next((frame.f_locals["self"] for frame in own), None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from decodelab import BeamHF, Greedy, Output, Result, Sampling, Strategy
 from decodelab.engine.models import support
-from decodelab.engine.protocol.strategy import selects
+from decodelab.engine.protocol.strategy import sure_outputs
 from decodelab.hf import settings as hf_settings
 
 _RULES = (
@@ -38,7 +38,7 @@ def for_copies(strategy: Strategy, copies: int, limit: int) -> list[tuple[Strate
     """
     if type(strategy) is Sampling and strategy.n == 1:
         strategy = replace(strategy, n=copies)
-    if not (selects(strategy) or strategy.as_program()) and strategy.bounds(limit).outputs >= copies:
+    if sure_outputs(strategy, limit) >= copies:
         return [(strategy, copies)]
     return [(strategy, 1)] * copies
 

@@ -57,12 +57,12 @@ class InputProcessor:
         """A request for each of the `given` prompts. `strategy`, `seed` and `options` are those of the whole call."""
         options = checked_options(options)
         batch = given[0].batch if given and isinstance(given[0], BatchRow) else None
-        rules_tokenizer = batch.tokenizer if batch else self._tokenizer
-        resolve = Resolver(model, rules_tokenizer)
+        tokenizer = batch.tokenizer if batch else self._tokenizer
+        resolve = Resolver(model, tokenizer)
         # Each of these is made once, and only if a request needs it.
         call_options = functools.cache(lambda: resolve(options))
-        matcher = functools.cache(functools.partial(stop_matcher, rules_tokenizer))
-        detokenizer = functools.cache(functools.partial(Detokenizer, self._tokenizer))
+        matcher = functools.cache(functools.partial(stop_matcher, tokenizer))
+        detokenizer = functools.cache(functools.partial(Detokenizer, tokenizer))
         steppers = Steppers()
         requests = [one if isinstance(one, Request) else Request(one, id=str(i)) for i, one in enumerate(given)]
         ids = _request_ids(requests)
@@ -75,7 +75,7 @@ class InputProcessor:
             own = resolve(merged(options, request.options)) if request.options else call_options()
             chosen, pinned, settings = steppers.checked(strategy if request.strategy is None else request.strategy)
             if own.keep_cache and not runner.cache.pools:
-                raise ValueError('keep_cache has nothing to keep under backend="reference"')
+                raise ValueError('keep_cache has nothing to keep except under backend="paged"')
             others = companions.of(chosen, model, runner)
             spec = OpenRequest(
                 index=index,
@@ -88,13 +88,13 @@ class InputProcessor:
                 options=own,
                 seed=_request_seed(seed, id, request) if pinned is None else pinned,
                 settings=settings,
-                tokenizer=self._tokenizer,
+                tokenizer=tokenizer,
                 runner=runner,
                 companions=others,
                 stats=stats,
                 lockstep=batch if batch and batch.lockstep else None,
             )
-            if self._tokenizer is not None:
+            if tokenizer is not None:
                 spec.detokenizer = detokenizer(own.skip_special_tokens)
             elif not own.skip_special_tokens:
                 raise ValueError("skip_special_tokens=False needs a tokenizer: Engine(model, tokenizer)")

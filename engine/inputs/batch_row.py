@@ -19,8 +19,9 @@ class Batch:
     source_padding: np.ndarray | None
     copies: int  # consecutive rows that are samples of one prompt
     filler: int  # what follows a row that has ended
-    tokenizer: Any  # for stop strings and grammars
+    tokenizer: Any  # in place of the engine's
     lockstep: bool  # whether its rows start, step and wait together, so that Python can see them as HF would show them
+    hf_search: bool = True  # whether HF's settings have chosen the strategy
     media: Media | None = None  # with a row for each prompt
     memory: dict[type, Any] = field(default_factory=dict)  # what callbacks keep between steps
 

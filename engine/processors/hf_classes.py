@@ -39,9 +39,8 @@ def check(specs: Sequence[RequestSpec]) -> None:
         for processor in map(inspect.unwrap, spec.options.logits_processor):
             name, kinds = type(processor).__name__, {kind.__name__ for kind in type(processor).__mro__}
             # Under a draft, the drop-in has a single row, and shows one of its paths at a time.
-            tied = kinds.intersection(
-                _REMEMBERING if isinstance(spec.request, BatchRow) else _REMEMBERING + _OF_A_BATCH
-            )
+            shows_batch = isinstance(spec.request, BatchRow) and spec.request.batch.hf_search
+            tied = kinds.intersection(_REMEMBERING if shows_batch else _REMEMBERING + _OF_A_BATCH)
             if tied and not spec.as_in_hf:
                 strategy = type(spec.strategy).__name__
                 raise ValueError(f"logits_processor: {name} depends on HF's rows, which {strategy} does not keep")

@@ -86,6 +86,7 @@ class Tree:
             await self._pause()
             return []
         if main := strategy.as_program():
+            strategy.prepare_request(self.request, scope.request.tokenizer)
             if seed == key:  # the nodes that this call returns take their keys from that, so those within it must not
                 seed += 1
             made = await main(replace(self, scope=scope, root=path, seed=seed, inside=(*self.inside, key)))

@@ -157,3 +157,8 @@ def batches(strategy: Strategy) -> bool:
 
 def selects(strategy: Strategy) -> bool:
     return type(strategy).select_outputs is not Strategy.select_outputs
+
+
+def sure_outputs(strategy: Strategy, limit: int) -> int:
+    """How many outputs a request can be expected to have. A selection or a program promises only its best."""
+    return 1 if selects(strategy) or strategy.as_program() else strategy.bounds(limit).outputs
