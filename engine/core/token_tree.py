@@ -41,7 +41,8 @@ class Attachments:
 class TokenTree:
     def __init__(self, nodes: Mapping[str, np.ndarray], late: Mapping[str, np.ndarray], attached: Attachments) -> None:
         self._links, self._step, self._attached = nodes["links"], nodes["step"], attached
-        self._parent, self._token, self._status = self._links.T[:3]
+        parent, self._token, self._status = self._links.T[:3]
+        self._parent = parent.clip(-1, np.arange(-1, len(parent) - 1))  # a step that has failed may have left a cycle
         self._score, self._logprob = nodes["values"].T
         self._ahead = nodes.get("ahead")
         self._details = {name: nodes[name] for name in details.FIELDS if name in nodes}

@@ -25,7 +25,8 @@ class _Scoring(NamedTuple):
     @classmethod
     def of(cls, run: ScoredRun, name: str) -> "_Scoring":
         score = run.scores[name]
-        return cls(run.scored_by, spell(run.config["metrics"][name]), score.definition, score.signature)
+        arguments = run.config["metrics"].get(name)  # a harness task's metrics have none
+        return cls(run.scored_by, spell(arguments), score.definition, score.signature)
 
     def compares_with(self, other: "_Scoring") -> bool:
         if self.definition == other.definition:

@@ -59,7 +59,8 @@ class Scorer:
 
         def scored() -> Iterator[str]:
             items = self._items(lines, run, folder)
-            while batch := list(itertools.islice(items, _BATCH)):
+            size = _BATCH if any(tally.batched for tally in self._tallies) else 1
+            while batch := list(itertools.islice(items, size)):
                 own = {tally.name: tally.add(batch) for tally in self._tallies}
                 for place, item in enumerate(batch):
                     failed.append(not item.outputs)
@@ -140,6 +141,7 @@ class _Tally:
 
     def __init__(self, name: str, metric: Metric) -> None:
         self.name, self.metric = name, metric
+        self.batched = type(metric).batch is not Metric.batch
         self._seen = 0
         self._positions, self._numbers = array("q"), array("d")
 
@@ -161,9 +163,8 @@ class _Tally:
 
     def _statistics(self, items: Sequence[Item]) -> list[Any]:
         """A metric that takes one item at a time is asked so, and its exception then names the prompt."""
-        batched = items and type(self.metric).batch is not Metric.batch
         found: list[Any] = []
-        for some in [items] if batched else ([item] for item in items):
+        for some in [items] if items and self.batched else ([item] for item in items):
             which = f"prompt {some[0].id}" if len(some) == 1 else f"prompts {some[0].id} to {some[-1].id}"
             with self._blamed(f"on {which}"):
                 if len(given := list(self.metric.batch(some))) != len(some):

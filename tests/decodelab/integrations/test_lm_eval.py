@@ -10,6 +10,7 @@ from decodelab import BeamHF, BestOfN, Engine, StochasticBeam
 from tests.harness_tasks import write_tasks
 from tests.models import byte_tokenizer, save_text_model, tiny
 from tests.programs import best_steps
+from tests.references import close
 
 lm_eval = pytest.importorskip("lm_eval")
 pytestmark = pytest.mark.extended
@@ -35,9 +36,10 @@ def assert_as_hflm(engine, folder, max_length=None, **arguments):
     theirs = evaluated(HFLM(engine.model, tokenizer=engine.tokenizer, max_length=max_length), folder, **arguments)
     for task, samples in theirs["samples"].items():
         answers = [flat([sample["resps"] for sample in one]) for one in (ours["samples"][task], samples)]
-        assert answers[0] == pytest.approx(answers[1], rel=1e-4, abs=1e-4)
+        assert answers[0] == [close(one) if isinstance(one, float) else one for one in answers[1]]
         assert len(set(answers[0])) > 2
-        assert ours["results"][task] == pytest.approx(theirs["results"][task], rel=1e-4)
+        scores = theirs["results"][task].items()
+        assert ours["results"][task] == {name: close(one) if isinstance(one, float) else one for name, one in scores}
 
 
 def text_engine(family="llama", **config):
