@@ -6,7 +6,7 @@ import yaml
 
 QUESTIONS = [{"question": f"{a} and {a + 3}?", "answer": f"So\n#### {2 * a + 3}"} for a in range(12)]
 CHOICES = [
-    {"text": f"Word {n} is", "options": ["a", "b c", " d", "long one"][n % 2 :], "label": n % 2} for n in range(12)
+    {"text": f"Word {n} is", "options": ["a", "b c", " d", "long one"][n % 2 :], "label": n % 3} for n in range(12)
 ]
 TEXTS = [{"text": "The cat sat on the mat. " * size} for size in (1, 2, 9)]
 

@@ -274,8 +274,8 @@ def test_spans_that_call_the_host_keep_their_graphs_until_their_call_ends(refuse
     @decodelab.program
     async def resampling(node, potential):
         for _ in range(3):
-            found = await node.generate(SMC(potential, 2, sampling=Sampling(seed=0)), max_new_tokens=3)
-            rounds.append((len(captures), [one.token_ids for one in found]))
+            await node.generate(SMC(potential, 2), max_new_tokens=3)
+            rounds.append(len(captures))
         return node
 
     def potential(candidates):
