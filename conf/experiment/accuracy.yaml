@@ -1,5 +1,5 @@
 # @package _global_
-# Accuracy against compute, on generated sums. docs/results/accuracy.md has the results.
+# Accuracy against compute, on generated sums.
 defaults:
   - override /metrics: answers
   - _self_

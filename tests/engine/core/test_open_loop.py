@@ -26,7 +26,6 @@ from decodelab.engine.step.group import Group
 from tests.models import DEVICE, blurred, byte_tokenizer, shared, tiny
 from tests.references import assert_same
 from tests.strategies import ShrinkingBeam
-from tests.sweeps import sweep
 
 KINDS = [Greedy(), Sampling(n=2, seed=1), BeamHF(2), ShrinkingBeam(2)]
 
@@ -318,7 +317,7 @@ def test_an_engine_that_nobody_holds_is_freed_at_once():
         gc.enable()
 
 
-@pytest.mark.parametrize("count", sweep([400, 10_000], quick=[400]))
+@pytest.mark.parametrize("count", [400, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_many_requests_with_aborts_and_cancellations_lose_no_block_and_leave_no_thread(count):
     engine, expected = Engine(shared(), cache_tokens=256, block_size=4), [alone(number, 6) for number in range(28)]
     threads, checked = threading.active_count(), []
