@@ -46,13 +46,13 @@ def dictated(*lengths, vocab=19, seed=0):
     ]
 
 
-def assert_as_by_steps(monkeypatch, engine, requests, strategy, **options):
+def assert_as_by_steps(monkeypatch, engine, requests, strategy, logprobs=2, **options):
     """Returns the steps that were saved."""
-    events = list(engine.stream(requests, strategy, trace=True, logprobs=2, **options))
+    events = list(engine.stream(requests, strategy, trace=True, logprobs=logprobs, **options))
     steps = engine.stats.steps
     with monkeypatch.context() as patch:
         patch.setattr(given_tokens, "_LEAST_SKIP", 10**9)
-        wanted = list(engine.stream(requests, strategy, trace=True, logprobs=2, **options))
+        wanted = list(engine.stream(requests, strategy, trace=True, logprobs=logprobs, **options))
     for id in map(str, range(len(requests))):
         ours, theirs = ([event for event in each if event.request_id == id] for each in (events, wanted))
         assert [(e.index, e.token_ids, e.text) for e in ours if e.token_ids] == [
@@ -74,6 +74,11 @@ def assert_as_by_steps(monkeypatch, engine, requests, strategy, **options):
 def test_skipped_steps_leave_what_taking_them_would(family, strategy, monkeypatch, small_steps):
     engine = Engine(shared(family), block_size=4, chunk_size=16)
     assert assert_as_by_steps(monkeypatch, engine, dictated(30, 12), strategy, max_new_tokens=36) > 20
+
+
+def test_they_have_details_without_alternatives(monkeypatch):
+    engine, options = Engine(shared()), {"logprobs": 0, "max_new_tokens": 36}
+    assert assert_as_by_steps(monkeypatch, engine, dictated(30, 12), Dictating(), **options) > 20
 
 
 @pytest.mark.parametrize("options", [{"eos_token_id": 11}, {"max_new_tokens": 20}, {"stop_token_ids": [5, 6]}], ids=str)
