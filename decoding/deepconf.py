@@ -1,6 +1,7 @@
 """Deep Think with Confidence (Fu et al., 2025)."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -18,7 +19,9 @@ from decodelab.engine.base import checks
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.results.result import Output
 
-_ROUNDING = 1e-4  # the threshold is often one trace's confidence, and an equal trace must not fall below it
+# Traces that share a window have the same confidence there, but for rounding, which changes with the batch. It must
+# neither decide their order, nor put one below a threshold that the other has set.
+_ROUNDING = 1e-4
 
 # A trace's confidence, from those of its positions and of its windows.
 _MEASURES: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
@@ -32,6 +35,14 @@ _MEASURES: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
 class _Trace(NamedTuple):
     scored: Scored
     votes: bool
+
+
+def _tied(scored: list[Scored]) -> list[Scored]:
+    """Scores that differ only by rounding all become the highest of them."""
+    level, levels = math.inf, dict[float, float]()
+    for score in sorted((one.score for one in scored), reverse=True):
+        levels[score] = level = level if level - score <= _ROUNDING else score
+    return [Scored(one.node, levels[one.score]) for one in scored]
 
 
 @dataclass(frozen=True)
@@ -77,8 +88,8 @@ class DeepConf(SampledProgram):
         further = await asyncio.gather(*(self._online(node, number, threshold) for number in range(first, self.n)))
         traces = [*(_Trace(one, one.score >= threshold) for one in scored), *filter(None, further)]
 
-        voters = ranked([trace.scored for trace in traces if trace.votes], self.extract, "confidence")
-        others = best_first([trace.scored for trace in traces if not trace.votes])
+        voters = ranked(_tied([trace.scored for trace in traces if trace.votes]), self.extract, "confidence")
+        others = best_first(_tied([trace.scored for trace in traces if not trace.votes]))
         return voters + [one.node.output(0, confidence=one.score) for one in others]
 
     async def _online(self, node: Node, number: int, threshold: float) -> _Trace | None:

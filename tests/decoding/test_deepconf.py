@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 from statistics import fmean
 
@@ -77,6 +78,20 @@ def cases():
 
 def test_random_cases_equal_the_reference(cases):
     assert_equal_to_the_reference(cases)
+
+
+@pytest.mark.parametrize("drift", [1e-6, -1e-6])
+def test_rounding_does_not_decide_between_traces_of_equal_confidence(drift, monkeypatch):
+    """Traces of one token all have the first position's confidence, so each answer's weight ties with another's."""
+    engine, method = Engine(shared(), letter_tokenizer()), DeepConf(n=6, top_k=3, sampling=Sampling(temperature=5.0))
+
+    def tokens():
+        return [one.token_ids for one in engine.generate([[3, 4]], method, max_new_tokens=1, seed=0)[0].outputs]
+
+    wanted, measured, calls = tokens(), DeepConf._measured, itertools.count()
+    assert len(set(map(tuple, wanted))) > 3
+    monkeypatch.setattr(DeepConf, "_measured", lambda *arguments: measured(*arguments) + drift * next(calls))
+    assert tokens() == wanted
 
 
 def looks_too_late(monkeypatch):
