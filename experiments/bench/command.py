@@ -13,11 +13,20 @@ import torch
 from decodelab import Strategy
 from decodelab.engine.base import checks
 from decodelab.engine.models.loading import load_model, load_tokenizer, resolve_device
-from decodelab.experiments.bench import long_outputs, overheads, prefix_cache, processors, scaling, startup, step_times
+from decodelab.experiments.bench import (
+    harness,
+    long_outputs,
+    overheads,
+    prefix_cache,
+    processors,
+    scaling,
+    startup,
+    step_times,
+)
 from decodelab.experiments.bench.end_to_end import measure_workload, workload_row
 from decodelab.experiments.config.errors import blaming_input, printable
 from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings, build_strategy
-from decodelab.experiments.data.examples import read_examples
+from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.measuring import report
 from decodelab.experiments.measuring.peers import PEERS
 from decodelab.experiments.measuring.report import Cells, StoredRow
@@ -54,9 +63,9 @@ _SPECIAL: dict[str, Callable[[torch.device], Iterable[SpecialRow]]] = {
     "scaling": scaling.run,
     "startup": startup.run,
 }
-_SHORTENABLE = [*long_outputs.WORKLOADS, *overheads.NAMES]
+_SHORTENABLE = [*long_outputs.WORKLOADS, *overheads.NAMES, *harness.WORKLOADS]
 _OWN_TABLES = [*_SPECIAL, *step_times.FAMILIES, *_SHORTENABLE]
-_TABLE_KEYS = [*_SPECIAL, "families", "long_outputs", "overheads"]
+_TABLE_KEYS = [*_SPECIAL, "families", "long_outputs", "overheads", "harness"]
 _MOST_SHORTENED = 128  # leaves P0 one new token
 
 
@@ -137,11 +146,16 @@ def run(invocation: Invocation) -> bool:
             keys_read += ["data", "model.dtype"]
         if None in plan:
             keys_read.append("model")
-        if reads_text := bool(overheads.READ_TEXT.intersection(overheads.among(special))):
+        if for_harness := bool(harness.WORKLOADS.keys() & special):
+            keys_read.append("data")
+        if reads_text := for_harness or bool(overheads.READ_TEXT.intersection(overheads.among(special))):
             keys_read += ["model.name", "model.revision", "model.trust_remote_code"]
         invocation.reads_only(keys_read)
         overheads.check_installed(overheads.among(special))
-        tokenizer = None
+        tokenizer, examples = None, []
+        if for_harness:
+            harness.check_installed()
+            examples = _text_examples(invocation)
         if reads_text:
             tokenizer = load_tokenizer(str(model.name), model.revision, trust_remote_code=model.trust_remote_code)
             check_growable(tokenizer)
@@ -154,7 +168,7 @@ def run(invocation: Invocation) -> bool:
         print(printable(" | ".join(cells.values())), file=sys.stderr, flush=True)
 
     special_rows: dict[str, list[SpecialRow]] = {name: [] for name in _TABLE_KEYS}
-    for name, measured in _special_tables(settings, special, device, tokenizer):
+    for name, measured in _special_tables(settings, special, device, tokenizer, examples):
         for found in measured:
             special_rows[name].append(found)
             keep(found.as_json(), found.cells())
@@ -179,7 +193,7 @@ def run(invocation: Invocation) -> bool:
 
 
 def _special_tables(
-    settings: BenchmarkSettings, names: Sequence[str], device: torch.device, tokenizer: Any
+    settings: BenchmarkSettings, names: Sequence[str], device: torch.device, tokenizer: Any, examples: Sequence[Example]
 ) -> Iterator[tuple[str, Iterable[SpecialRow]]]:
     """Each table's key in `metrics.json`, and its rows."""
     for name in names:
@@ -189,9 +203,16 @@ def _special_tables(
         yield "families", step_times.run_families(device, chosen, settings.repeats)
     if chosen := long_outputs.WORKLOADS.keys() & names:
         yield "long_outputs", long_outputs.run(device, chosen, settings.shorten)
+    with_hf = settings.peers is None or "hf" in _names(settings.peers)
     if overheads.among(names):
-        with_hf = settings.peers is None or "hf" in _names(settings.peers)
         yield "overheads", overheads.run(device, names, settings.shorten, settings.repeats, with_hf, tokenizer)
+    if chosen := harness.WORKLOADS.keys() & names:
+        yield "harness", harness.run(device, chosen, settings.shorten, settings.repeats, with_hf, tokenizer, examples)
+
+
+def _text_examples(invocation: Invocation) -> list[Example]:
+    (data := invocation.section("data", DataSettings)).refuse_media("benchmark")
+    return read_examples(data)
 
 
 def _redraw(invocation: Invocation, paths: Sequence[Path]) -> bool:
@@ -230,8 +251,7 @@ def _measure_model(
     else:
         with blaming_input():
             given = invocation.section("model", ModelSettings)
-            (data := invocation.section("data", DataSettings)).refuse_media("benchmark")
-            examples = read_examples(data)
+            examples = _text_examples(invocation)
             label, revision = (label, None) if label else (str(given.name), given.revision)
             model = load_model(label, given.dtype, device, revision, trust_remote_code=given.trust_remote_code)
             if (tokenizer := load_tokenizer(label, revision, trust_remote_code=given.trust_remote_code)) is None:

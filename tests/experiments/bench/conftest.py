@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from decodelab.experiments import cli
-from decodelab.experiments.bench import long_outputs, overheads
+from decodelab.experiments.bench import harness, long_outputs, overheads
 from decodelab.experiments.runs.timing import DeviceLimits
 from tests.models import tiny
 
@@ -23,6 +23,7 @@ def tiny_shapes(monkeypatch):
 
     monkeypatch.setattr(long_outputs, "random_model", model)
     monkeypatch.setattr(overheads, "random_model", partial(model, vocab_size=400, num_hidden_layers=3))  # it has bytes
+    monkeypatch.setattr(harness, "random_model", partial(model, vocab_size=400))
     monkeypatch.setattr(long_outputs, "device_limits", lambda *_: DeviceLimits(1.0, 1e30))
 
 
@@ -38,7 +39,7 @@ def shortened(tiny_shapes, tmp_path, monkeypatch, capsys):
         with pytest.raises(SystemExit) as stop:
             cli.main()
         metrics = json.loads(Path("out/metrics.json").read_text())
-        rows = {row["workload"]: row for row in metrics["long_outputs"] + metrics["overheads"]}
+        rows = {row["workload"]: row for row in metrics["long_outputs"] + metrics["overheads"] + metrics["harness"]}
         return stop.value.code, "".join(capsys.readouterr()), rows
 
     return run
