@@ -84,7 +84,9 @@ class Engine:
         self._core = EngineCore(model, make_runner, companions, inputs, Sizing(blocks), self._reuse, chunk_size)
         runner = self._core.runner
         assert runner is not None
-        each = sum(pool.block_bytes for pool in runner.cache.pools)
+        each = sum(pool.block_bytes for pool in runner.cache.key_pools)
+        if blocks and not each:
+            raise ValueError(f"{runner.model.name} has no keys, so it has no use for cache_tokens")
         if blocks and blocks > (most := free_bytes(runner.model.device) // each):
             raise ValueError(f"cache_tokens={cache_tokens} does not fit: the free memory holds {most * block_size}")
         self._kept: dict[str, KeptRequest] = {}

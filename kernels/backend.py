@@ -9,16 +9,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from decodelab.kernels.convolution import Convolution
 from decodelab.kernels.experts import Experts
 from decodelab.kernels.fork import Forked
 from decodelab.kernels.gate import Activation
+from decodelab.kernels.gated_norm import GatedRMSNorm
 from decodelab.kernels.gumbel_sample import RandomKey
 from decodelab.kernels.history import History
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.linear import Linear, Packed
 from decodelab.kernels.lora import Adapter
 from decodelab.kernels.row_table import RowTable
+from decodelab.kernels.scan import ScanInputs
 from decodelab.kernels.slots import Allocation, Space
+from decodelab.kernels.state_layout import StateLayout
 from decodelab.kernels.topk_topp import Cut, Warp
 
 
@@ -30,7 +34,11 @@ class Backend:
     tile_size: Callable[[int, int, int, torch.dtype, bool], int]
     Attention: Callable[[Layout], Callable[..., Tensor]]
     store: Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor, Tensor, bool], None]
+    convolve: Callable[[Tensor, Convolution, Tensor, StateLayout], Tensor]
+    scan: Callable[[ScanInputs, bool, Tensor, StateLayout], Tensor]
+    delta_gates: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     rms_norm: Callable[..., Tensor]
+    gated_norm: Callable[[Tensor, Tensor, GatedRMSNorm], Tensor]
     gated: Callable[[Tensor, Tensor, Activation], Tensor]
     project: Callable[..., Tensor]
     project_qkv: Callable[[Tensor, Linear, Linear, Linear, Packed | None], Sequence[Tensor]]
@@ -64,7 +72,10 @@ class Backend:
 _FILES = {
     "attention": ("tile_size", "Attention"),
     "store": ("store",),
+    "convolution": ("convolve",),
+    "scan": ("scan", "delta_gates"),
     "norm": ("rms_norm",),
+    "gated_norm": ("gated_norm",),
     "gate": ("gated",),
     "softmax": ("logsumexp", "shifted", "rank_and_entropy", "jensen_shannon"),
     "project": ("project", "project_qkv", "project_gated"),

@@ -26,8 +26,26 @@ _EXPERTS = {"num_experts_per_tok": 2}
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 _BART = {"encoder_layers": 2, "decoder_layers": 2, "encoder_attention_heads": 2, "decoder_attention_heads": 4}
 _BART |= {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "init_std": 0.3, "forced_eos_token_id": None, "pad_token_id": 0}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
+_DELTA |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_SHARED_EXPERT = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, **_EXPERTS}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 6, "mamba_n_groups": 2, "mamba_chunk_size": 8}
 _OWN = {
-    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, **_EXPERTS},
+    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "tie_word_embeddings": False},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _SHARED_EXPERT,
+    "qwen3_next": _DELTA | _SHARED_EXPERT,
+    "mamba2": {"num_heads": 8, "state_size": 6, "n_groups": 2, "chunk_size": 8},
+    "nemotron_h": {
+        **{"num_hidden_layers": 4, "layers_block_type": ["mamba", "attention", "mlp", "mamba"], "chunk_size": 8},
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 6, "n_groups": 2},
+    },
+    "granitemoehybrid": {
+        **{"num_hidden_layers": 3, "layer_types": _DELTA["layer_types"], "residual_multiplier": 0.7, **_MAMBA},
+        **{"num_local_experts": 4, "shared_intermediate_size": 16, **_EXPERTS},
+    },
+    "falcon_h1": {"mamba_d_ssm": 64, **_MAMBA},
+    "qwen2_moe": _SHARED_EXPERT,
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, **_EXPERTS},
     "mistral": {"sliding_window": 6},
     "mixtral": {"num_local_experts": 4, "sliding_window": None, **_EXPERTS},
@@ -52,6 +70,8 @@ _OWN = {
     "marian": _BART | {"scale_embedding": True},
 }
 SEQ2SEQ = ["t5", "bart", "marian"]
+RECURRENT = ["lfm2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+RECURRENT += ["mamba2", "nemotron_h", "granitemoehybrid", "falcon_h1"]
 
 
 def tiny_config(family="llama", **changes):
@@ -74,6 +94,11 @@ def tiny(family="llama", seed=0, **changes):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their misuse
                 parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # a state would otherwise be forgotten within a token or two
+                parameter.uniform_(-4, -1)
+            elif name.endswith("dt_bias"):
+                parameter.uniform_(-2, 0)
         if family == "t5":  # its tied head would repeat the last token
             model.lm_head.weight = torch.nn.Parameter(2 * torch.randn_like(model.lm_head.weight))
             for name, parameter in model.named_parameters():

@@ -11,6 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from decodelab.engine.base.errors import CacheError
 from decodelab.engine.kv.block_hash import Prefix
 from decodelab.engine.kv.block_table import SequenceBlocks
+from decodelab.engine.kv.pool import Pool
 from decodelab.engine.models import hooks, support, wrappers
 from decodelab.engine.runner.prefill import CHUNK_SIZE, Prefill
 from decodelab.engine.runner.runner import PagedRunner
@@ -69,12 +70,15 @@ class PagedClassifier:
 
     def _open(self, sequence: SequenceBlocks) -> bool:
         """Returns whether there was room. A pool grows rather than evict what the next step of a search continues."""
-        spans, wishes = sequence.match(), {}
+        spans, wishes = sequence.match(), dict[Pool, int]()
         for table, (first, _) in zip(sequence.block_tables, spans, strict=True):
             pool, wishes[table.pool] = table.pool, len(table.prompt) - first
             if wishes[pool] > pool.blocks.available - pool.blocks.idle:
                 most = min(_IDLE_BYTES, int(_IDLE_SHARE * free_bytes(pool.device)))
                 wishes[pool] += min(pool.blocks.idle, most // pool.block_bytes)
+        if states := sequence.cache.states:
+            most = min(_IDLE_BYTES, int(_IDLE_SHARE * free_bytes(states.device)))
+            wishes[states] = states.prompt_blocks(1) + min(states.blocks.idle, most // states.block_bytes)
         self._sizing.provide(wishes)
         if any(count > pool.blocks.available for pool, count in zip(wishes, sequence.wanted(spans), strict=True)):
             return False

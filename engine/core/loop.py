@@ -162,7 +162,7 @@ class Loop:
                 self._end_failed(list(scheduler.running))
                 break
         shares = shares_of(groups)
-        accounting.count_step([share.part for share in shares], self.runner.cache.pools)
+        accounting.count_step([share.part for share in shares], self.runner.cache.key_pools)
         return shares
 
     def _start(self, admitted: Sequence[Job]) -> None:
@@ -269,8 +269,7 @@ class Loop:
             if not request.error:
                 tree.conclude(request.bounds, job.sample)
                 if self._may_remember(job):
-                    first_slots = [blocks[0] * roster.block_size for blocks in job.tails[0].blocks]
-                    paths = tree.paths(request.prompt[-1], first_slots)
+                    paths = tree.paths(request.prompt[-1], job.tails[0].first_slots())
                     if handles := generated.remember(request.prompts[0], job.tails[0], paths, request.is_span):
                         outcome.handles[job.sample] = handles
                 if request.options.keep_cache and len(request.jobs) == 1 and request.prompts:

@@ -99,7 +99,7 @@ class Transfer:
         if any(request.error_at_limit for request in self._requests):
             for index in (counts[:, LONGEST] >= roster["limit"][lines]).nonzero()[0].tolist():
                 _watch_for_context(roster.jobs[lines.item(index)], links[index])
-        if any(roster.windows):
+        if roster.slides:
             _slide(roster, lines, counts[:, SHORTEST])
         ended = [roster.jobs[line] for line in lines[counts[:, LIVE] == 0].tolist()]
         return Stepped(lines, links, ended + [next(iter(r.jobs)) for r in self._requests if r.error and r.jobs])
@@ -110,7 +110,7 @@ def _reason(roster: Roster, job: Job, fault: Fault, shortage: Callable[[str, Poo
     if fault is Fault.NODES:
         for pool, blocks, most in zip(roster.pools, job.blocks(), roster["most"][job.line].tolist(), strict=False):
             if len(blocks) < most and not pool.blocks.available:
-                tables = [table for prompt in job.request.prompts for table in prompt.tails if table.pool is pool]
+                tables = [table for prompt in job.request.prompts for table in prompt.tables if table.pool is pool]
                 return shortage("the request needs more tokens of cache", pool, len(blocks + tables[0].blocks()))
     return fault.value.format(strategy=type(job.request.strategy).__name__)
 
@@ -139,7 +139,6 @@ def _slide(roster: Roster, lines: np.ndarray, shortest: np.ndarray) -> None:
     for line, count, length in zip(lines[firsts].tolist(), counts.tolist(), lengths, strict=True):
         request = roster.jobs[line].request
         if count == len(request.jobs) and length < 2**31 and not request.options.keep_cache:
-            tables = [(table, prompt.is_open) for prompt in request.prompts for table in prompt.tails]
-            for (table, is_open), kept in zip(tables, roster.windows, strict=False):
-                if kept and table.pool.window and is_open:
+            for table in (table for prompt in request.prompts if prompt.is_open for table in prompt.tails):
+                if (kept := roster.windows[roster.pools.index(table.pool)]) and table.pool.window:
                     table.slide(table.length + length - (kept - table.pool.window))

@@ -13,6 +13,8 @@ from decodelab.engine.fusion.projection import FusionContext
 from decodelab.engine.fusion.structures import Attention, Layer, Router, Structure
 from decodelab.engine.fusion.tracing import Call, Unfit
 from decodelab.kernels.backend import TORCH, Backend
+from decodelab.kernels.convolution import Convolution
+from decodelab.kernels.scan import ScanInputs
 
 
 def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
@@ -63,7 +65,7 @@ def _scrambled(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class TrialContext:
-    """Stands in for paged attention. Its output shows an error in a query, key or value, or in the size of a head."""
+    """Stands in for the pools. Each output shows an error in any of its inputs, or in the size of a head."""
 
     def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], scale: float, rotary: Any = None, **_: Any) -> Tensor:
         q, pool = q.clone(), q.new_empty((2, *kv[0].shape))
@@ -72,3 +74,19 @@ class TrialContext:
         parts = torch.stack([q, key, value]).float()
         query, key, value = parts / parts.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-20)  # none drowns another
         return (query - key + 2 * value).flip(2).to(q.dtype)
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        weight, bias, silu = convolution
+        result = _even(x) * _even(weight.sum(1)) + (0 if bias is None else _even(bias))
+        return (nn.functional.silu(result) if silu else result).to(x.dtype)
+
+    def scan(self, inputs: ScanInputs, delta: bool) -> Tensor:
+        query, key, value, decay, rate = map(_even, inputs)
+        columns = torch.arange(value.shape[2], device=value.device) % key.shape[2]
+        read = (query - 2 * key).repeat_interleave(value.shape[1] // key.shape[1], 1)[:, :, columns]
+        return (read + value.flip(2) + (decay - rate + delta)[..., None]).to(inputs.value.dtype)
+
+
+def _even(x: Tensor) -> Tensor:
+    """In float32, and so scaled that it drowns no other term of a sum."""
+    return x.float() / x.float().abs().mean().clamp(min=1e-20)

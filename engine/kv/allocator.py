@@ -44,6 +44,9 @@ class BlockAllocator:
     def count_held(self, blocks: Iterable[int]) -> int:
         return sum(map(self._holders.__contains__, blocks))
 
+    def hash_of(self, block: int) -> Hashable | None:
+        return self._hash_of.get(block)
+
     @property
     def last_held(self) -> int:
         return max(self._holders, default=0)
@@ -72,8 +75,8 @@ class BlockAllocator:
         self.peak = max(self.peak, len(holders))
 
     def publish(self, block: int, block_hash: Hashable, contents: object) -> None:
-        """Put a held block into the prefix cache, unless another has its hash."""
-        if self.by_hash.setdefault(block_hash, block) == block:
+        """Put a held block into the prefix cache, unless it is there already or another has its hash."""
+        if block not in self._hash_of and self.by_hash.setdefault(block_hash, block) == block:
             self._hash_of[block], self.contents[block] = block_hash, contents
 
     def release(self, blocks: Iterable[int]) -> None:

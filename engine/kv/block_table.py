@@ -6,14 +6,15 @@ import numpy as np
 
 from decodelab.engine.kv.allocator import blocks_for, slots_of
 from decodelab.engine.kv.block_hash import Prefix
-from decodelab.engine.kv.pool import KVCache, Pool
+from decodelab.engine.kv.pool import KeyPool, KVCache
+from decodelab.engine.kv.state_table import StateTable
 from decodelab.kernels.layout import SCRATCH
 
 
 class BlockTable:
     """In one pool: the prompt's blocks from `first` to `stop`, which others may share."""
 
-    def __init__(self, pool: Pool, prefix: Prefix) -> None:
+    def __init__(self, pool: KeyPool, prefix: Prefix) -> None:
         self.pool, self.prefix = pool, prefix
         self.length = len(prefix.source if pool.is_source else prefix.tokens)
         self.hashes = prefix.source_hashes if pool.is_source else prefix.hashes
@@ -74,20 +75,25 @@ class BlockTable:
 
 
 class SequenceBlocks:
-    """A block table for each pool. `open` takes what is cached of the prefix, and a prefill then extends it.
+    """A table for each pool. `open` takes the keys that are cached of the prefix, and a prefill then extends it.
 
     A sliding pool keeps all that the tokens from position `keep_from` on see; by default, from the last full block's
-    end, which is where a later request can go on.
+    end, which is where a later request can go on. A checkpoint of any recurrent state is made there too.
     """
 
     def __init__(self, cache: KVCache, prefix: Prefix, reuse: bool, keep_from: int | None = None) -> None:
         self.cache, self.prefix, self.reuse, length = cache, prefix, reuse, len(prefix.tokens)
         self.keep_from = length - length % cache.block_size if keep_from is None else keep_from
-        self.block_tables = [BlockTable(pool, prefix) for pool in cache.pools]
-        self.tails = self.block_tables[: len(cache.tails)]
+        self.block_tables = [BlockTable(pool, prefix) for pool in cache.key_pools]
+        self.tails = self.block_tables[: len(cache.key_tails)]
+        self.states = StateTable(cache.states, prefix) if cache.states else None
         self.source = self.block_tables[-1] if len(self.block_tables) > len(self.tails) else None
         self.done = 0  # tokens computed or found
         self.epoch = cache.epoch  # in which it was opened
+
+    @property
+    def tables(self) -> list[BlockTable | StateTable]:
+        return [*self.block_tables, *filter(None, [self.states])]
 
     @property
     def is_open(self) -> bool:
@@ -99,10 +105,10 @@ class SequenceBlocks:
         return any(table.first > table.pool.first_needed(table.length) for table in self.tails)
 
     def held(self, pool: int) -> list[int]:
-        return self.block_tables[pool].blocks()
+        return self.tables[pool].blocks()
 
     def match(self) -> list[tuple[int, int]]:
-        """For each pool, the first and the stop of the blocks that it can take from the prefix cache.
+        """For each pool of keys, the first and the stop of the blocks that it can take from the prefix cache.
 
         A sliding pool needs only the window behind the point from which the computation goes on.
         """
@@ -128,22 +134,27 @@ class SequenceBlocks:
             needed = max(pool.prompt_blocks(table.length), len(table.prompt) - pool.first_needed(self.keep_from))
             held_by_others = 0 if pool.window else pool.blocks.count_held(filter(None, table.found(*span)))
             counts.append(needed - held_by_others)
+        if self.states:
+            counts.append(self.states.pool.prompt_blocks(self.states.length))
         return counts
 
     def open(self, spans: Sequence[tuple[int, int]]) -> int:
-        """Returns how many tokens need no computing."""
+        """Returns how many tokens have their keys."""
         self.cache.holders.add(self)
         self.epoch = self.cache.epoch
         for table, span in zip(self.block_tables, spans, strict=True):
             table.adopt(*span)
-        self.done = spans[0][1] * self.cache.block_size if self.tails else len(self.prefix.tokens)
+        if self.tails:
+            self.done = spans[0][1] * self.cache.block_size
+        elif not self.states:
+            self.done = len(self.prefix.tokens)
         return self.done * bool(self.tails) + (self.source.length if self.source and self.source.stop else 0)
 
     def close(self) -> None:
         """Leaves go before their parents, so they are evicted first."""
         if self.is_open:
             self.cache.holders.remove(self)
-            for table in self.block_tables:
+            for table in self.tables:
                 table.pool.blocks.release(reversed(table.blocks()))
 
     def _latest_gap(self, count: int) -> int | None:
@@ -169,6 +180,10 @@ class TailBlocks:
     @property
     def is_open(self) -> bool:
         return self in self.cache.holders
+
+    def first_slots(self) -> list[int]:
+        """Those of the prompt's last token, with which its paths start."""
+        return [blocks[0] * pool.block_size for pool, blocks in zip(self.cache.tails, self.blocks, strict=True)]
 
     def held(self, pool: int) -> list[int]:
         return self.blocks[pool] if pool < len(self.blocks) else []

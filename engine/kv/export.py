@@ -20,7 +20,8 @@ from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.pool import KVCache
 from decodelab.kernels.checksum import checksum
 
-FORMAT, VERSION = "decodelab blocks", "1"
+FORMAT = "decodelab blocks"
+KEYS_ONLY, WITH_STATES = "1", "2"  # the versions; a model without recurrent layers still writes the first
 Settings = Mapping[str, Sequence[float]]
 
 
@@ -37,8 +38,14 @@ class Part(NamedTuple):
         return self.start + self.entries.shape[2]
 
 
+class Export(NamedTuple):
+    prefix: Prefix
+    parts: list[Part]  # for each pool of keys
+    checkpoints: dict[int, list[Tensor]]  # by their positions, a state for each call of a recurrent layer
+
+
 def save(sequence: SequenceBlocks, spans: Sequence[range], settings: Settings, path: str | os.PathLike[str]) -> None:
-    """Write the blocks that have hashes, of each pool's span, to `path`."""
+    """Write the blocks that have hashes, of each pool's span, and the checkpoints at their ends, to `path`."""
     prefix = sequence.prefix
     size = sequence.cache.block_size
     if prefix.fingerprint is None:
@@ -58,11 +65,20 @@ def save(sequence: SequenceBlocks, spans: Sequence[range], settings: Settings, p
         tensors[f"{index}.index_keys"] = pool.index_keys[:, slots].contiguous().cpu()
         if len(place) and not pool.is_source:
             token_count = max(token_count, stop)
+    if states := sequence.states:
+        blocks_kept = spans[0] if spans else range(len(prefix.hashes))
+        ends = [(block + 1) * size for block in blocks_kept if block < len(prefix.hashes)]
+        positions = [position for position in ends if position in states.held]
+        tensors["states.positions"] = torch.tensor(positions, dtype=torch.int64, device="cpu")
+        for index, state in enumerate(states.pool.states):
+            tensors[f"states.{index}"] = state[[states.held[position] for position in positions]].cpu()
+        token_count = max([token_count, *positions])
     if prefix.encoded or prefix.plain_until(0) < token_count:
         raise CacheError("an export holds only token ids, and these blocks depend on embeddings, audio or images")
     tensors["tokens"] = torch.from_numpy(prefix.tokens[:token_count].copy())
     tensors["source"] = torch.from_numpy(prefix.source.copy())
-    header = {"format": FORMAT, "version": VERSION, "fingerprint": prefix.fingerprint.hex(), "block_size": str(size)}
+    header = {"format": FORMAT, "version": WITH_STATES if states else KEYS_ONLY}
+    header |= {"fingerprint": prefix.fingerprint.hex(), "block_size": str(size)}
     if not (parent := Path(path).parent).is_dir():
         raise FileNotFoundError(f"cannot export to {os.fspath(path)}: there is no folder {parent}")
     with tempfile.TemporaryDirectory(dir=parent) as folder:  # a reader never sees half a file
@@ -74,10 +90,8 @@ def save(sequence: SequenceBlocks, spans: Sequence[range], settings: Settings, p
         whole.replace(path)
 
 
-def read(
-    path: str | os.PathLike[str], cache: KVCache, fingerprint: bytes, settings: Settings
-) -> tuple[Prefix, list[Part]]:
-    """An export's tokens, and its part of each pool. Everything is checked here, before any block is touched."""
+def read(path: str | os.PathLike[str], cache: KVCache, fingerprint: bytes, settings: Settings) -> Export:
+    """Everything is checked here, before any block is touched."""
 
     def refused(reason: str) -> BadExport:
         return BadExport(f"cannot import {os.fspath(path)}: {reason}")
@@ -88,8 +102,9 @@ def read(
             header = file.metadata() or {}
             if header.get("format") != FORMAT:
                 raise refused("it is a safetensors file, but not an export of blocks")
-            if header.get("version") != VERSION:
-                raise refused(f"it has the format version {header.get('version')}, and this release reads {VERSION}")
+            if (version := header.get("version")) not in (KEYS_ONLY, WITH_STATES):
+                known = f"{KEYS_ONLY} and {WITH_STATES}"
+                raise refused(f"it has the format version {version}, and this release reads {known}")
             if header.get("fingerprint") != fingerprint.hex():
                 raise refused("it comes from another model: the config, weights, dtype or adapter differ")
             if edited := _first_difference(json.loads(header.get("settings", "{}")), settings):
@@ -102,10 +117,15 @@ def read(
     if not tensors or header.get("checksum") != _digest(tensors):
         raise refused("it is damaged: its checksum does not match")
     prefix = Prefix(tensors["source"].numpy(), tensors["tokens"].numpy(), cache.block_size, fingerprint)
-    return prefix, [
+    parts = [
         Part(int(tensors[f"{index}.start"]), tensors[f"{index}.entries"], tensors[f"{index}.index_keys"])
-        for index in range(len(cache.pools))
+        for index in range(len(cache.key_pools))
     ]
+    if cache.states is None:
+        return Export(prefix, parts, {})
+    states = [tensors[f"states.{index}"] for index in range(len(cache.states.states))]
+    positions = enumerate(tensors["states.positions"].tolist())
+    return Export(prefix, parts, {position: [state[line] for state in states] for line, position in positions})
 
 
 def _first_difference(theirs: Settings, ours: Settings) -> str | None:

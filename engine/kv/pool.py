@@ -1,8 +1,8 @@
-"""One model's keys and values: a pool for each attention window, and the sequences that hold their blocks."""
+"""One model's cache: a pool for each attention window, one for recurrent states, and the holders of their blocks."""
 
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from decodelab.engine.base.staging import upload
 from decodelab.engine.kv.allocator import BlockAllocator, blocks_for
-from decodelab.engine.kv.spec import SOURCE, KVSpec
+from decodelab.engine.kv.spec import SOURCE, KVSpec, StateSpec
 
 if TYPE_CHECKING:
     from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
@@ -20,8 +20,45 @@ _COPY_BYTES = 2**28  # in transit at once
 
 
 class Pool:
+    """What the scheduler knows of any pool. A slot holds what the model keeps at one token."""
+
+    device: torch.device
+    block_bytes: int
+    is_source = False
+
+    def __init__(self, block_size: int) -> None:
+        self.block_size, self.blocks = block_size, BlockAllocator()
+
+    @property
+    def bytes(self) -> int:
+        return self.blocks.size * self.block_bytes
+
+    @property
+    def slots(self) -> int:
+        return (self.blocks.size + 1) * self.block_size
+
+    def kept_window(self, rows: int, most_blocks: float) -> int | None:
+        """How many of its last tokens a row has slots for; None for all."""
+        raise NotImplementedError
+
+    def prompt_blocks(self, tokens: int) -> int:
+        """The fewest blocks in which a prompt of so many tokens can be computed, and then used."""
+        raise NotImplementedError
+
+    def resize(self, blocks: int, through_host: bool = False) -> None:
+        """Keeps what it holds. With `through_host`, there is no room for the old tensors beside the new ones."""
+        raise NotImplementedError
+
+    def return_to_device(self) -> None:
+        """After a `resize` that may have failed."""
+
+
+class KeyPool(Pool):
+    """The keys and values of the layers that have one window."""
+
     def __init__(self, shape: KVSpec, block_size: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.shape, self.block_size, self.blocks = shape, block_size, BlockAllocator()
+        super().__init__(block_size)
+        self.shape = shape
         self.is_source = shape.window == SOURCE
         self.window = shape.window if isinstance(shape.window, int) else None
         self.entries = torch.empty((shape.layers, 2, 0, shape.kv_heads, shape.dim), dtype=dtype, device=device)
@@ -45,19 +82,11 @@ class Pool:
         return 0 if self.window is None else max(0, position - self.window + 1) // self.block_size
 
     def prompt_blocks(self, tokens: int) -> int:
-        """The fewest blocks in which so many tokens can be computed, and then attended to."""
         count = blocks_for(tokens, self.block_size)
         return count if self.window is None else min(count, blocks_for(self.window - 1, self.block_size) + 1)
 
-    @property
-    def bytes(self) -> int:
-        return self.blocks.size * self.block_bytes
-
     def resize(self, blocks: int, through_host: bool = False) -> None:
-        """Keeps what it holds. With `through_host`, the old tensors leave the device before the new ones come.
-
-        If that fails, they wait on the host for `return_to_device`.
-        """
+        """If the way `through_host` fails, the old tensors wait there for `return_to_device`."""
         layers, slots = self.shape.layers, (blocks + 1) * self.block_size if blocks else 0
         kept = min(slots, self.entries.shape[2])
         with torch.inference_mode(False):  # ranges hand out views, which the caller must be able to use in any mode
@@ -87,15 +116,68 @@ class Pool:
                 index_keys[:, plan["target"]] = index_keys[:, plan["source"]]
 
 
+class StatePool(Pool):
+    """A slot has the states of all recurrent layers after one token, and is a block of its own.
+
+    To a row this is a sliding window of two tokens: a step reads the state after the parent and writes the row's own.
+    Forks, drafts and parked rows therefore work as they do for keys, and scoring a token again changes nothing.
+    """
+
+    WINDOW = 2
+
+    def __init__(self, specs: Sequence[StateSpec], dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(block_size=1)
+        self.states = empty_states(specs, 1, dtype, device)  # slot 0 is never written
+        self.device = self.states[0].device
+        self.block_bytes = sum(state.nbytes for state in self.states)
+
+    def kept_window(self, rows: int, most_blocks: float) -> int:
+        return self.WINDOW
+
+    def prompt_blocks(self, tokens: int) -> int:
+        """The state that it goes on from, and that at its end."""
+        return 2 * bool(tokens)
+
+    def resize(self, blocks: int, through_host: bool = False) -> None:
+        """A layer at a time, so it needs little more room than its new size and never the host."""
+        kept = min(blocks, self.blocks.size) + 1
+        with torch.inference_mode(False):
+            for place, old in enumerate(self.states):
+                new = old.new_empty((blocks + 1, *old.shape[1:]))
+                new[:kept] = old[:kept]
+                self.states[place] = new
+        self.blocks.resize(blocks)
+
+
+def empty_states(specs: Sequence[StateSpec], slots: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """[slots, ...] for each of `specs`."""
+    with torch.inference_mode(False):
+        return [
+            torch.zeros((slots, *shape), dtype=torch.float32 if is_matrix else dtype, device=device)
+            for shape, is_matrix in specs
+        ]
+
+
 class Closable(Protocol):
     def close(self) -> None: ...
 
 
 class KVCache:
-    def __init__(self, shapes: Iterable[KVSpec], block_size: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        shapes: Iterable[KVSpec],
+        states: Sequence[StateSpec],
+        block_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """A model with `states` has no encoder and no sliding window."""
         self.block_size = block_size
-        self.pools = [Pool(shape, block_size, dtype, device) for shape in shapes]
-        self.tails = [pool for pool in self.pools if not pool.is_source]  # they come first
+        self.key_pools = [KeyPool(shape, block_size, dtype, device) for shape in shapes]
+        self.key_tails = [pool for pool in self.key_pools if not pool.is_source]  # they come first
+        self.states = StatePool(states, dtype, device) if states else None
+        self.pools: list[Pool] = [*self.key_pools, *filter(None, [self.states])]
+        self.tails = [pool for pool in self.pools if not pool.is_source]  # those that a row has slots in
         self.holders: set[SequenceBlocks | TailBlocks] = set()  # the open ones
         # By the hash of the first block that they would fill. Their idle blocks keep them alive.
         self.generated = weakref.WeakValueDictionary[bytes, "weakref.WeakKeyDictionary[Generated, None]"]()

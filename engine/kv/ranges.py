@@ -31,7 +31,7 @@ class BlockRange:
 
     @property
     def windows(self) -> tuple[Window, ...]:
-        """The pools, widest first: None for full attention, a window's size, or "source" for an encoder's output."""
+        """The pools of keys, widest first: None for full attention, a window's size, or "source" for an encoder's output."""
         return tuple(self._spans)
 
     @property
@@ -57,6 +57,8 @@ class BlockRange:
 
         The sequence's are counted in the widest pool, and the others keep what they have of the same tokens.
         """
+        if not self.windows:
+            raise UnknownWindow("there are no blocks to narrow: the model has only recurrent layers")
         own = self.windows[0] if window is ... else self[window].window
         kept = self._spans[own][start:stop]
         spans = dict(self._spans)

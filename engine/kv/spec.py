@@ -17,3 +17,10 @@ class KVSpec(NamedTuple):
     dim: int
     index_dim: int  # of a sparse-attention indexer's key; else 0
     chunked: bool = False  # whether a token sees only its own chunk of `window` positions, which that window covers
+
+
+class StateSpec(NamedTuple):
+    """What one call of a recurrent layer keeps for a sequence."""
+
+    shape: tuple[int, ...]
+    is_matrix: bool  # a scan's state, in float32; else a convolution's window, in the model's dtype

@@ -12,11 +12,14 @@ from decodelab.engine.architectures import masks
 from decodelab.engine.architectures.deepseek_indexer import take_index
 from decodelab.engine.architectures.positions import tempered
 from decodelab.engine.fusion.trial import TrialContext
-from decodelab.engine.kv.spec import SOURCE, KVSpec
+from decodelab.engine.kv.spec import SOURCE, KVSpec, StateSpec
 from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import Index
 from decodelab.kernels.backend import Backend
+from decodelab.kernels.convolution import Convolution
 from decodelab.kernels.layout import Layout
+from decodelab.kernels.scan import ScanInputs
+from decodelab.kernels.state_layout import StateLayout
 
 IMPLEMENTATION = "decodelab"  # it has no mask function, so a model makes no masks
 PROBING = "decodelab_probe"
@@ -43,6 +46,13 @@ class View(NamedTuple):
     kept: Kept | None = None
 
 
+class StateView(NamedTuple):
+    """The pool of recurrent states, as one forward pass sees it."""
+
+    states: Sequence[Tensor]  # [slots, ...] for each call
+    layout: StateLayout
+
+
 class Place(NamedTuple):
     """Where one call of the attention function finds its keys."""
 
@@ -54,6 +64,7 @@ class Place(NamedTuple):
 class Pools(NamedTuple):
     shapes: list[KVSpec]  # widest first, and the source's last
     places: list[Place]  # for each call
+    states: list[StateSpec]  # for each call of a convolution or a scan
 
 
 class Probe:
@@ -61,6 +72,7 @@ class Probe:
 
     def __init__(self) -> None:
         self.calls: list[KVSpec] = []
+        self.states: list[StateSpec] = []
         self._given: list[tuple[Tensor, Tensor]] = []
         self._writers: list[int] = []  # for each call, the first that had its keys and values
 
@@ -70,7 +82,19 @@ class Probe:
         self.calls.append(call)
         self._given.append((key, value))
 
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        self.states.append(StateSpec((convolution.weight.shape[1] - 1, x.shape[1]), is_matrix=False))
+        return x.new_zeros(x.shape)
+
+    def scan(self, inputs: ScanInputs, delta: bool) -> Tensor:
+        if inputs.decay.shape != inputs.value.shape[:2]:
+            raise unsupported("its recurrent layers have more than one decay for a head")
+        self.states.append(StateSpec((*inputs.value.shape[1:], inputs.key.shape[2]), is_matrix=True))
+        return inputs.value.new_zeros(inputs.value.shape)
+
     def pools(self) -> Pools:
+        if self.states and any(call.window is not None or call.index_dim for call in self.calls):
+            raise unsupported("it has recurrent layers beside sliding, sparse or cross-attention")
         windows = sorted(
             {call.window for call in self.calls}, key=lambda w: (w == SOURCE, -w if type(w) is int else -2e9)
         )
@@ -82,21 +106,29 @@ class Probe:
                 raise unsupported("its layers of one window size differ in their keys")
             layers |= {i: (len(shapes), layer) for layer, i in enumerate(own)}
             shapes += kinds
-        return Pools(shapes, [Place(*layers[writer], writer != i) for i, writer in enumerate(self._writers)])
+        places = [Place(*layers[writer], writer != i) for i, writer in enumerate(self._writers)]
+        return Pools(shapes, places, self.states)
 
 
 class Written(Exception):
-    """Ends a pass whose output nobody wants, once the last layer's keys are in the pool."""
+    """Ends a pass whose output nobody wants, once the last layer's keys and states are in the pools."""
 
 
 class ForwardContext:
     """One forward pass's access to the pools. Layers are told apart by the order in which they call."""
 
     def __init__(
-        self, backend: Backend, views: Sequence[View], pools: Pools, positions: Tensor, only_writes: bool
+        self,
+        backend: Backend,
+        views: Sequence[View],
+        states: StateView | None,
+        pools: Pools,
+        positions: Tensor,
+        only_writes: bool,
     ) -> None:
         self._backend, self._views, self._places, self._only_writes = backend, views, pools.places, only_writes
         self.calls, self.positions = 0, positions
+        self._state_view, self._states_left = states, list(reversed(states.states)) if states else []
         self._attend = []
         for view, shape in zip(views, pools.shapes, strict=True):
             reach = positions.flatten() % view.layout.window + 1 if shape.chunked and view.layout.window else None
@@ -105,7 +137,7 @@ class ForwardContext:
     @property
     def tokens(self) -> int:
         """With any padding."""
-        return len(self._views[0].layout.slot)
+        return self.positions.numel()
 
     def attend(
         self,
@@ -135,8 +167,22 @@ class ForwardContext:
         self.end_if_written()
         return self._attend[pool](q, entries[0], entries[1], scale, softcap, sinks, **sparse)
 
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        """Along the tokens' paths, with the next of the states. `x` and the result are [tokens, channels]."""
+        assert self._state_view is not None
+        result = self._backend.convolve(x, convolution, self._states_left.pop(), self._state_view.layout)
+        self.end_if_written()
+        return result
+
+    def scan(self, inputs: ScanInputs, delta: bool) -> Tensor:
+        """Likewise."""
+        assert self._state_view is not None
+        result = self._backend.scan(inputs, delta, self._states_left.pop(), self._state_view.layout)
+        self.end_if_written()
+        return result
+
     def end_if_written(self) -> None:
-        if self._only_writes and all(place.borrowed for place in self._places[self.calls :]):
+        if self._only_writes and not self._states_left and all(place.borrowed for place in self._places[self.calls :]):
             raise Written
 
 

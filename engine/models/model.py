@@ -12,11 +12,12 @@ from torch import Tensor
 
 from decodelab.engine.architectures.deepseek_indexer import replace_indexers
 from decodelab.engine.architectures.positions import Positions
+from decodelab.engine.architectures.recurrent import page_recurrent_layers
 from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.fusion.projection import FusionContext, Projection
 from decodelab.engine.fusion.replace import fuse
 from decodelab.engine.fusion.trial import TrialContext
-from decodelab.engine.kv.spec import SOURCE, KVSpec
+from decodelab.engine.kv.spec import SOURCE, KVSpec, StateSpec
 from decodelab.engine.models import fingerprint, support
 from decodelab.engine.models.attention import (
     IMPLEMENTATION,
@@ -24,6 +25,7 @@ from decodelab.engine.models.attention import (
     ForwardContext,
     Pools,
     Probe,
+    StateView,
     View,
     Written,
 )
@@ -37,6 +39,7 @@ from decodelab.engine.results.model_size import ModelSize
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Packed, packs
+from decodelab.kernels.sizes import power_of_two
 
 _PACKED_BYTES = 2**32  # a larger model is not held twice, even on a CPU
 _SHOWN_ROWS = 1024  # in a pass that the caller's code sees, since each has its logits computed
@@ -60,7 +63,8 @@ class Model:
         self.context = support.context(model.config, paged)
         self.has_encoder: bool = model.config.is_encoder_decoder
         self.backend: Backend = backend.TORCH
-        self.shapes: list[KVSpec] = []  # of its pools
+        self.shapes: list[KVSpec] = []  # of its pools of keys
+        self.states: list[StateSpec] = []  # of its recurrent layers
         self.fused = False  # whether those of its modules that have no custom code may be replaced
         self.capturable = False  # whether its passes may be padded and run from CUDA graphs
         self.sees_shapes = False  # whether the caller's code runs in its paged passes, and must see each prompt whole
@@ -218,6 +222,7 @@ class _RowModel:
         self._forward = self.module if fusion else caller(self.module, callers_code)
         encoder = shallow_copy(model.get_encoder()) if model.config.is_encoder_decoder else None
         replace_indexers(self.module)
+        page_recurrent_layers(self.module)
         self._positions = Positions(self.module)
         # GPT-2 would look for pads among the tokens, which makes the host wait.
         self.module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
@@ -263,7 +268,12 @@ class _RowModel:
         return logits if keep is None or self._keeps else logits[:, keep]
 
     def context(
-        self, views: Sequence[View], positions: Tensor, out: Tensor | None = None, only_writes: bool = False
+        self,
+        views: Sequence[View],
+        states: StateView | None,
+        positions: Tensor,
+        out: Tensor | None = None,
+        only_writes: bool = False,
     ) -> ForwardContext:
         """For a pass over tokens at `positions`, which may leave its logits in `out`."""
         assert self._paging is not None
@@ -271,7 +281,7 @@ class _RowModel:
             views = [views[0]._replace(layout=replace(views[0].layout, bias=bias)), *views[1:]]
         if isinstance(self.head, Projection):
             self.head.out = out if out is not None and out.shape[1] == len(self.head.weight) else None
-        return ForwardContext(self._paging.backend, views, self._paging.pools, positions, only_writes)
+        return ForwardContext(self._paging.backend, views, states, self._paging.pools, positions, only_writes)
 
     @torch.inference_mode()
     def _trial(self, batch: int, length: int) -> None:
@@ -288,7 +298,8 @@ class PagedModel(Model):
         support.check_paged(model.config)
         super().__init__(model, paged=True)
         self._pools = self._probe(model)
-        self.shapes, self._fusion_fault = self._pools.shapes, self._try(model)
+        self.shapes, self.states = self._pools.shapes, self._pools.states
+        self._fusion_fault = self._try(model)
         self.context = support.context_with([shape.window for shape in self.shapes], model.config)
         if not any(shape.index_dim for shape in self.shapes):
             self.backend = backend.choose(self.device)
@@ -298,7 +309,7 @@ class PagedModel(Model):
     def _build(self) -> None:
         """Make the copy that runs the passes, as fast as the model's present code allows."""
         model, custom = self._model, fingerprint.custom_code(self._model, self._code)
-        layers = _layers_with(custom, model)
+        layers = [] if self.states else _layers_with(custom, model)
         self.fused = (not custom or bool(layers)) and not self._fusion_fault
         layers = layers if self.fused else []
         self.hashable = not (custom or self._hooked or self._changed_in_a_call)
@@ -368,13 +379,15 @@ class PagedModel(Model):
         return fingerprint.settings(self._model, self._code)
 
     def tile_size(self, rows: int, prefill: bool) -> int:
-        return min(self.backend.tile_size(rows, s.heads // s.kv_heads, s.dim, self.dtype, prefill) for s in self.shapes)
+        sizes = (self.backend.tile_size(rows, s.heads // s.kv_heads, s.dim, self.dtype, prefill) for s in self.shapes)
+        return min(sizes, default=power_of_two(rows))
 
     def __call__(
         self,
         tokens: Tensor,
         positions: Tensor,
         views: Sequence[View],
+        states: StateView | None,
         keep: Tensor | None,
         hidden: Tensor | None = None,
         out: Tensor | None = None,
@@ -384,20 +397,28 @@ class PagedModel(Model):
         All of them may be left in `out`, which saves a copy. The caller's code sees each token as a row of its own.
         """
         if self.sees_shapes:  # one hook may count on the next, so the pass runs to its end
-            context = self._row_model.context(views, positions, out)
+            context = self._row_model.context(views, states, positions, out)
             logits = self._row_model(tokens[:, None], positions[:, None], None, context, hidden)[:, 0]
             return logits if keep is None else logits[keep]
         try:
-            context = self._row_model.context(views, positions, out, only_writes=keep is not None and not len(keep))
+            only_writes = keep is not None and not len(keep)
+            context = self._row_model.context(views, states, positions, out, only_writes)
             return self._row_model(tokens[None], positions[None], keep, context, hidden)[0]
         except Written:
             return tokens.new_empty((0, self.vocab), dtype=self.dtype)
 
     def prompts(
-        self, tokens: Tensor, positions: Tensor, views: Sequence[View], last: Tensor, hidden: Tensor | None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        views: Sequence[View],
+        states: StateView | None,
+        last: Tensor,
+        hidden: Tensor | None,
     ) -> Tensor:
         """Run `tokens` [batch, length] in that shape. Returns the logits [batch, vocab] at the position `last` [1]."""
-        return self._row_model(tokens, positions, last, self._row_model.context(views, positions), hidden, last)[:, 0]
+        context = self._row_model.context(views, states, positions)
+        return self._row_model(tokens, positions, last, context, hidden, last)[:, 0]
 
     def _probe(self, model: Any) -> Pools:
         if self._code.attention_patches:
@@ -413,14 +434,14 @@ class PagedModel(Model):
                     rows(token, token, None, probe, None)
                 self.has_even_states = all(even)  # whether its hidden states can be read
         except support.UnsupportedModel:
-            if custom or probe.calls or model._can_set_attn_implementation():
+            if custom or probe.calls or probe.states or model._can_set_attn_implementation():
                 raise
-        if not (custom or probe.calls):
+        if not (custom or probe.calls or probe.states):
             raise support.unsupported(f"{self.name} computes attention itself, not through transformers' interface")
         config = model.config.get_text_config()
         layers = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", None)
         layers, served = layers or config.num_hidden_layers, sum(call.window != SOURCE for call in probe.calls)
-        if custom and served < layers:
+        if custom and served < layers and not probe.states:
             raise support.unsupported(
                 f"{self.name} has {custom[0].name}, and its {layers} layers called the paged attention {served} times"
             )
@@ -432,7 +453,8 @@ class PagedModel(Model):
         callers_code, key = custom and self.callers_code(), (self.architecture(), repr(self._pools))
         if key in _verdicts:
             return _verdicts[key]
-        trial, layers = Trial(model, self._pools, callers_code, self.is_opaque()), _layers_with(custom, model)
+        trial = Trial(model, self._pools, callers_code, self.is_opaque())
+        layers = [] if self.states else _layers_with(custom, model)
 
         def fault(fused: bool, packed: bool) -> str | None:
             """In torch's kernels, which Triton's are tested against."""

@@ -23,10 +23,12 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from decodelab.engine.architectures.recurrent import SEAMS
 from decodelab.engine.models.wrappers import inner, own_state
 
 STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.")  # the homes of the modules that the engine knows
 _LIBRARIES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", "typing_extensions"}
+_LIBRARIES |= {"fla", "mamba_ssm", "causal_conv1d"}  # transformers' recurrent layers call these, where they are installed
 _STANDARD = sys.stdlib_module_names - {"unittest"}  # a mock is a patch
 _EAGER = ("eager_attention_forward", "_upcast_and_reordered_attn")
 _CACHES = (cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -38,7 +40,7 @@ class Code:
     def __init__(self, model: Any) -> None:
         self.patches: list[str] = []  # the engine runs these
         self.instances: dict[str, str] = {}  # the module's path, for each of those that is on one module alone
-        self.attention_patches: list[str] = []  # paged attention takes their place
+        self.attention_patches: list[str] = []  # paged attention, or the pool of states, takes their place
         self.cache_patches: list[str] = []  # no backend fills a cache as HF's `generate` does
         self.attributes = {"forward"}  # that the modules' methods read from `self`
         self._found: dict[tuple[Any, str], Any] = {}  # by a class, a Python module or a function, and a name in it
@@ -125,7 +127,7 @@ class Code:
 
     def _is_replaced(self, name: str) -> bool:
         builds_mask = name.startswith("create_") and name.endswith("_mask")
-        return builds_mask or name == "compute_bias" or (name in _EAGER and self._eager)
+        return builds_mask or name == "compute_bias" or name in SEAMS or (name in _EAGER and self._eager)
 
     def _enter(self, value: Any, kind: type | None, patches: list[str]) -> None:
         for function in _parts(value):

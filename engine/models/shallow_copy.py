@@ -78,6 +78,9 @@ def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
                 lent = vars(part) | {"_modules": children}
                 loans.callback(_end_loan, original, vars(original), part, lent)
                 original.__dict__ = lent
+                if type(part) is not type(original):  # a recurrent layer's copy has a subclass
+                    loans.callback(setattr, original, "__class__", type(original))
+                    original.__class__ = type(part)
         return original_of(module)(*args, **kwargs)
 
 

@@ -11,8 +11,6 @@ from decodelab.engine.models import wrappers
 UNLIMITED = 2**31  # the context of a model that states none
 _REMEDY = 'Engine(..., backend="reference") runs any causal model with its own attention and cache'
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-_RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
-_STATES = ("state_size", "attention_hidden_size", "qk_dim_factor")  # settings of Mamba, RWKV and xLSTM
 
 
 class UnsupportedModel(ValueError):
@@ -26,20 +24,12 @@ def unsupported(reason: str) -> UnsupportedModel:
 def check_paged(config: Any) -> None:
     """Refuse what the config alone rules out, so that no weights need be loaded."""
     text = config.get_text_config()
-    if is_recurrent(config):
-        raise unsupported(f"the model type {config.model_type!r} has state-space or other recurrent layers")
     if getattr(text, "expert_capacity", None):  # no trial has enough tokens to fill one
         raise unsupported("its experts have a capacity, so a token's result depends on the others in its pass")
     if getattr(config, "add_cross_attention", False) and not config.is_encoder_decoder:
         raise unsupported("it has cross-attention layers (add_cross_attention=True) and no encoder")
     if getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise unsupported("its attention is not causal")
-
-
-def is_recurrent(config: Any) -> bool:
-    text = config.get_text_config()
-    kinds = str([getattr(text, name, None) for name in ("layer_types", "block_types")])
-    return any(word in kinds for word in _RECURRENT) or any(hasattr(text, name) for name in _STATES)
 
 
 def unwrapped(model: Any) -> Any:

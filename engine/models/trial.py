@@ -1,7 +1,7 @@
 """The trial by which a model earns the paged path: there, a few tokens must get the logits of its own forward pass.
 
 Two paths that fork and one at the context's end are shuffled into one pass. Among them lie tokens that are NaN, which
-show any way from token to token besides attention, however small its weights. So few tokens reach no real window, and
+show any way from token to token besides the pools, however small its weights. So few tokens reach no real window, and
 `architectures/masks.py` therefore reads those from the mask.
 
 The arithmetic is float32 wherever it can be, since the rounding of half precision would hide many faults.
@@ -20,13 +20,15 @@ from decodelab.engine.architectures import whisper
 from decodelab.engine.architectures.positions import takes
 from decodelab.engine.base.staging import stacked, upload
 from decodelab.engine.base.widening import Widened
+from decodelab.engine.kv.pool import empty_states
 from decodelab.engine.kv.spec import SOURCE
 from decodelab.engine.models import support
-from decodelab.engine.models.attention import Pools, View
+from decodelab.engine.models.attention import Pools, StateView, View
 from decodelab.engine.models.hooks import detach
 from decodelab.engine.models.seq2seq import source_arguments, trial_source
 from decodelab.engine.models.shallow_copy import caller, shallow_copy
 from decodelab.kernels.layout import Layout
+from decodelab.kernels.state_layout import step_layout
 
 _LENGTH = 8  # of a path
 _STEPS = 3  # of a path that goes token by token
@@ -101,7 +103,7 @@ class Trial:
         positions = [path.start + i for group in sample.groups for path in group for i in range(len(path.tokens))]
         first = min(position for position, wrong in zip(positions, errors > tolerance, strict=True) if wrong)
         if errors.isinf().any():
-            return "its tokens reach each other outside paged attention, as through a convolution or a recurrent state"
+            return "its tokens reach each other outside paged attention, as through a recurrent layer of an unknown kind"
         return (
             f"in a trial its paged logits were up to {float(errors.max()):.2%} off those of its own forward pass, "
             f"from position {first} on"
@@ -195,6 +197,8 @@ class Trial:
         source_slots = np.split(1 + np.arange(sum(map(len, sample.sources))), [len(one) for one in sample.sources[:-1]])
         blocks = torch.tensor(stacked(source_slots, max(_SOURCES)), device=device)
         source_lengths = torch.tensor(list(map(len, source_slots)), device=device)
+        # A state is large, and one pass over all the tokens needs none but the empty one.
+        states = empty_states(self._pools.states, 1 + len(tree.tokens) * bool(self._callers_code), self._dtype, device)
 
         def run(part: slice, keep: Tensor | None) -> Tensor:
             tokens, positions, source, tails = (plan[name][part] for name in ("tokens", "positions", "source", "tails"))
@@ -207,8 +211,10 @@ class Trial:
                 else:
                     layout = Layout(slot, torch.zeros_like(slot), tiles, 1, blocks, 1, tails, length, shape.window)
                 views.append(View(tensors[0], tensors[1], layout))
+            steps = step_layout(plan["parent"][part], slot, 1 + len(tree.tokens))
+            view = StateView(states, steps if self._callers_code else steps._replace(target=torch.zeros_like(slot)))
             tokens, positions = (x[None] if packed else x[:, None] for x in (tokens, positions))
-            return rows(tokens, positions, keep, rows.context(views, positions), None).flatten(0, 1).float()
+            return rows(tokens, positions, keep, rows.context(views, view, positions), None).flatten(0, 1).float()
 
         def poison(embedded: Tensor) -> Tensor:
             return embedded.masked_fill(plan["poisoned"].view(*embedded.shape[:-1], 1).bool(), torch.nan)
@@ -240,6 +246,7 @@ class _Tree(NamedTuple):
     positions: np.ndarray
     source: np.ndarray
     slot: np.ndarray
+    parent: np.ndarray  # the slot of the token before it, or SCRATCH
     tails: np.ndarray  # [tokens, longest]: the slots of each one's path, up to its own
     poisoned: np.ndarray
     places: np.ndarray  # for the tokens of all the paths, where each is among these
@@ -266,6 +273,7 @@ def _tree(paths: Sequence[Path], in_order: bool) -> _Tree:
         positions=np.array([start + len(tokens) - 1 for _, start, tokens in nodes]),
         source=np.array([source for source, _, _ in nodes]),
         slot=1 + np.arange(len(nodes)),
+        parent=np.array([1 + tail[-2] if tail[1:] else 0 for tail in tails]),
         tails=stacked([1 + np.array(tail) for tail in tails], _LENGTH),
         poisoned=np.isin(np.arange(len(nodes)), extra),
         places=np.array([places[node] for node in wanted]),

@@ -55,17 +55,21 @@ class RangeBuilder:
         shared = (len(request.prompt) - 1) // cache.block_size * cache.block_size
         sequence = SequenceBlocks(cache, prefix, reuse=True, keep_from=shared)
         spans = sequence.match()
-        with self._opening(sequence, sequence.wanted(spans)):
+        wanted = sequence.wanted(spans)
+        if sequence.states:
+            wanted[-1] += 2  # for its checkpoints
+        with self._opening(sequence, wanted):
             sequence.open(spans)
             prefill = Prefill(self.runner, self.chunk_size)
-            prefill.add(sequence, prompt_length=len(request.prompt))
+            prefill.add(sequence, prompt_length=len(request.prompt), pin=True)
             prefill.flush()
         return self._range(sequence)
 
     def of_hash(self, last: str, count: int | None) -> BlockRange:
         """The `count` cached blocks that end with the hash `last`; by default, as many as there are.
 
-        The widest pool must have them all. A narrower one gives as many of the newest as it has.
+        The widest pool must have them all. A narrower one gives as many of the newest as it has. The range
+        also holds the checkpoints of recurrent states among them, which are all that a model without keys has.
         """
         cache = self.runner.cache
         self.runner.fingerprint()  # other weights' blocks leave the prefix cache
@@ -73,15 +77,14 @@ class RangeBuilder:
             key = bytes.fromhex(last)
         except (TypeError, ValueError):
             key = b""
-        widest_and_source = (*cache.pools[:1], *cache.pools[len(cache.tails) :])
+        widest_and_source = (*cache.pools[:1], *cache.key_pools[len(cache.key_tails) :])
         lead = next((pool for pool in widest_and_source if key in pool.blocks.by_hash), None)
         if lead is None:
             raise UnknownBlock(f"the prefix cache has no block with the hash {last!r}")
         prefix = lead.blocks.contents[lead.blocks.by_hash[key]]
         sequence = SequenceBlocks(cache, prefix, reuse=True)
-        lead_table = sequence.block_tables[cache.pools.index(lead)]
-        stop = lead_table.hashes.index(key) + 1
-        chain = _cached_before(lead_table, stop)
+        stop = (prefix.source_hashes if lead.is_source else prefix.hashes).index(key) + 1
+        chain = stop if lead is cache.states else _cached_before(sequence.block_tables[cache.pools.index(lead)], stop)
         count = count or chain
         if chain < count:
             raise ChainTooShort(f"the prefix cache has a chain of {chain} blocks that ends with {last}, not {count}")
@@ -97,6 +100,9 @@ class RangeBuilder:
                 length = _cached_before(table, end)
             spans.append((end - length, end))
         sequence.open(spans)
+        if sequence.states:
+            for blocks in range(stop - count + 1, stop + 1):
+                sequence.states.adopt(blocks * cache.block_size, sequence.states.cached(blocks * cache.block_size))
         return self._range(sequence)
 
     def hashes(self, source: list[int], prompt: list[int]) -> list[str]:
@@ -104,20 +110,23 @@ class RangeBuilder:
         return [key.hex() for key in prefix.source_hashes + prefix.hashes]
 
     def load(self, path: str | os.PathLike[str]) -> int:
-        """Add an export's blocks to the prefix cache, and return how many of them were new."""
+        """Add an export's blocks to the prefix cache, and return how many of them were new. A checkpoint counts as one."""
         cache = self.runner.cache
         size = cache.block_size
         if not self.runner.model.hashable:
             raise BadExport("a model with hooks or custom modules has no fingerprint, so it cannot import blocks")
-        prefix, parts = export.read(path, cache, self.runner.fingerprint(), self.runner.model.settings())
+        prefix, parts, checkpoints = export.read(path, cache, self.runner.fingerprint(), self.runner.model.settings())
         sequence = SequenceBlocks(cache, prefix, reuse=True)
         spans = [(part.start // size, blocks_for(part.stop, size)) for part in parts]
         wanted = []
         for table, (first, stop) in zip(sequence.block_tables, spans, strict=True):
             cached = filter(None, table.found(first, stop))
             wanted.append(stop - first - table.pool.blocks.count_held(cached))
+        if sequence.states:
+            checkpoints = {place: own for place, own in checkpoints.items() if not sequence.states.cached(place)}
+            wanted.append(len(checkpoints))
 
-        added = 0
+        added = len(checkpoints)
         with self._opening(sequence, wanted):
             sequence.open([(first, first) for first, _ in spans])
             for table, part in zip(sequence.block_tables, parts, strict=True):
@@ -129,6 +138,9 @@ class RangeBuilder:
                 pool.entries[:, :, new_slots] = part.entries[:, :, new].to(device)
                 pool.index_keys[:, new_slots] = part.index_keys[:, new].to(device)
                 added += int(new[::size].sum())
+            for position, states in checkpoints.items():
+                assert sequence.states is not None
+                sequence.states.store(position, states)
             sequence.close()
         return added
 
@@ -145,6 +157,8 @@ class RangeBuilder:
         """Make room for the blocks `wanted` in each pool, and repair the cache if filling them fails."""
         self.make_room(dict(zip(sequence.cache.pools, wanted, strict=True)))
         for pool, count in zip(sequence.cache.pools, wanted, strict=True):
+            if count > pool.blocks.available and pool is sequence.cache.states:
+                raise CacheError(f"this needs {count} recurrent states, and the free memory has no room for them")
             if count > pool.blocks.available:
                 raise CacheError(
                     f"this needs {count} blocks, and the pool has {pool.blocks.available} that nobody holds; close "

@@ -16,12 +16,14 @@ from decodelab.engine.inputs.media import Features
 from decodelab.engine.kv.block_hash import Prefix
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.pool import KVCache
-from decodelab.engine.models.attention import View
+from decodelab.engine.models.attention import StateView, View
 from decodelab.engine.models.model import Model, PagedModel
 from decodelab.engine.runner.input_embeddings import Fed, InputEmbeddings, fed_at
 from decodelab.engine.runner.media_encoder import MediaEncoder
 from decodelab.engine.runner.prompt_ends import PromptEnds
+from decodelab.engine.runner.state_runs import layout_of, packed_states
 from decodelab.kernels.layout import Layout
+from decodelab.kernels.state_layout import step_layout
 
 
 class AtPrompt(Enum):
@@ -56,7 +58,7 @@ class Runner:
     model: Model
 
     def __init__(self, model: Model, block_size: int) -> None:
-        self.model, self.cache = model, KVCache(model.shapes, block_size, model.dtype, model.device)
+        self.model, self.cache = model, KVCache(model.shapes, model.states, block_size, model.dtype, model.device)
         self.embeddings = InputEmbeddings(model)
         self.media = MediaEncoder(model, self.embeddings)
 
@@ -137,9 +139,11 @@ class PagedRunner(Runner):
 
     def plan(self, sequences: Sequence[SequenceBlocks], width: int) -> Arrays:
         plan = {}
-        for index in range(len(self.cache.pools)):
+        for index in range(len(self.cache.key_pools)):
             plan[f"blocks {index}"] = stacked([sequence.block_tables[index].prompt for sequence in sequences], width)
         plan["shared"] = np.array([len(sequence.prefix.tokens) for sequence in sequences])
+        if self.cache.states:
+            plan["state"] = np.array([sequence.states.end for sequence in sequences if sequence.states])
         if self.model.has_encoder:
             plan["source"] = np.array([len(sequence.prefix.source) for sequence in sequences])
         if self.model.sees_shapes:
@@ -152,6 +156,9 @@ class PagedRunner(Runner):
         live = batch.live
         length, shared = batch.length * live, plan["shared"][batch.request] * live
         tails, own = batch.slots * live[:, None, None], length + live
+        states = None
+        if self.cache.states:
+            tails, states = tails[:, :-1], self._row_states(plan, batch, tails[:, -1], length)
         slots = [path.gather(1, length[:, None])[:, 0] for path in tails.unbind(1)]
         tokens, positions = batch.tokens.gather(1, length[:, None])[:, 0], shared + length
         if "end" in plan:
@@ -167,31 +174,47 @@ class PagedRunner(Runner):
         views = self.views(plan, tables, batch.request, batch.tiles, batch.tile_size, prefill=False)
         fed = batch.fed and batch.fed._replace(line=batch.fed.line.gather(1, length[:, None]))
         with self.embeddings.feeding(fed), self.embeddings.feeding(_at_prompt(plan, batch.request, length)):
-            logits = self.model(tokens, positions, views, keep, batch.hidden, batch.logits)
+            logits = self.model(tokens, positions, views, states, keep, batch.hidden, batch.logits)
         if "end" in plan and batch.at_prompt is not AtPrompt.NONE:
             end = end * (length == 0)
             self.ends.restore(end if keep is None else end[keep], logits, batch.hidden)
         return logits
 
+    def _row_states(self, plan: Tensors, batch: Batch, paths: Tensor, length: Tensor) -> StateView:
+        """A row goes on from the token before its last, or from its prompt. `paths` [rows, span] has the slots."""
+        pool = self.cache.states
+        assert pool is not None
+        # The state of a whole prompt has seen the path's first token.
+        first = (plan["end"][batch.request] > 0).long() if "end" in plan else 0
+        parent, own = (paths.gather(1, place[:, None])[:, 0] for place in ((length - 1).clamp(min=0), length))
+        source = parent.where(length > first, plan["state"][batch.request] * batch.live)
+        return StateView(pool.states, step_layout(source, own, pool.slots))
+
+    def run_states(self, plan: Tensors) -> StateView | None:
+        """For a prefill, whose `plan` has the arrays of `packed_states` if the model has any."""
+        pool = self.cache.states
+        return StateView(pool.states, layout_of(plan, self.model.dtype)) if pool else None
+
     def prefill(
         self, plan: Tensors, tile_size: int, logits: bool = False, fed: Sequence[Fed | None] = (), **layout: Any
     ) -> Tensor:
-        """A pass over runs of consecutive tokens, whose `plan` is from `packed_runs`.
+        """A pass over runs of consecutive tokens, whose `plan` is from `packed_runs` and `states_of`.
 
         `layout` has further fields of `Layout` for the tail pools. Returns the logits of all the tokens, or of none.
         """
-        pools = range(len(self.cache.tails))
+        pools = range(len(self.cache.key_tails))
         tables = [{"slot": plan[f"slot {pool}"], "shared": plan["seen"], **layout} for pool in pools]
         views = self.views(plan, tables, plan["request"], plan["tiles"], tile_size, prefill=True)
         with ExitStack() as feeds:
             for one in fed:
                 feeds.enter_context(self.embeddings.feeding(one))
-            return self.model(plan["tokens"], plan["positions"], views, None if logits else plan["tokens"][:0])
+            keep = None if logits else plan["tokens"][:0]
+            return self.model(plan["tokens"], plan["positions"], views, self.run_states(plan), keep)
 
     def views(
         self, plan: Tensors, tables: list[dict[str, Any]], request: Tensor, tiles: Tensor, size: int, prefill: bool
     ) -> list[View]:
-        """`tables` has each tail pool's own fields of `Layout`."""
+        """`tables` has the own fields of `Layout` for each tail pool of keys."""
         if self.model.has_encoder:
             tables = [*tables, {"slot": tables[0]["slot"], "shared": plan["source"][request]}]
         common: dict[str, Any] = {"tiles": tiles, "tile_size": size, "block_size": self.cache.block_size}
@@ -201,7 +224,7 @@ class PagedRunner(Runner):
                 pool.index_keys,
                 Layout(**common | own, blocks=plan[f"blocks {index}"], window=pool.window, prefill=prefill),
             )
-            for index, (pool, own) in enumerate(zip(self.cache.pools, tables, strict=True))
+            for index, (pool, own) in enumerate(zip(self.cache.key_pools, tables, strict=True))
         ]
 
 
@@ -232,7 +255,8 @@ class Run(NamedTuple):
 
     position: int  # of the first
     tokens: np.ndarray
-    slots: Sequence[np.ndarray]  # theirs, in each tail pool
+    slots: Sequence[np.ndarray]  # theirs, in each tail pool of keys
+    states: tuple[np.ndarray, np.ndarray] | None = None  # their sources and targets, as in `packed_states`
 
 
 def packed_runs(model: PagedModel, runs: Sequence[Run]) -> tuple[dict[str, np.ndarray], np.ndarray, int]:
@@ -249,6 +273,14 @@ def packed_runs(model: PagedModel, runs: Sequence[Run]) -> tuple[dict[str, np.nd
         **{f"slot {pool}": np.concatenate([run.slots[pool] for run in runs]) for pool in range(len(runs[0].slots))},
     }
     return by_token, tiles[np.argsort(-positions[tiles[:, 0]], kind="stable")], tile_size  # the longest start first
+
+
+def states_of(model: PagedModel, runs: Sequence[Run], tokens: int = 0) -> dict[str, np.ndarray]:
+    """`packed_states` of `runs`, or nothing if the model has no recurrent layers."""
+    if not model.states:
+        return {}
+    sources, targets = map(np.concatenate, zip(*(run.states or () for run in runs), strict=True))
+    return packed_states(sources, targets, model.dtype, tokens)
 
 
 def fed_in(prefixes: Sequence[Prefix], runs: Sequence[Run], device: torch.device) -> Fed | None:

@@ -17,6 +17,8 @@ from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.models.attention import Kept, View
 from decodelab.engine.runner.input_embeddings import fed_at
 from decodelab.engine.runner.runner import PagedRunner, tiles_for
+from decodelab.engine.runner.state_runs import CONTINUES, packed_states
+from decodelab.kernels.layout import SCRATCH
 from decodelab.kernels.sizes import power_of_two
 
 _CAPTURED = 2048  # a shorter prompt's pass would wait for the host's launches, so it is padded and runs from a graph
@@ -25,16 +27,20 @@ _CAPTURED = 2048  # a shorter prompt's pass would wait for the host's launches, 
 class Planned(NamedTuple):
     sequence: SequenceBlocks
     tokens: np.ndarray
-    slots: np.ndarray  # [tail pools, tokens]; SCRATCH behind a window
+    slots: np.ndarray  # [tail pools, tokens]; SCRATCH behind a window, and for a state that is not kept
 
 
 def planned(sequence: SequenceBlocks, length: int) -> Planned:
     """Take the blocks for the first `length` tokens of a sequence, which are all computed anew."""
-    prefix, slots = sequence.prefix, np.zeros((len(sequence.tails), length), np.int64)
-    for own, table in zip(slots, sequence.tails, strict=True):
+    prefix, slots = sequence.prefix, np.zeros((len(sequence.cache.tails), length), np.int64)
+    for own, table in zip(slots, sequence.tails, strict=False):
         table.skip_to(min(sequence.keep_from, length))
         start = table.first * table.pool.block_size
         own[start:] = table.extend(start, length, reuse=False)
+    if sequence.states:
+        sequence.states.release_checkpoints()
+        sequence.states.reserve(0)
+        slots[-1] = sequence.states.extend(0, length)[1]
     sequence.done = length
     return Planned(
         sequence, prefix.tokens[:length] if prefix.last is None else np.append(prefix.tokens, prefix.last), slots
@@ -105,6 +111,10 @@ def _run(
     scratch = 1 + np.arange(tokens.size).reshape(batch, length)
     seen, tile_size = real.cumsum(1).clip(min=1), model.tile_size(length, prefill=True)
     arrays: dict[str, np.ndarray] = {}
+    if model.states:  # each row starts from the empty state, and does so again after any padding on its left
+        *kept, targets = kept
+        starts = (np.arange(length) == 0) | (real & (seen == 1))
+        arrays |= packed_states(np.where(starts, SCRATCH, CONTINUES).ravel(), targets.ravel(), model.dtype)
     if model.has_encoder:
         arrays |= runner.plan(sequences, max(len(table.prompt) for one in sequences for table in one.block_tables))
     # Attention reads each row as a prompt whose blocks hold one token each.
@@ -130,7 +140,7 @@ def _run(
         views[: len(kept)] = [_in_scratch(views[pool], plan[f"kept {pool}"]) for pool in range(len(kept))]
         hidden = model.empty_hidden(batch) if model.has_even_states else None
         with runner.embeddings.feeding(fed):
-            return model.prompts(plan["tokens"], plan["positions"], views, plan["last"], hidden), hidden
+            return model.prompts(plan["tokens"], plan["positions"], views, runner.run_states(plan), plan["last"], hidden), hidden
 
     key = None if graphs is None else ("whole prompt", id(runner))
     return (Graphs(model.device) if graphs is None else graphs).run(model.name, key, run, arrays)

@@ -60,7 +60,7 @@ class LockstepScheduler(Scheduler):
         if not request.lockstep:
             return super()._refuse(request, pool)
         mates = [one for one in self.rosters if one.lockstep is request.lockstep]
-        tables = [table for one in mates for prompt in one.prompts for table in prompt.block_tables]
+        tables = [table for one in mates for prompt in one.prompts for table in prompt.tables]
         own = {block for table in tables if table.pool is pool for block in table.blocks()}
         for job in itertools.chain.from_iterable(one.jobs for one in mates):
             pairs = zip(self.rosters[job.request].pools, job.blocks(), strict=False)

@@ -10,7 +10,8 @@ import numpy as np
 
 from decodelab.engine.kv.allocator import blocks_for
 from decodelab.engine.kv.block_hash import Prefix
-from decodelab.engine.kv.pool import Pool
+from decodelab.engine.kv.pool import KeyPool, Pool, StatePool
+from decodelab.engine.models.support import UNLIMITED
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.forecast import Demand
 from decodelab.engine.scheduling.job import Job, OpenRequest
@@ -57,7 +58,7 @@ class Needs:
                     (prefix.source, prefix.source_hashes) if pool.is_source else (prefix.tokens, prefix.hashes)
                 )
                 wanted[pool] = pool.prompt_blocks(len(tokens))
-                if self._reuse and not pool.window:
+                if self._reuse and isinstance(pool, KeyPool) and not pool.window:
                     new = set(zip(itertools.repeat(pool), hashes)) - counted
                     cached = filter(None, (pool.blocks.by_hash.get(key) for _, key in new))
                     wanted[pool] -= len(hashes) - len(new) + pool.blocks.count_held(cached)
@@ -71,8 +72,10 @@ class Needs:
             if not request.prompts:
                 wanted.update(self.prompt_blocks(request, counted))
             roster = self._rosters[request]
-            first_step = blocks_for(1 + roster.bounds.rows, roster.block_size)
-            tails = [self.tail_blocks(job) if job.line else [first_step] * len(roster.pools) for job in jobs]
+            # Nearly every job soon has all its states, and their pool should not grow twice.
+            slots = np.where(roster.has_states, StatePool.WINDOW * roster.bounds.rows, 1 + roster.bounds.rows)
+            first_steps = (-(-slots // roster.block_sizes)).tolist()
+            tails = [self.tail_blocks(job) if job.line else first_steps for job in jobs]
             wanted.update(dict(zip(roster.pools, map(sum, zip(*tails, strict=True)), strict=True)))
         return wanted
 
@@ -82,10 +85,12 @@ class Needs:
         if not roster.has_stepped(job):
             return [1] * len(roster.pools)
         counts, wanted = roster["counts"][job.line], []
-        for slots, window in zip(counts[IN_USE].tolist(), roster.windows, strict=True):
-            if window and not least:
+        for pool, slots, window in zip(roster.pools, counts[IN_USE].tolist(), roster.windows, strict=True):
+            if isinstance(pool, StatePool):
+                slots += min(slots, roster.width) - 1  # for the nodes at which its paths part
+            elif window and not least:
                 slots = max(slots, roster.width * min(counts.item(LONGEST) + 1, window + _REFILL_DEPTH))
-            wanted.append(blocks_for(max(1, slots), roster.block_size))
+            wanted.append(blocks_for(max(1, slots), pool.block_size))
         return wanted
 
     def demand(self, job: Job, pool: Pool, prompt_blocks: int) -> Demand:
@@ -97,5 +102,8 @@ class Needs:
         if roster.has_stepped(job):
             age, in_use = roster["counts"].item(job.line, LONGEST), roster["counts"][job.line, IN_USE].item(index)
         owned = roster["owned"].item(job.line, index) if job.tails else 0
+        if isinstance(pool, StatePool):  # its use does not grow with the job's age, so nothing is to be gained by pacing
+            states = max(in_use, owned, StatePool.WINDOW * roster.bounds.rows)
+            return Demand(age, UNLIMITED, states, states, owned, prompt_blocks)
         ceiling = roster.width * (roster.windows[index] or math.inf)
         return Demand(age, limit, in_use, ceiling, owned * size, prompt_blocks * size)

@@ -8,12 +8,13 @@ import psutil
 import torch
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.kv.pool import Pool
+from decodelab.engine.kv.pool import KeyPool, Pool, StatePool
 
 _MEMORY_SHARE = 0.7  # of what the pools have and what is free, at most; the rest is for activations and logits
 _LEAST_TOKENS = {"cuda": 8192, "cpu": 1024}  # growing costs a GPU its graphs, so it does not start from nothing
 _LEAST_BYTES = 2**30  # at most, for those
 _SLACK = 1.25  # new prompts grow a pool a little early, so that they do not evict what their neighbours will reuse
+_STATE_SHARE = 0.75  # of the pools' memory, at most: states are all there from the start, and keys have yet to grow
 
 
 def free_bytes(device: torch.device) -> int:
@@ -24,7 +25,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 class Sizing:
-    """Of all an engine's pools. `fixed` is each one's number of blocks, if the caller has set it."""
+    """Of all an engine's pools. `fixed` is the number of blocks in each pool of keys, if the caller has set it."""
 
     def __init__(self, fixed: int | None) -> None:
         self.fixed = fixed
@@ -34,7 +35,7 @@ class Sizing:
     def provide(self, wanted: Mapping[Pool, int], early: bool = False) -> list[Pool]:
         """Let each pool have so many available blocks. Returns those that cannot.
 
-        A pool that would be full grows to twice its use. With `early` it does so a little before, and also for the
+        A pool that would be full grows to twice its use, or by half if it holds states. With `early` it does so a little before, and also for the
         paths that programs hold on to.
         """
         self._pools.update(wanted)
@@ -42,9 +43,10 @@ class Sizing:
         kept = {pool: pool.blocks.kept_tokens // pool.block_size for pool in use if early}
         wished = {pool: max(blocks, kept.get(pool, 0)) for pool, blocks in use.items()}
         for pool, blocks in wished.items():
-            if self.fixed and pool.blocks.size < self.fixed:
-                self._resize(pool, self.fixed)
-            elif not self.fixed and blocks * (_SLACK if early else 1) > pool.blocks.size:
+            fixed = isinstance(pool, KeyPool) and self.fixed
+            if fixed and pool.blocks.size < fixed:
+                self._resize(pool, fixed)
+            elif not fixed and blocks * (_SLACK if early else 1) > pool.blocks.size:
                 self._grow(pool, use, blocks)
             pool.return_to_device()  # after a failure to grow, now or in an earlier call
         return [pool for pool, blocks in use.items() if blocks > pool.blocks.size]
@@ -61,9 +63,12 @@ class Sizing:
 
     def shortage(self, needs: str, pool: Pool, own_blocks: int) -> str:
         """Why a request fails that has all of `pool` to itself."""
-        remedy = "raise cache_tokens" if self.fixed else "free some memory"
+        remedy = "raise cache_tokens" if self.fixed and isinstance(pool, KeyPool) else "free some memory"
         pinned = pool.blocks.held - own_blocks
         others = ", beside the open ranges and kept requests" if pinned > 0 else ""
+        if isinstance(pool, StatePool):
+            held = f"{pool.blocks.size - pinned} states of {pool.block_bytes / 2**20:.3g} MiB"
+            return f"the request needs more recurrent states than the {held} that their pool holds{others}; {remedy}"
         return f"{needs}, and the whole pool holds {(pool.blocks.size - pinned) * pool.block_size}{others}; {remedy}"
 
     def _grow(self, pool: Pool, use: Mapping[Pool, int], wished: int) -> None:
@@ -77,7 +82,10 @@ class Sizing:
         fits_beside = 0.9 * free >= max(1.25 * size, use[pool]) * pool.block_bytes
         movable = free if fits_beside or not _host_has_room(pool) else free + pool.bytes
         most = min(share, size + (budget - have) / pool.block_bytes, 0.9 * movable / pool.block_bytes)
-        blocks = int(min(max(2 * wished, least), most))
+        growth = 2.0
+        if isinstance(pool, StatePool):  # it moves a layer at a time
+            growth, most = 1.5, min(share, size + (budget - have) / pool.block_bytes, _STATE_SHARE * budget / pool.block_bytes)
+        blocks = int(min(max(growth * wished + 0.5, least), most))
         if blocks > 1.05 * size or size < use[pool] <= blocks:  # a copy must be worth its time
             with suppress(torch.OutOfMemoryError):
                 self._resize(pool, blocks)
@@ -91,4 +99,4 @@ class Sizing:
 
 def _host_has_room(pool: Pool) -> bool:
     """Whether the pool can leave its device while a larger one is made."""
-    return pool.entries.is_cuda and pool.bytes < 0.8 * psutil.virtual_memory().available
+    return isinstance(pool, KeyPool) and pool.entries.is_cuda and pool.bytes < 0.8 * psutil.virtual_memory().available

@@ -40,8 +40,9 @@ def recompute(
             # A row's last token may have had no slot: if it is parked, or a companion has not seen it.
             extent = ((before[place, :held, own.start] != 0) * np.arange(1, before.shape[3] + 1)).max(1)
             known = request.paths_for(runner, tokens[place, :held]), fed[place, :held]
+            states = before[place, :held, own.stop - 1] != 0 if prompt.states else None
             try:
-                rounds = list(_rounds(prompt, tail, roster.windows[own], *known, extent, slots[place, :held, own]))
+                rounds = list(_rounds(prompt, tail, roster.windows[own], *known, extent, states, slots[place, :held, own]))
             except _NoRoom:
                 request.fail("the pool is too small to compute the request again after a preemption")
                 break
@@ -66,7 +67,8 @@ def slots_in_use(slots: np.ndarray) -> np.ndarray:
 
 def free_slots(tail: TailBlocks, slots: np.ndarray) -> list[np.ndarray]:
     """In each pool, those of `tail` that are not among `slots` [rows, pools, span]."""
-    owned = [slots_of(np.array(blocks), tail.cache.block_size) for blocks in tail.blocks]
+    pools = zip(tail.cache.tails, tail.blocks, strict=True)
+    owned = [slots_of(np.array(blocks), pool.block_size) for pool, blocks in pools]
     return [own[~np.isin(own, slots[:, pool])] for pool, own in enumerate(owned)]
 
 
@@ -77,12 +79,15 @@ def _rounds(
     tokens: np.ndarray,
     lines: np.ndarray,
     extent: np.ndarray,
+    states: np.ndarray | None,
     slots: np.ndarray,
 ) -> Iterator[list[Stretch]]:
     """Plan the first `extent` [rows] tokens of each path, each distinct node once, and note them in `slots`.
 
     A round takes as many levels of the tree as there are free slots for. A sliding pool then has room for the next.
     Equal tokens are distinct nodes if their embeddings lie in different `lines`.
+
+    A model with recurrent layers has no such pool. `states` [rows, span] marks the nodes whose states its rows keep.
     """
     depth, row = np.arange(extent.max()), np.arange(len(tokens))[:, None]
     wanted = depth < extent[:, None]
@@ -92,24 +97,42 @@ def _rounds(
     start = 0
     while start < len(depth):
         free = free_slots(tail, slots)
-        stop = int(before.searchsorted(before[start] + min(map(len, free)), "right")) - 1
-        if stop == start:
+        keys = free[: len(prompt.tails)]
+        stop = int(before.searchsorted(before[start] + min(map(len, keys), default=before[-1]), "right")) - 1
+        if stop == start or (states is not None and stop < len(depth)):
             raise _NoRoom
         levels, made = slice(start, stop), new[:, start:stop]
-        for pool, spare in enumerate(free):
+        for pool, spare in enumerate(keys):
             own = slots[:, pool, levels]
             own[made] = spare[: made.sum()]
             own[:] = np.take_along_axis(own, owner[:, levels], 0) * wanted[:, levels]
+        if states is not None:
+            slots[:, -1, levels] = _state_slots(states[:, levels], owner, new, free[-1]) * wanted
         ends = np.minimum(extent, stop).tolist()
         yield [
             Stretch(prompt, tokens[row], slots[row, :, :stop].copy(), ends[row] - count, ends[row], lines[row])
             for row, count in enumerate(made.sum(1).tolist())
             if count
         ]
-        for pool, window in enumerate(windows):
+        if states is not None:
+            slots[:, -1] *= states
+        for pool, window in enumerate(windows[: len(keys)]):
             if window:
                 slots[:, pool, : len(depth)] *= depth >= np.array(ends)[:, None] - window
         start = stop
+
+
+def _state_slots(kept: np.ndarray, owner: np.ndarray, new: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """[rows, depth]: a slot for each node that some row has `kept`, or from which another row's `new` nodes go on."""
+    needed = kept.copy()
+    needed[:, :-1] |= new[:, 1:] & ~new[:, :-1]
+    row, level = needed.nonzero()
+    slots = np.zeros(owner.shape, np.int64)
+    slots[owner[row, level], level] = 1
+    if (count := int(slots.sum())) > len(free):
+        raise _NoRoom
+    slots[slots != 0] = free[:count]
+    return np.take_along_axis(slots, owner, 0)
 
 
 def _owners(tokens: np.ndarray) -> np.ndarray:

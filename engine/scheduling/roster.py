@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from decodelab.engine.base.lines import Lines
-from decodelab.engine.kv.pool import Pool
+from decodelab.engine.kv.pool import Pool, StatePool
 from decodelab.engine.protocol.strategy import batches
 from decodelab.engine.scheduling.job import Job, OpenRequest
 from decodelab.kernels.sizes import power_of_two
@@ -34,12 +34,16 @@ class Roster:
         # Each job's rows in the row table. A strategy that never sees that width gets its parked rows as it needs them.
         self.width = self.bounds.rows + self.bounds.parked * batches(request.stepper)
         self.pools: list[Pool] = [pool for runner in request.runners for pool in runner.cache.tails]
-        self.own_pools, self.block_size = len(request.runner.cache.tails), request.runner.cache.block_size
+        self.own_pools = len(request.runner.cache.tails)
+        self.block_sizes = np.array([pool.block_size for pool in self.pools], np.int64)
+        self.has_states = np.array([isinstance(pool, StatePool) for pool in self.pools], bool)
+        self._any_states = bool(self.has_states.any())
         self._companion = np.arange(len(self.pools)) >= self.own_pools
         self.windows = [
             pool.kept_window(self.bounds.rows + self.bounds.parked, 0 if companion else room_for_reuse)
             for pool, companion in zip(self.pools, self._companion, strict=True)
         ]
+        self.slides = any(window and not states for window, states in zip(self.windows, self.has_states, strict=True))
         self.table, self.jobs = Lines(), dict[int, Job]()
         self._free: list[int] = []
         self._running: set[int] = set()
@@ -78,7 +82,7 @@ class Roster:
             "counts": zeros[:, None] + [1, 0, 0, 0, *[1] * len(self.pools)],
             "prompt": np.array([len(job.request.ids) for job in jobs]),
             "limit": limit,
-            "most": -(-slots // self.block_size),
+            "most": -(-slots // self.block_sizes),
             "owned": np.zeros(slots.shape, np.int64),
         }.items():
             self.table.put(name, lines, values)
@@ -130,7 +134,8 @@ class Roster:
 
     def blocks(self, lines: np.ndarray, pool: int, span: int) -> np.ndarray:
         """[lines, width]: their tail blocks. The width seldom changes within a `span`, so steps share their graphs."""
-        likely = min(128, (self.width * span + 4 * self.bounds.rows) // self.block_size + 1)
+        span = StatePool.WINDOW if self.has_states[pool] else span
+        likely = min(128, (self.width * span + 4 * self.bounds.rows) // self.pools[pool].block_size + 1)
         width = power_of_two(max(likely, int(self["owned"][lines, pool].max())))
         return self._blocks(pool, width)[lines, :width]
 
@@ -143,8 +148,12 @@ class Roster:
         each = self.most_live(lines)[:, None]
         if self.own_pools < len(self.pools):  # a companion catches up on the present rows as well
             each = np.where(self._companion, 2 * self.bounds.rows, each)
-        slots = self["counts"][lines, IN_USE] + (self["in_flight"][lines, None] + 1) * each + more_slots
-        return np.maximum(0, np.minimum(-(-slots // self.block_size), self["most"][lines]) - self["owned"][lines])
+        slots = self["counts"][lines, IN_USE] + (self["in_flight"][lines, None] + 1) * each
+        if self._any_states:  # a fork frees the states that it leaves behind before it hands out new ones
+            most = StatePool.WINDOW * (self.bounds.rows + self.bounds.parked) + self.bounds.rows * self._companion
+            slots = np.where(self.has_states, np.minimum(slots, most), slots)
+        blocks = -(-(slots + more_slots) // self.block_sizes)
+        return np.maximum(0, np.minimum(blocks, self["most"][lines]) - self["owned"][lines])
 
     def span(self, lines: np.ndarray, more: int = 0) -> int:
         """Room for their paths after the next step and `more` tokens, rounded up so that steps share their graphs."""

@@ -104,9 +104,9 @@ class Scheduler:
                 _hand_out(roster, lines, missing)
         return True
 
-    def offer(self, roster: Roster, lines: np.ndarray, slots: np.ndarray) -> None:
-        """Give them room for so many more `slots` each, as far as that takes nothing from anybody."""
-        missing = roster.missing_blocks(lines, slots[:, None])
+    def offer(self, roster: Roster, lines: np.ndarray, slots: np.ndarray | int) -> None:
+        """Give them room for so many more `slots` [lines, pools], as far as that takes nothing from anybody."""
+        missing = roster.missing_blocks(lines, slots)
         self._sizing.provide(dict(zip(roster.pools, missing.sum(0).tolist(), strict=True)))
         available = np.array([pool.blocks.available for pool in roster.pools])
         _hand_out(roster, lines, np.diff(np.minimum(missing.cumsum(0), available), axis=0, prepend=0))
@@ -133,7 +133,7 @@ class Scheduler:
         if self._borrow():
             return True
         roster = self.rosters[next(iter(self.running)).request]
-        self.offer(roster, roster.running, np.zeros(1, np.int64))
+        self.offer(roster, roster.running, 0)
         return False
 
     def preempt(self, job: Job) -> None:
@@ -278,7 +278,7 @@ class Scheduler:
         request, roster = job.request, self.rosters[job.request]
         tails = dict(zip(roster.pools, self._needs.tail_blocks(job, least=alone), strict=True))
         needed, new = Counter(tails), []
-        if not request.prompts or (any(roster.windows) and any(prompt.has_slid for prompt in request.prompts)):
+        if not request.prompts or (roster.slides and any(prompt.has_slid for prompt in request.prompts)):
             if not request.holders:
                 request.close_prompts()
             for runner, prefix in zip(request.runners, self._needs.prefixes(request), strict=True):

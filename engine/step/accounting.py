@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.kv.pool import Pool
+from decodelab.engine.kv.pool import KeyPool
 from decodelab.engine.results.compute import Compute, meter_of, shared_among
 from decodelab.engine.results.model_size import ModelSize, Positions
 from decodelab.engine.results.result import Stats
@@ -73,7 +73,7 @@ def charged_to(part: Part) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def count_step(parts: Sequence[Part], pools: Sequence[Pool]) -> None:
+def count_step(parts: Sequence[Part], pools: Sequence[KeyPool]) -> None:
     calls = {}
     for part in parts:
         for request, rows in zip(part.requests, part.request_counts.tolist(), strict=True):

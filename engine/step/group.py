@@ -101,12 +101,12 @@ class Group:
         for job in jobs if self.calls_python else ():
             self.paths.start(job.line, job.request)
 
-        rows, size = roster.rows(lines), roster.block_size
+        rows = roster.rows(lines)
         arrays = {
             "rows": rows.ravel(),
             "first": rows[:, 0],
             "token": np.array([job.request.prompt[-1] for job in jobs]),
-            "slot": np.array([[blocks[0] * size for blocks in job.tails[0].blocks] for job in jobs], np.int64),
+            "slot": np.array([job.tails[0].first_slots() for job in jobs], np.int64),
             "line": lines,
         }
         plan = upload(arrays, buffers.model.device)
@@ -203,7 +203,7 @@ class Group:
         model, index = buffers.model, plan["rows"]
         before = model.backend.read_rows(buffers.table.narrow(len(roster.pools), span), index)
         spaces = [
-            Space(plan[f"tail {place}"], pool.block_size, pool.entries.shape[2], window)
+            Space(plan[f"tail {place}"], pool.block_size, pool.slots, window)
             for place, (pool, window) in enumerate(zip(roster.pools, roster.windows, strict=True))
         ]
         columns = {name: plan[f"column {name}"] for name in self._columns}

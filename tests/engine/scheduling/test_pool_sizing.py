@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from decodelab.engine.kv.pool import Pool
+from decodelab.engine.kv.pool import KeyPool
 from decodelab.engine.kv.spec import KVSpec
 from decodelab.engine.scheduling import pool_sizing
 from decodelab.engine.scheduling.pool_sizing import Sizing
@@ -11,7 +11,7 @@ from tests.models import DEVICE
 
 
 def filled_pool(blocks):
-    pool = Pool(KVSpec(None, 4, 8, 8, 128, 16), 16, torch.float32, DEVICE)
+    pool = KeyPool(KVSpec(None, 4, 8, 8, 128, 16), 16, torch.float32, DEVICE)
     pool.resize(blocks)
     return pool, pool.entries.normal_().cpu().clone(), pool.index_keys.normal_().cpu().clone()
 
