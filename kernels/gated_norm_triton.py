@@ -1,4 +1,4 @@
-"""The RMS norm with a gate that follows a recurrence, in Triton."""
+"""The RMS norm with a gate that follows the delta rule, in Triton."""
 
 import triton
 import triton.language as tl
@@ -18,9 +18,7 @@ def _gated_norm(
     weight: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
-    gate_row: tl.tensor,
     eps: tl.tensor,
-    GATE_FIRST: tl.constexpr,
     SIZE: tl.constexpr,
     R: tl.constexpr,
     N: tl.constexpr,
@@ -30,25 +28,17 @@ def _gated_norm(
     scale, mask = tl.load(weight + column, column < SIZE, 0.0).to(tl.float32), (row < rows) & (column < SIZE)
     wait(EARLY)
     values = tl.load(x + row * SIZE + column, mask, 0.0).to(tl.float32)
-    opening = tl.load(gate + row * gate_row + column, mask, 0.0).to(tl.float32)
-    gated = values * opening * tl.sigmoid(opening)
-    measured = gated if GATE_FIRST else values
-    tl.store(out + row * SIZE + column, gated * tl.rsqrt(tl.sum(measured * measured, 1) / SIZE + eps)[:, None] * scale, mask)
+    opening = tl.load(gate + row * SIZE + column, mask, 0.0).to(tl.float32)
+    normed = values * tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)[:, None] * scale
+    tl.store(out + row * SIZE + column, normed * opening * tl.sigmoid(opening), mask)
 
 
 def gated_norm(x: Tensor, gate: Tensor, norm: GatedRMSNorm) -> Tensor:
     """See the torch version."""
-    size, out = x.shape[-1], gate.new_empty(x.shape)
-    gates = (gate if gate.stride(-1) == 1 else gate.contiguous()).reshape(-1, size)
-    n = power_of_two(size)
+    size, out = x.shape[-1], x.new_empty(x.shape)
+    rows, n = x.numel() // size, power_of_two(size)
     r = max(1, _VALUES // n)
-    _gated_norm[(ceil_div(len(gates), r),)](
-        *(x.contiguous(), gates, norm.weight, out, len(gates), gates.stride(0), norm.eps),
-        GATE_FIRST=norm.gate_first,
-        SIZE=size,
-        R=r,
-        N=n,
-        num_warps=4 if n <= _VALUES else 8,
-        **early(x.device),
+    _gated_norm[(ceil_div(rows, r),)](
+        x.contiguous(), gate.contiguous(), norm.weight, out, rows, norm.eps, SIZE=size, R=r, N=n, **early(x.device)
     )
     return out

@@ -47,7 +47,9 @@ def _paged_class(kind: type[nn.Module]) -> type[nn.Module] | None:
     named = [name for name in forward.__code__.co_names if name in SEAMS]
     if not (ours := {name: SEAMS[name] for name in named if _is_shipped(forward.__globals__.get(name))}):
         return None
-    rebound = FunctionType(forward.__code__, forward.__globals__ | ours, None, forward.__defaults__, forward.__closure__)
+    rebound = FunctionType(
+        forward.__code__, forward.__globals__ | ours, None, forward.__defaults__, forward.__closure__
+    )
     rebound.__kwdefaults__ = forward.__kwdefaults__
     return type(kind.__name__, (kind,), {"forward": rebound, "__module__": kind.__module__, _PAGED: True})
 
@@ -82,7 +84,9 @@ def convolve(
     return result if silu or activation is None else ACT2FN[activation](result)
 
 
-def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
+) -> tuple[Tensor, None]:
     """Each is [batch, length, heads, ...]."""
     if not kwargs.get("use_qk_l2norm_in_kernel"):
         raise TypeError("its delta rule does not normalise its keys")
@@ -90,7 +94,9 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tenso
     return kwargs["paged"].scan(inputs, delta=True).view(value.shape), None
 
 
-def mamba2_scan(module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **kwargs: Any) -> Tensor:
+def mamba2_scan(
+    module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **kwargs: Any
+) -> Tensor:
     """Each is [batch, length, ...]. As in the model's forward pass, every token's time step is held to its limits."""
     rate = softplus(dt.flatten(0, 1).float() + module.dt_bias)
     if tuple(module.time_step_limit) != (0, torch.inf):

@@ -162,7 +162,7 @@ class Loop:
                 self._end_failed(list(scheduler.running))
                 break
         shares = shares_of(groups)
-        accounting.count_step([share.part for share in shares], self.runner.cache.key_pools)
+        accounting.count_step([share.part for share in shares], self.runner.cache)
         return shares
 
     def _start(self, admitted: Sequence[Job]) -> None:

@@ -1,22 +1,36 @@
 """The modules that compute each structure with the fused kernels."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from decodelab.engine.architectures.recurrent import convolution_of, is_recurrent
 from decodelab.engine.fusion.projection import FusionContext, Projection, Replacement
-from decodelab.engine.fusion.structures import Attention, GatedMLP, Layer, Mixture, Norm, Router, Structure, Sublayer
+from decodelab.engine.fusion.structures import (
+    Attention,
+    DeltaRule,
+    GatedMLP,
+    GatedNorm,
+    Layer,
+    Mixture,
+    Norm,
+    Router,
+    Structure,
+    Sublayer,
+)
 from decodelab.kernels.experts import MOST_ROWS
 from decodelab.kernels.linear import Linear
 from decodelab.kernels.norm import RMSNorm
+from decodelab.kernels.scan import ScanInputs
 
 _Rotary = tuple[Tensor, Tensor] | None  # the cosine and the sine, each [batch, length, width]
 
 
 def replacement(structure: Structure, fusion: FusionContext) -> Replacement:
     kinds: dict[type, Any] = {Norm: FusedNorm, GatedMLP: FusedMLP, Attention: FusedAttention, Layer: FusedLayer}
-    kinds |= {Router: FusedRouter, Mixture: FusedExperts}
+    kinds |= {Router: FusedRouter, Mixture: FusedExperts, GatedNorm: FusedGatedNorm, DeltaRule: FusedDeltaRule}
     return kinds[type(structure)](structure, fusion)
 
 
@@ -27,6 +41,15 @@ class FusedNorm(Replacement):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return self._backend.rms_norm(hidden_states, self._norm)
+
+
+class FusedGatedNorm(Replacement):
+    def __init__(self, structure: GatedNorm, fusion: FusionContext) -> None:
+        super().__init__()
+        self._norm, self._backend = structure.norm, fusion.backend
+
+    def forward(self, hidden_states: Tensor, gate: Tensor) -> Tensor:
+        return self._backend.gated_norm(hidden_states, gate, self._norm)
 
 
 class FusedMLP(Replacement):
@@ -83,10 +106,14 @@ class FusedAttention(Replacement):
     def run(self, x: Tensor, residual: Tensor | None, rotary: _Rotary, paged: Any) -> Tensor:
         """As `FusedMLP.run`."""
         own, rows, projected = self._structure, x.shape[0], list(self._project(x))
+        if own.gated:
+            projected[0], gate = projected[0].view(rows, -1, 2, own.dim).unbind(2)
         for place, norm in self._norms.items():  # each is over one head, or over all
-            projected[place] = self._fusion.backend.rms_norm(projected[place].view(rows, -1, len(norm.weight)), norm)
+            heads = projected[place].reshape(rows, -1, len(norm.weight))
+            projected[place] = self._fusion.backend.rms_norm(heads, norm)
         q, k, v = (heads.view(rows, -1, own.dim) for heads in projected)
         attended = paged.attend(q, (k, v), own.scale, rotary=rotary if own.rotates else None, softcap=own.softcap)
+        attended = attended * gate.sigmoid() if own.gated else attended
         return self._out(attended.flatten(1), out=residual, add=residual is not None)
 
     def _project(self, x: Tensor) -> Sequence[Tensor]:
@@ -99,6 +126,34 @@ class FusedAttention(Replacement):
         if self._adapters:
             backend.adapt(x, [projected[place] for place in self._adapters], list(self._adapters.values()))
         return projected
+
+
+class FusedDeltaRule(Replacement):
+    def __init__(self, structure: DeltaRule, fusion: FusionContext) -> None:
+        super().__init__()
+        self._fusion, self._structure = fusion, structure
+        *first, last = (Projection(layer, fusion) for layer in structure.layers)
+        self._linears, self._decays = [layer.linear for layer in first], last.project
+        self._adapters = {place: layer.adapter for place, layer in enumerate(first) if layer.adapter}
+        self._convolution = convolution_of(structure.convolution, silu=True)
+        self._out = Projection(structure.out, fusion).project
+
+    def forward(self, hidden_states: Tensor, *_: Any, paged: Any, **__: Any) -> Tensor:
+        return self.run(hidden_states.flatten(0, 1), None, None, paged).unflatten(0, hidden_states.shape[:2])
+
+    def run(self, x: Tensor, residual: Tensor | None, rotary: _Rotary, paged: Any) -> Tensor:
+        """As `FusedMLP.run`."""
+        (backend, packed), own, rows, (mixing, gating, rating) = self._fusion, self._structure, len(x), self._linears
+        mixed, gate, b = projected = backend.project_qkv(x, mixing, gating, rating, packed)
+        if self._adapters:
+            backend.adapt(x, [projected[place] for place in self._adapters], list(self._adapters.values()))
+        decay, rate = backend.delta_gates(self._decays(x), b, own.log_scale, own.bias)
+        keys = (mixed.shape[1] - gate.shape[1]) // 2
+        query, key, value = paged.convolve(mixed, self._convolution).split_with_sizes((keys, keys, gate.shape[1]), 1)
+        query, key = query.view(rows, -1, own.key_size), key.view(rows, -1, own.key_size)
+        found = paged.scan(ScanInputs(query, key, value.view(*decay.shape, -1), decay, rate), delta=True)
+        normed = backend.gated_norm(found, gate.view(found.shape), own.norm.norm)
+        return self._out(normed.flatten(1), out=residual, add=residual is not None)
 
 
 class _Step(NamedTuple):
@@ -123,10 +178,12 @@ class FusedLayer(Replacement):
     def _step(self, sublayer: Sublayer, fusion: FusionContext) -> _Step:
         before, after = (None if one is None else one.norm for one in (sublayer.before, sublayer.after))
         block = sublayer.block
-        if isinstance(block, Attention | GatedMLP):
+        if isinstance(block, Attention | GatedMLP | DeltaRule):
             return _Step(before, replacement(block, fusion).run, None, after, sublayer.scale)
         if isinstance(block, nn.Module):
             self.add_module(f"block_{len(self._modules)}", block)  # so that its own parts are replaced
+            if is_recurrent(block):
+                return _Step(before, partial(_run_recurrent, block), None, after, sublayer.scale)
         return _Step(before, None, block, after, sublayer.scale)
 
     def forward(
@@ -146,6 +203,12 @@ class FusedLayer(Replacement):
             else:
                 residual.add_(rms_norm(result, after) if after else result, alpha=scale)
         return hidden_states
+
+
+def _run_recurrent(block: nn.Module, x: Tensor, residual: Tensor | None, rotary: _Rotary, paged: Any) -> Tensor:
+    """As `FusedMLP.run`, for a block that is not fused as a whole."""
+    result = block(x[None], paged=paged)[0]
+    return result if residual is None else residual.add_(result)
 
 
 class FusedRouter(Replacement):

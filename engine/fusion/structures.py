@@ -11,12 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from decodelab.engine.architectures.recurrent import is_recurrent
 from decodelab.engine.fusion.tracing import COS, INPUT, SIN, Call, Rounded, Term, Trace, Unfit
 from decodelab.kernels.experts import Experts
 from decodelab.kernels.gate import Activation
+from decodelab.kernels.gated_norm import GatedRMSNorm
 from decodelab.kernels.norm import RMSNorm
 
 _PAGED = ("argument", "paged")
+_GATE = ("argument", "1")
+# What a layer passes on to a recurrent block, which does not read it.
+_PASSED_ON = {"use_cache", "return_dict", "position_ids", "output_router_logits"}
 _WITHOUT_EFFECT = {"dropout", "sliding_window"}  # the mask decides the window
 _PLAIN_EXPERTS = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
 _PLAIN_EXPERTS |= {"has_post_expert_norm": False, "_is_expert_parallel": False}
@@ -25,6 +30,11 @@ _PLAIN_EXPERTS |= {"has_post_expert_norm": False, "_is_expert_parallel": False}
 @dataclass(frozen=True, eq=False)
 class Norm:
     norm: RMSNorm
+
+
+@dataclass(frozen=True, eq=False)
+class GatedNorm:
+    norm: GatedRMSNorm
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +54,20 @@ class Attention:
     dim: int
     scale: float
     softcap: float | None
+    gated: bool  # whether each head's query is followed by a gate for its output
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """A recurrent block as in Qwen3.5."""
+
+    layers: tuple[nn.Module, ...]  # of the queries, keys and values together; of the gate; of the rates; of the decays
+    convolution: nn.Module
+    log_scale: Tensor  # [heads], as in `delta_gates`
+    bias: Tensor
+    key_size: int
+    norm: GatedNorm
+    out: nn.Module
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +76,7 @@ class Sublayer:
 
     before: Norm | None
     module: nn.Module  # the block, as it stands in the model
-    block: Attention | GatedMLP | Callable[[Tensor], Tensor]
+    block: Attention | GatedMLP | DeltaRule | Callable[..., Tensor]
     after: Norm | None
     scale: float
 
@@ -78,15 +102,19 @@ class Mixture:
     module: nn.Module  # which serves passes of many tokens
 
 
-Structure = Norm | GatedMLP | Attention | Layer | Router | Mixture
+Structure = Norm | GatedNorm | GatedMLP | Attention | DeltaRule | Layer | Router | Mixture
 
 
 def leaf(module: nn.Module, structure: Structure | None) -> tuple[str, object]:
     """How a module that has been judged stands in its parent's term."""
     if isinstance(structure, Norm):
         return "norm", structure
+    if isinstance(structure, GatedNorm):
+        return "gated norm", structure
     if isinstance(structure, Attention):
         return "attention", (module, structure)
+    if is_recurrent(module):
+        return "recurrent", (module, structure or module)
     return "block", (module, structure if isinstance(structure, GatedMLP) else module)
 
 
@@ -98,8 +126,9 @@ def recognise(module: nn.Module, trace: Trace) -> Structure | None:
     if not trace.computes:
         return None
     found: Structure | None = _gated_mlp(term) or _attention(term, module) or _router(term, module, trace.call)
+    found = found or _delta_rule(term, module)
     if not (found or trace.rearranges):  # a norm over parts of a row would differ too little for a trial to tell
-        found = _norm(term, module, trace.call) or _layer(term)
+        found = _norm(term, module, trace.call) or _gated_norm(term, module, trace.call) or _layer(term)
     if found is None:
         raise Unfit("no fused kernel has its structure")
     return found
@@ -117,6 +146,36 @@ def _norm(term: Term, module: nn.Module, call: Call) -> Norm | None:
             weight = call.input.new_ones(size) if weight is None else weight
             if weight.shape == size and weight.is_contiguous():
                 return Norm(RMSNorm(weight, eps, offset, rounds_first=isinstance(normed, Rounded)))
+    return None
+
+
+def _gated_norm(term: Term, module: nn.Module, call: Call) -> GatedNorm | None:
+    """The gate is its second argument."""
+    match term:
+        case ("mul", normed, ("silu", gate)) if gate == _GATE:
+            if (found := _norm(normed, module, call)) and not found.norm.offset:
+                return GatedNorm(GatedRMSNorm(found.norm.weight, found.norm.eps))
+    return None
+
+
+def _delta_rule(term: Term, module: nn.Module) -> DeltaRule | None:
+    match term:
+        case ("linear", out, ("gated norm", norm, ("delta_rule", query, key, value, decay, rate, paged), gate)):
+            in_order = [getattr(part, "place", None) for part in (query, key, value)] == [0, 1, 2]
+            if not (in_order and query == key == value and paged == _PAGED and hasattr(module, "head_k_dim")):
+                return None
+        case _:
+            return None
+    match query, rate, decay:
+        case (
+            ("convolve", convolution, mixed, "silu", _),
+            ("sigmoid", b),
+            ("mul", ("neg", ("exp", ("parameter", log_scale))), ("softplus", ("add", a, ("parameter", bias)))),
+        ):
+            layers = tuple(part[1] for part in (mixed, gate, b, a) if part[0] == "linear" and part[2:] == (INPUT,))
+            weights = (getattr(module, name).detach() for name in (log_scale, bias))
+            if len(set(layers)) == 4:
+                return DeltaRule(layers, convolution, next(weights), next(weights), module.head_k_dim, norm, out)
     return None
 
 
@@ -143,6 +202,8 @@ def _gated_mlp(term: Term) -> GatedMLP | None:
 def _attention(term: Term, module: nn.Module) -> Attention | None:
     match term:
         case (("linear", out, ("attend", query, key, value, options)), None):
+            gate = None
+        case (("linear", out, ("mul", ("attend", query, key, value, options), ("sigmoid", gate))), None):
             pass
         case _:
             return None
@@ -168,7 +229,9 @@ def _attention(term: Term, module: nn.Module) -> Attention | None:
         layers.append(layer)
     if len(distinct := tuple(dict.fromkeys(layers))) == 2:
         return None
-    return Attention(distinct, tuple(norms), rotates, out, dim, scale, softcap)
+    if gate and (len(distinct) == 1 or gate != ("linear", layers[0], INPUT) or getattr(gate, "place", None) != 1):
+        return None
+    return Attention(distinct, tuple(norms), rotates, out, dim, scale, softcap, gated=bool(gate))
 
 
 def _before_rotation(term: Term) -> Term | None:
@@ -196,7 +259,8 @@ def _layer(term: Term) -> Layer | None:
                 return None
         sublayers.insert(0, sublayer)
         term = stream
-    return Layer(tuple(sublayers)) if any(isinstance(one.block, Attention) for one in sublayers) else None
+    mixes_tokens = any(isinstance(one.block, Attention) or is_recurrent(one.module) for one in sublayers)
+    return Layer(tuple(sublayers)) if mixes_tokens else None
 
 
 def _sublayer(branch: Term, stream: Term) -> Sublayer | None:
@@ -210,6 +274,10 @@ def _sublayer(branch: Term, stream: Term) -> Sublayer | None:
     match branch:
         case ("block", (module, block), x):
             pass
+        case ("recurrent", (module, block), x, *named):
+            read = [pair for pair in named if pair is None or (pair[0] not in _PASSED_ON and pair[1:] != (None,))]
+            if read != [("paged", _PAGED)]:
+                return None
         case ("item", ("attention", (module, block), x, rotary, paged), 0) if paged == _PAGED:
             if block.rotates and rotary != (COS, SIN):
                 return None

@@ -23,6 +23,8 @@ INPUT: Term = ("input",)  # the module's first argument
 COS: Term = ("cos",)
 SIN: Term = ("sin",)
 _SIZE: Term = ("size",)
+_LENGTH: Term = ("length",)  # the one size of which anything is known: it is positive, and the whole token axis
+_COMPARES = "it compares sizes or values"
 _ROTARY = "position_embeddings"
 _TRACED_ATTENTION = "decodelab_trace"
 _ATTENTION_SETTINGS = {"scaling", "softcap", "s_aux"}  # the options that paged attention reads
@@ -164,8 +166,16 @@ class Symbol:
     __mul__, __rmul__ = _operator("mul"), _operator("mul", reverse=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reverse=True)
     __truediv__, __floordiv__, __pow__, __neg__ = map(_operator, ("div", "floor_divide", "pow", "neg"))
-    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refusal("it compares sizes or values")
+    __bool__ = __eq__ = __le__ = __ge__ = _refusal(_COMPARES)
     __iter__ = __contains__ = __setitem__ = _refusal("it reads or sets an argument's items")
+
+    def __gt__(self, other: Any) -> bool:
+        if self.term is not _LENGTH or not _is_zero(other):
+            raise Unfit(_COMPARES)
+        return True
+
+    def __lt__(self, other: Any) -> bool:
+        return not self > other
 
     def __getitem__(self, index: Any) -> "Symbol":
         """A range of the last axis only, since one of tokens may first cut something off in a long pass."""
@@ -178,7 +188,9 @@ class Symbol:
         if name in ("dtype", "device"):
             return getattr(self.trace.call.input, name)
         if name == "shape":
-            return (Symbol(self.trace, _SIZE),) * self.trace.call.input.ndim
+            axes = self.trace.call.input.ndim
+            by_token = self.term is INPUT and axes == 3 and not self.trace.rearranges
+            return tuple(Symbol(self.trace, _LENGTH if by_token and axis == 1 else _SIZE) for axis in range(axes))
         if name.startswith("__"):
             raise AttributeError(name)
         if not callable(getattr(Tensor, name, None)):  # a method in its place would send a branch the wrong way
@@ -198,7 +210,11 @@ class Symbol:
         if name == "size":
             return x.shape if len(args) == 1 else x.shape[args[1]]
         if name in ("add", "sub", "mul", "floor_divide") and all(map(_is_size, args)):
-            return Symbol(trace, _SIZE)
+            return x if name == "sub" and _is_zero(args[1]) else Symbol(trace, _SIZE)
+        if name == "tensor_split" and _term(args[1]) == (_LENGTH,) and kwargs == {"dim": 1}:
+            return x, Symbol(trace, ("nothing",))
+        if name == "cat" and len(x) == 1:
+            return x[0]
         if name in ("contiguous", "float") or (name == "dropout" and kwargs.get("training") is False):
             return x
         if name in ("to", "type", "type_as"):
@@ -215,7 +231,7 @@ class Symbol:
         term = _OPERATIONS[name](*args, **kwargs)
         if name == "topk":
             return tuple(Symbol(trace, ("item", term, place)) for place in range(2))
-        return Symbol(trace, term)
+        return (Symbol(trace, term), None) if name == "delta_rule" else Symbol(trace, term)
 
 
 def _term(value: Any) -> Any:
@@ -227,7 +243,11 @@ def _term(value: Any) -> Any:
 
 
 def _is_size(value: Any) -> bool:
-    return type(value) is int or (isinstance(value, Symbol) and value.term is _SIZE)
+    return type(value) is int or (isinstance(value, Symbol) and value.term in (_SIZE, _LENGTH))
+
+
+def _is_zero(value: Any) -> bool:
+    return type(value) is int and value == 0
 
 
 def _cast(x: Symbol, dtype: Any) -> Symbol:
@@ -278,6 +298,16 @@ def _cat(parts: list[Symbol], dim: int = 0) -> Term:
     return "cat", *_term(parts)
 
 
+def _convolve(
+    conv1d: _Child, x: Symbol, cache: None, layer: int, activation: str | None = None, **options: Any
+) -> Term:
+    return "convolve", conv1d._module, x.term, activation, _term(options.get("paged"))
+
+
+def _delta_rule(query: Symbol, key: Symbol, value: Symbol, g: Symbol, beta: Symbol, **options: Any) -> Term:
+    return "delta_rule", *_term([query, key, value, g, beta, options.get("paged")])
+
+
 _OPERATIONS: dict[str, Callable[..., Term]] = {
     "add": partial(_commuting, "add"),
     "mul": partial(_commuting, "mul"),
@@ -287,12 +317,17 @@ _OPERATIONS: dict[str, Callable[..., Term]] = {
     "rsqrt": lambda x: ("rsqrt", x.term),
     "mean": partial(_reduction, "mean"),
     "sum": partial(_reduction, "sum"),
+    "exp": lambda x: ("exp", x.term),
+    "sigmoid": lambda x: ("sigmoid", x.term),
+    "softplus": lambda x: ("softplus", x.term),
     "silu": lambda x, inplace=False: ("silu", x.term),
     "gelu": lambda x, approximate="none": ("gelu_tanh" if approximate == "tanh" else "gelu", x.term),
     "linear": lambda x, weight: ("matmul", _term(x), _term(weight)),
     "softmax": _softmax,
     "topk": _topk,
     "cat": _cat,
+    "convolve": _convolve,  # these two are in architectures/recurrent.py
+    "delta_rule": _delta_rule,
 }
 
 

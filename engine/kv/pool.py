@@ -149,7 +149,9 @@ class StatePool(Pool):
         self.blocks.resize(blocks)
 
 
-def empty_states(specs: Sequence[StateSpec], slots: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+def empty_states(
+    specs: Sequence[StateSpec], slots: int, dtype: torch.dtype, device: torch.device
+) -> list[torch.Tensor]:
     """[slots, ...] for each of `specs`."""
     with torch.inference_mode(False):
         return [

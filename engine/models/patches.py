@@ -28,7 +28,11 @@ from decodelab.engine.models.wrappers import inner, own_state
 
 STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.")  # the homes of the modules that the engine knows
 _LIBRARIES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", "typing_extensions"}
-_LIBRARIES |= {"fla", "mamba_ssm", "causal_conv1d"}  # transformers' recurrent layers call these, where they are installed
+_LIBRARIES |= {
+    "fla",
+    "mamba_ssm",
+    "causal_conv1d",
+}  # transformers' recurrent layers call these, where they are installed
 _STANDARD = sys.stdlib_module_names - {"unittest"}  # a mock is a patch
 _EAGER = ("eager_attention_forward", "_upcast_and_reordered_attn")
 _CACHES = (cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)

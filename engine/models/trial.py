@@ -103,7 +103,9 @@ class Trial:
         positions = [path.start + i for group in sample.groups for path in group for i in range(len(path.tokens))]
         first = min(position for position, wrong in zip(positions, errors > tolerance, strict=True) if wrong)
         if errors.isinf().any():
-            return "its tokens reach each other outside paged attention, as through a recurrent layer of an unknown kind"
+            return (
+                "its tokens reach each other outside paged attention, as through a recurrent layer of an unknown kind"
+            )
         return (
             f"in a trial its paged logits were up to {float(errors.max()):.2%} off those of its own forward pass, "
             f"from position {first} on"

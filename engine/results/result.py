@@ -125,7 +125,9 @@ class Stats:
     recomputed_tokens: int = 0
     """Tokens whose keys and values were computed again after a preemption."""
     peak_by_window: dict[int | str | None, int] = field(default_factory=dict)
-    """`peak_cache_tokens` for each of the model's pools."""
+    """`peak_cache_tokens` for each of the model's pools of keys."""
+    peak_states: int = 0
+    """The most recurrent states that requests held at once."""
     slow_paths: list[str] = field(default_factory=list, compare=False)
     """What kept the call out of CUDA graphs or fused layers, or would have on a GPU. It is known once the call ends."""
     seconds: float = field(default=0.0, compare=False)

@@ -140,7 +140,9 @@ def _run(
         views[: len(kept)] = [_in_scratch(views[pool], plan[f"kept {pool}"]) for pool in range(len(kept))]
         hidden = model.empty_hidden(batch) if model.has_even_states else None
         with runner.embeddings.feeding(fed):
-            return model.prompts(plan["tokens"], plan["positions"], views, runner.run_states(plan), plan["last"], hidden), hidden
+            return model.prompts(
+                plan["tokens"], plan["positions"], views, runner.run_states(plan), plan["last"], hidden
+            ), hidden
 
     key = None if graphs is None else ("whole prompt", id(runner))
     return (Graphs(model.device) if graphs is None else graphs).run(model.name, key, run, arrays)

@@ -102,7 +102,9 @@ class Needs:
         if roster.has_stepped(job):
             age, in_use = roster["counts"].item(job.line, LONGEST), roster["counts"][job.line, IN_USE].item(index)
         owned = roster["owned"].item(job.line, index) if job.tails else 0
-        if isinstance(pool, StatePool):  # its use does not grow with the job's age, so nothing is to be gained by pacing
+        if isinstance(
+            pool, StatePool
+        ):  # its use does not grow with the job's age, so nothing is to be gained by pacing
             states = max(in_use, owned, StatePool.WINDOW * roster.bounds.rows)
             return Demand(age, UNLIMITED, states, states, owned, prompt_blocks)
         ceiling = roster.width * (roster.windows[index] or math.inf)

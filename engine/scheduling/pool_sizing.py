@@ -84,7 +84,10 @@ class Sizing:
         most = min(share, size + (budget - have) / pool.block_bytes, 0.9 * movable / pool.block_bytes)
         growth = 2.0
         if isinstance(pool, StatePool):  # it moves a layer at a time
-            growth, most = 1.5, min(share, size + (budget - have) / pool.block_bytes, _STATE_SHARE * budget / pool.block_bytes)
+            growth, most = (
+                1.5,
+                min(share, size + (budget - have) / pool.block_bytes, _STATE_SHARE * budget / pool.block_bytes),
+            )
         blocks = int(min(max(growth * wished + 0.5, least), most))
         if blocks > 1.05 * size or size < use[pool] <= blocks:  # a copy must be worth its time
             with suppress(torch.OutOfMemoryError):

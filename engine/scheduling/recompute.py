@@ -42,7 +42,9 @@ def recompute(
             known = request.paths_for(runner, tokens[place, :held]), fed[place, :held]
             states = before[place, :held, own.stop - 1] != 0 if prompt.states else None
             try:
-                rounds = list(_rounds(prompt, tail, roster.windows[own], *known, extent, states, slots[place, :held, own]))
+                rounds = list(
+                    _rounds(prompt, tail, roster.windows[own], *known, extent, states, slots[place, :held, own])
+                )
             except _NoRoom:
                 request.fail("the pool is too small to compute the request again after a preemption")
                 break

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from decodelab.engine.base.graphs import Graphs
-from decodelab.engine.kv.pool import KeyPool
+from decodelab.engine.kv.pool import KVCache
 from decodelab.engine.results.compute import Compute, meter_of, shared_among
 from decodelab.engine.results.model_size import ModelSize, Positions
 from decodelab.engine.results.result import Stats
@@ -73,8 +73,8 @@ def charged_to(part: Part) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def count_step(parts: Sequence[Part], pools: Sequence[KeyPool]) -> None:
-    calls = {}
+def count_step(parts: Sequence[Part], cache: KVCache) -> None:
+    calls, pools = {}, cache.key_pools
     for part in parts:
         for request, rows in zip(part.requests, part.request_counts.tolist(), strict=True):
             calls[id(request.stats)] = request.stats
@@ -84,6 +84,8 @@ def count_step(parts: Sequence[Part], pools: Sequence[KeyPool]) -> None:
         for pool in pools:
             window, peak = pool.shape.window, pool.blocks.peak * pool.block_size
             stats.peak_by_window[window] = max(peak, stats.peak_by_window.get(window, 0))
+        if cache.states:
+            stats.peak_states = max(stats.peak_states, cache.states.blocks.peak)
         for pool in pools[:1]:
             stats.cache_tokens = pool.blocks.size * pool.block_size
             stats.peak_cache_tokens = stats.peak_by_window[pool.shape.window]

@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -31,6 +31,7 @@ from decodelab.experiments.measuring import report
 from decodelab.experiments.measuring.peers import PEERS
 from decodelab.experiments.measuring.report import Cells, StoredRow
 from decodelab.experiments.measuring.workloads import (
+    HYBRID,
     SIZES,
     WORKLOADS,
     Task,
@@ -58,7 +59,8 @@ class SpecialRow(Protocol):
 
 _SPECIAL: dict[str, Callable[[torch.device], Iterable[SpecialRow]]] = {
     "processors": processors.run,
-    "reuse": prefix_cache.run,
+    "reuse": partial(prefix_cache.run, "1B"),
+    "R3": partial(prefix_cache.run, HYBRID),
     "round": step_times.run_rounds,
     "scaling": scaling.run,
     "startup": startup.run,
@@ -117,7 +119,7 @@ class BenchmarkSettings:
         plan: dict[str | None, list[str]] = {}
         for name in (name for name in names if name not in _OWN_TABLES):
             workload = WORKLOADS[name]
-            sizes = [size for size in _names(self.sizes) if size in workload.sizes]
+            sizes = [size for size in (*_names(self.sizes), HYBRID) if size in workload.sizes]
             if workload.sizes and not on_gpu:
                 raise ValueError(f"the workload {name} needs a GPU")
             if workload.sizes and not sizes and self.workloads:
@@ -142,7 +144,7 @@ def run(invocation: Invocation) -> bool:
         device = resolve_device(model.device)
         plan, special = settings.plan(device), settings.special(device)
         keys_read = ["benchmark", "model.device"]
-        if plan.keys() - set(SIZES):  # a real model, on text
+        if plan.keys() - {*SIZES, HYBRID}:  # a real model, on text
             keys_read += ["data", "model.dtype"]
         if None in plan:
             keys_read.append("model")
@@ -245,7 +247,7 @@ def _measure_model(
     invocation: Invocation, settings: BenchmarkSettings, label: str | None, names: Sequence[str], device: torch.device
 ) -> Iterator[StoredRow]:
     tokenizer: Any = None
-    if label in SIZES:
+    if label in (*SIZES, HYBRID):
         model = random_model(label, device)
         stream = random_stream(model)
     else:

@@ -1,4 +1,4 @@
-"""The benchmark's L workloads: many samples of thousands of tokens, each timed once against its floor."""
+"""The benchmark's L workloads and R2: many samples of thousands of tokens, each timed once against its floor."""
 
 import gc
 import math
@@ -12,6 +12,7 @@ from decodelab import Engine, Sampling
 from decodelab.experiments.bench.end_to_end import Generated, OutputCheck, check_samples, describe_failure, engine_call
 from decodelab.experiments.measuring.report import Cells, number_cell, outputs_cell
 from decodelab.experiments.measuring.workloads import (
+    HYBRID,
     PROMPT_LENGTH,
     TEMPERATURE,
     TOP_P,
@@ -20,6 +21,7 @@ from decodelab.experiments.measuring.workloads import (
     floor_seconds,
     random_model,
     random_task,
+    state_bytes,
     uniform,
 )
 from decodelab.experiments.runs.timing import DeviceLimits, Timing, device_limits, time_calls
@@ -46,6 +48,7 @@ WORKLOADS = {
     "L4": LongWorkload("Q1.5", 32, 16, 4096, mean_length=400),
     "L5": LongWorkload("Q1.5", 32, 16, 32_768, mean_length=400, baseline="L4", same_engine=True),
     "L6": LongWorkload("Q1.5", 16, 16, 4096, pool_share=0.25, baseline="L1"),
+    "R2": LongWorkload(HYBRID, 16, 16, 4096),
 }
 
 
@@ -214,7 +217,8 @@ def _time_on_one_engine(tasks: Sequence[Task], pool_share: float | None) -> list
                 outcomes.append(describe_failure(error))
                 continue
             # A CPU has no allocator to ask, so there only the pool counts.
-            pool_bytes = timing.result.stats.cache_tokens * cache_entry_bytes(model)
+            stats = timing.result.stats
+            pool_bytes = stats.cache_tokens * cache_entry_bytes(model) + stats.peak_states * state_bytes(model)
             outcomes.append(_Timed(timing, _reserved_bytes(model.device) - before if on_gpu else pool_bytes))
     return outcomes
 
@@ -229,6 +233,7 @@ def _reserved_bytes(device: torch.device) -> int:
 def _figures(task: Task, timed: _Timed, limits: DeviceLimits) -> Figures:
     results, stats = timed.timing.result
     lengths = [[len(output.token_ids) for output in result.outputs] for result in results]
+    peak_bytes = stats.peak_cache_tokens * cache_entry_bytes(task.model) + stats.peak_states * state_bytes(task.model)
     return Figures(
         seconds=timed.timing.seconds,
         floor_seconds=floor_seconds(task.workload, task.model, limits, lengths),
@@ -239,5 +244,5 @@ def _figures(task: Task, timed: _Timed, limits: DeviceLimits) -> Figures:
         cache_tokens=stats.cache_tokens,
         peak_cache_tokens=stats.peak_cache_tokens,
         held_gib=timed.held_bytes / 2**30,
-        peak_cache_gib=stats.peak_cache_tokens * cache_entry_bytes(task.model) / 2**30,
+        peak_cache_gib=peak_bytes / 2**30,
     )

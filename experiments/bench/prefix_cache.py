@@ -1,4 +1,4 @@
-"""The benchmark's workload `reuse`: how much sooner prompts that the cache has seen reach their first token."""
+"""The benchmark's workloads `reuse` and R3: how much sooner prompts that were seen before reach their first token."""
 
 import dataclasses
 import math
@@ -41,8 +41,8 @@ class ReuseRow:
         }
 
 
-def run(device: torch.device) -> list[ReuseRow]:
-    return [measure_reuse("1B", random_model("1B", device), _PROMPTS, _LENGTH)]
+def run(label: str, device: torch.device) -> list[ReuseRow]:
+    return [measure_reuse(label, random_model(label, device), _PROMPTS, _LENGTH)]
 
 
 def measure_reuse(label: str, model: Any, count: int, length: int) -> ReuseRow:

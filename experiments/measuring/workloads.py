@@ -19,6 +19,7 @@ from decodelab.experiments.runs.timing import DeviceLimits
 
 VOCAB = 128_256
 SIZES = ("1B", "8B")  # the models of the G workloads
+HYBRID = "Qwen3.5-0.8B"  # that of the R workloads, three of whose layers in four are recurrent
 PROMPT_LENGTH, TEMPERATURE, TOP_P = 256, 0.6, 0.95  # of the F, L, P and S workloads
 
 
@@ -45,10 +46,12 @@ SHAPES = {
     "Gemma 3 4B": ModelShape("gemma3_text", 262_208, 2560, 10240, 34, 8, 4, 256, 131_072, tie_word_embeddings=True),
     "Phi-3 mini": ModelShape("phi3", 32_064, 3072, 8192, 32, 32, 32, 96, 4096, tie_word_embeddings=False),
     "Qwen3-30B-A3B, 12 layers": ModelShape("qwen3_moe", 151_936, 2048, 6144, 12, 32, 4, 128, 40_960, False),
+    HYBRID: ModelShape("qwen3_5_text", 248_320, 1024, 3584, 24, 8, 2, 256, 262_144, tie_word_embeddings=True),
 }
 _OWN_SETTINGS: dict[str, dict[str, Any]] = {  # by model type
     "gemma3_text": {"sliding_window": 1024},
     "qwen3_moe": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "qwen3_5_text": {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
 }
 
 
@@ -137,6 +140,7 @@ WORKLOADS = {
     "G6": uniform("greedy", Greedy(), 1, 512, 64, sizes=("1B", "8B"), hf_compiles=True),
     "G7": _MIXED,
     "G7-search": replace(_MIXED, description="G7 without its sampling", requests=_SEARCHES),
+    "R1": uniform("beam 4", BeamHF(4), 32, 512, 128, sizes=(HYBRID,), hf_repeats=1),
     "C1": uniform("beam 4", BeamHF(4), 8, 128, 32),
     "C2": uniform("beam 8", BeamHF(8), 2, 512, 32),
     "C3": uniform("greedy", Greedy(), 1, 128, 32),
@@ -210,6 +214,7 @@ class _Sizes(NamedTuple):
     head: int
     attention: int  # times a prompt's length squared, the FLOPs of its causal attention
     cache_entry: int
+    state: int  # of a row in the layers with the delta rule; by its bytes, as so many values of the model's dtype
 
 
 def _sizes(model: Any) -> _Sizes:
@@ -218,14 +223,29 @@ def _sizes(model: Any) -> _Sizes:
     body = sum(parameter.numel() for parameter in model.parameters() if id(parameter) not in tables)
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    per_head = 2 * config.num_hidden_layers * head_dim
+    recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+    per_head = 2 * (config.num_hidden_layers - recurrent) * head_dim
     kv_heads = getattr(config, "num_key_value_heads", heads)
-    return _Sizes(body=body, head=head.numel(), attention=per_head * heads, cache_entry=per_head * kv_heads)
+    state = recurrent * _delta_state(config, model.dtype) if hasattr(config, "linear_key_head_dim") else 0
+    return _Sizes(body, head.numel(), attention=per_head * heads, cache_entry=per_head * kv_heads, state=state)
+
+
+def _delta_state(config: Any, dtype: torch.dtype) -> int:
+    """A matrix for each head, and the convolution's earlier inputs."""
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    matrices = values * config.linear_key_head_dim * torch.float32.itemsize // dtype.itemsize
+    return matrices + (config.linear_conv_kernel_dim - 1) * (2 * keys + values)
 
 
 def cache_entry_bytes(model: Any) -> int:
     """The keys and values of one token."""
     return _sizes(model).cache_entry * model.dtype.itemsize
+
+
+def state_bytes(model: Any) -> int:
+    """The recurrent state of one row."""
+    return _sizes(model).state * model.dtype.itemsize
 
 
 class _Step(NamedTuple):
@@ -237,6 +257,7 @@ def _steps(workload: Workload, sizes: _Sizes, sample_lengths: Sequence[Sequence[
     """Each step after the prefill.
 
     A search's beams are taken to share all their generated tokens, and samples none, so no exact method reads less.
+    Each row's recurrent state is read once and written once.
     """
     requests = workload.requests
     paths = sample_lengths or [[request.new_tokens] * getattr(request.strategy, "n", 1) for request in requests]
@@ -246,7 +267,7 @@ def _steps(workload: Workload, sizes: _Sizes, sample_lengths: Sequence[Sequence[
             if running := sum(length > step for length in lengths):
                 entries += request.prompt_length + step * running
                 rows += request.rows * running // len(lengths)
-        yield _Step(sizes.body + sizes.head + sizes.cache_entry * entries, rows)
+        yield _Step(sizes.body + sizes.head + sizes.cache_entry * entries + 2 * sizes.state * rows, rows)
 
 
 def floor_seconds(

@@ -7,16 +7,17 @@ import pytest
 
 from decodelab.experiments import cli
 from decodelab.experiments.bench import harness, long_outputs, overheads
+from decodelab.experiments.measuring.workloads import HYBRID
 from decodelab.experiments.runs.timing import DeviceLimits
 from tests.models import tiny
 
 
 @pytest.fixture
 def tiny_shapes(monkeypatch):
-    """A tiny model for Q1.5 and Q8, on a device that copies one byte a second and whose matmuls are free."""
+    """A tiny model for each shape, on a device that copies one byte a second and whose matmuls are free."""
 
     def model(name, device, **more):
-        family = {"Q1.5": "qwen2", "Q8": "qwen3"}[name]
+        family = {"Q1.5": "qwen2", "Q8": "qwen3", HYBRID: "qwen3_5_text"}[name]
         return tiny(family, **{"vocab_size": 200, "initializer_range": 0.1, "max_position_embeddings": 1024} | more).to(
             device
         )
