@@ -35,6 +35,7 @@ class Backend:
     Attention: Callable[[Layout], Callable[..., Tensor]]
     store: Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor, Tensor, bool], None]
     convolve: Callable[[Tensor, Convolution, Tensor, StateLayout], Tensor]
+    chunk_size: Callable[[torch.dtype], int]
     scan: Callable[[ScanInputs, bool, Tensor, StateLayout], Tensor]
     delta_gates: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     rms_norm: Callable[..., Tensor]
@@ -73,7 +74,7 @@ _FILES = {
     "attention": ("tile_size", "Attention"),
     "store": ("store",),
     "convolution": ("convolve",),
-    "scan": ("scan", "delta_gates"),
+    "scan": ("chunk_size", "scan", "delta_gates"),
     "norm": ("rms_norm",),
     "gated_norm": ("gated_norm",),
     "gate": ("gated",),

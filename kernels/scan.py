@@ -27,6 +27,11 @@ class ScanInputs(NamedTuple):
     rate: Tensor
 
 
+def chunk_size(dtype: torch.dtype) -> int:
+    """The most tokens in a chunk of a prefill."""
+    return 64
+
+
 def scan(inputs: ScanInputs, delta: bool, states: Tensor, layout: StateLayout) -> Tensor:
     """The outputs [tokens, heads, value size]. `states` is [slots, heads, value size, key size], in float32."""
     query, key, value, decay, rate = (part.float() for part in inputs)

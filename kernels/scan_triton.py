@@ -18,7 +18,7 @@ from decodelab.kernels.sizes import ceil_div, power_of_two
 from decodelab.kernels.state_layout import Runs, StateLayout
 
 _EPS = tl.constexpr(LENGTH_EPS)
-_STEP_VALUES = 4096  # of a state, in one program
+_STEP_VALUES = 1024  # of a state, in one program. That is one warp, since several would each get a part of every line
 _FACTORS = tl.constexpr(4)  # see `_prepare`
 
 
@@ -27,6 +27,19 @@ def _inverse_length(x: tl.tensor) -> tl.tensor:
     """Of each line."""
     x = x.to(tl.float32)
     return tl.rsqrt(tl.sum(x * x, 1) + _EPS)
+
+
+@triton.jit
+def _updated(
+    state: tl.tensor, key: tl.tensor, value: tl.tensor, decay: tl.tensor, rate: tl.tensor, DELTA: tl.constexpr
+) -> tl.tensor:
+    """`state` [V, K] after a token with that `key` [1, K] and `value` [V, 1]. Its `decay` and `rate` are pointers."""
+    key, new = key.to(tl.float32), value.to(tl.float32)
+    state *= tl.exp(tl.load(decay).to(tl.float32))
+    if DELTA:
+        key *= _inverse_length(key)[:, None]
+        new -= tl.sum(state * key, 1)[:, None]
+    return state + new * tl.load(rate).to(tl.float32) * key
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -68,17 +81,15 @@ def _step(
         root, depth = above - 1, depth + 1
         above = tl.load(previous + root)
     state = tl.load(states + tl.load(source + root) * (HEADS * VALUE * KEY) + place, lines & columns, 0.0)
-    for done in range(depth + 1):
+    keys, values = key + in_group, value + head * VALUE + line
+    for done in range(depth):
         at = token
         for _ in range(depth - done):
             at = tl.load(previous + at) - 1
-        k = tl.load(key + at * key_token + in_group, columns, 0.0).to(tl.float32)
-        new = tl.load(value + at * value_token + head * VALUE + line, lines, 0.0).to(tl.float32)
-        state *= tl.exp(tl.load(decay + at * HEADS + head).to(tl.float32))
-        if DELTA:
-            k *= _inverse_length(k)[:, None]
-            new -= tl.sum(state * k, 1)[:, None]
-        state += new * tl.load(rate + at * HEADS + head).to(tl.float32) * k
+        k, v = tl.load(keys + at * key_token, columns, 0.0), tl.load(values + at * value_token, lines, 0.0)
+        state = _updated(state, k, v, decay + at * HEADS + head, rate + at * HEADS + head, DELTA)
+    k, v = tl.load(keys + token * key_token, columns, 0.0), tl.load(values + token * value_token, lines, 0.0)
+    state = _updated(state, k, v, decay + token * HEADS + head, rate + token * HEADS + head, DELTA)
 
     slot = tl.load(target + token)
     tl.store(states + slot * (HEADS * VALUE * KEY) + place, state, lines & columns & (slot != 0))
@@ -183,7 +194,8 @@ def _run(
     PRECISION: tl.constexpr,
 ) -> None:
     """Here the state is transposed, [K, V]."""
-    run, head, operand = runs + 3 * tl.program_id(0), tl.program_id(1), reads.dtype.element_ty
+    operand: tl.constexpr = reads.dtype.element_ty
+    run, head = runs + 3 * tl.program_id(0), tl.program_id(1)
     begin, length = tl.load(run).to(tl.int32), tl.load(run + 1).to(tl.int32)
     index, column, line = tl.arange(0, C), tl.arange(0, K), (tl.program_id(2) * V + tl.arange(0, V))[None, :]
     place, held = (head * VALUE + line) * KEY + column[:, None], (column[:, None] < KEY) & (line < VALUE)
@@ -214,6 +226,11 @@ def _run(
             tl.store(states + slot * (HEADS * VALUE * KEY) + place, state, held)
 
 
+def chunk_size(dtype: torch.dtype) -> int:
+    """Only bfloat16 is multiplied as it is. Operands in float32 would not fit the registers in longer chunks."""
+    return 64 if dtype == torch.bfloat16 else 16
+
+
 def scan(inputs: ScanInputs, delta: bool, states: Tensor, layout: StateLayout) -> Tensor:
     """See the torch version."""
     inputs = ScanInputs(*map(_by_token, inputs[:3]), inputs.decay.contiguous(), inputs.rate.contiguous())
@@ -229,6 +246,7 @@ def scan(inputs: ScanInputs, delta: bool, states: Tensor, layout: StateLayout) -
         **shape,
         VALUE=size,
         V=v,
+        num_warps=1,
         **early(states.device),
     )
     return out

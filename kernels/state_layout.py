@@ -36,8 +36,3 @@ def step_layout(source: Tensor, target: Tensor, slots: int) -> StateLayout:
     places = torch.arange(1, len(target) + 1, device=target.device) * (target > 0)
     writer = target.new_zeros(slots).scatter_reduce_(0, target, places, "amax")
     return StateLayout(writer[source], source, target)
-
-
-def chunk_size(dtype: torch.dtype) -> int:
-    """Only bfloat16 is multiplied as it is. Wider operands take twice the shared memory."""
-    return 64 if dtype == torch.bfloat16 else 32

@@ -31,7 +31,7 @@ class BlockRange:
 
     @property
     def windows(self) -> tuple[Window, ...]:
-        """The pools of keys, widest first: None for full attention, a window's size, or "source" for an encoder's output."""
+        """The pools of keys, widest first: None for full attention, a window's size, or "source" for an encoder's."""
         return tuple(self._spans)
 
     @property

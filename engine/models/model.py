@@ -303,6 +303,7 @@ class PagedModel(Model):
         self.context = support.context_with([shape.window for shape in self.shapes], model.config)
         if not any(shape.index_dim for shape in self.shapes):
             self.backend = backend.choose(self.device)
+        self.scan_chunk = self.backend.chunk_size(self.dtype)
         self._build()
         self.fingerprint = fingerprint.Fingerprint(model, self.backend)
 

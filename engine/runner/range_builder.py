@@ -110,7 +110,7 @@ class RangeBuilder:
         return [key.hex() for key in prefix.source_hashes + prefix.hashes]
 
     def load(self, path: str | os.PathLike[str]) -> int:
-        """Add an export's blocks to the prefix cache, and return how many of them were new. A checkpoint counts as one."""
+        """Add an export's blocks and checkpoints to the prefix cache, and return how many of them were new."""
         cache = self.runner.cache
         size = cache.block_size
         if not self.runner.model.hashable:

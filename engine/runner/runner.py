@@ -193,7 +193,7 @@ class PagedRunner(Runner):
     def run_states(self, plan: Tensors) -> StateView | None:
         """For a prefill, whose `plan` has the arrays of `packed_states` if the model has any."""
         pool = self.cache.states
-        return StateView(pool.states, layout_of(plan, self.model.dtype)) if pool else None
+        return StateView(pool.states, layout_of(plan, self.model.scan_chunk)) if pool else None
 
     def prefill(
         self, plan: Tensors, tile_size: int, logits: bool = False, fed: Sequence[Fed | None] = (), **layout: Any
@@ -280,7 +280,7 @@ def states_of(model: PagedModel, runs: Sequence[Run], tokens: int = 0) -> dict[s
     if not model.states:
         return {}
     sources, targets = map(np.concatenate, zip(*(run.states or () for run in runs), strict=True))
-    return packed_states(sources, targets, model.dtype, tokens)
+    return packed_states(sources, targets, model.scan_chunk, tokens)
 
 
 def fed_in(prefixes: Sequence[Prefix], runs: Sequence[Run], device: torch.device) -> Fed | None:

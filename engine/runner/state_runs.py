@@ -1,11 +1,10 @@
 """Telling a prefill's recurrent layers which tokens follow which."""
 
 import numpy as np
-import torch
 
 from decodelab.engine.base.staging import Tensors, padded
 from decodelab.kernels.sizes import power_of_two
-from decodelab.kernels.state_layout import Runs, StateLayout, chunk_size
+from decodelab.kernels.state_layout import Runs, StateLayout
 
 CONTINUES = -1  # as a token's source: it goes on from the token before it in the pass
 
@@ -16,13 +15,13 @@ def sources_of(source: int, tokens: int) -> np.ndarray:
 
 
 def packed_states(
-    sources: np.ndarray, targets: np.ndarray, dtype: torch.dtype, tokens: int = 0
+    sources: np.ndarray, targets: np.ndarray, chunk_size: int, tokens: int = 0
 ) -> dict[str, np.ndarray]:
     """The arrays of a pass whose tokens have these slots. With more `tokens`, they are padded for a graph."""
     place, starts = np.arange(len(sources)), sources != CONTINUES
     cuts = starts | np.append(False, targets[:-1] != 0)
     since_cut = place - np.maximum.accumulate(place * cuts)
-    firsts = np.flatnonzero(since_cut % chunk_size(dtype) == 0)
+    firsts = np.flatnonzero(since_cut % chunk_size == 0)
     first_chunks = np.flatnonzero(starts[firsts])
     by_token = {"previous": place * ~starts, "source": sources * starts, "target": targets, "run": starts.cumsum() - 1}
     lists = {
@@ -34,7 +33,7 @@ def packed_states(
     return {f"state {name}": array for name, array in (by_token | lists).items()}
 
 
-def layout_of(plan: Tensors, dtype: torch.dtype) -> StateLayout:
+def layout_of(plan: Tensors, chunk_size: int) -> StateLayout:
     """`plan` has the arrays of `packed_states`."""
-    runs = Runs(plan["state runs"], plan["state chunks"], plan["state run"], chunk_size(dtype))
+    runs = Runs(plan["state runs"], plan["state chunks"], plan["state run"], chunk_size)
     return StateLayout(plan["state previous"], plan["state source"], plan["state target"], runs)

@@ -114,7 +114,7 @@ def _run(
     if model.states:  # each row starts from the empty state, and does so again after any padding on its left
         *kept, targets = kept
         starts = (np.arange(length) == 0) | (real & (seen == 1))
-        arrays |= packed_states(np.where(starts, SCRATCH, CONTINUES).ravel(), targets.ravel(), model.dtype)
+        arrays |= packed_states(np.where(starts, SCRATCH, CONTINUES).ravel(), targets.ravel(), model.scan_chunk)
     if model.has_encoder:
         arrays |= runner.plan(sequences, max(len(table.prompt) for one in sequences for table in one.block_tables))
     # Attention reads each row as a prompt whose blocks hold one token each.

@@ -35,8 +35,8 @@ class Sizing:
     def provide(self, wanted: Mapping[Pool, int], early: bool = False) -> list[Pool]:
         """Let each pool have so many available blocks. Returns those that cannot.
 
-        A pool that would be full grows to twice its use, or by half if it holds states. With `early` it does so a little before, and also for the
-        paths that programs hold on to.
+        A pool that would be full grows to twice its use, or by half if it holds states. With `early` it does so a
+        little before, and also for the paths that programs hold on to.
         """
         self._pools.update(wanted)
         use = {pool: pool.blocks.held + count for pool, count in wanted.items()}

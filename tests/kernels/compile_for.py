@@ -4,10 +4,11 @@
 
 It runs in a process of its own, since Triton cannot both interpret and compile in one. The engine decodes on torch's
 kernels, and each call of one also compiles its Triton version for the same arguments. With a FAMILY, that is every
-kernel; without, attention alone.
+kernel; without, attention alone. The FAMILY "recurrent" stands for the kernels of recurrent layers alone.
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -25,6 +26,10 @@ from triton.runtime.jit import JITFunction
 
 from decodelab import BeamHF, DoLa, Engine, Regex, Sampling, Speculative
 from decodelab.kernels import backend, card_triton
+from decodelab.kernels.convolution import Convolution
+from decodelab.kernels.gated_norm import GatedRMSNorm
+from decodelab.kernels.scan import ScanInputs
+from decodelab.kernels.state_layout import Runs, StateLayout
 from decodelab.kernels.experts import MOST_ROWS, Experts
 from decodelab.kernels.lora import Adapter
 from tests.models import byte_tokenizer, tiny
@@ -73,7 +78,7 @@ def use_both(everything):
     ours, theirs = backend.triton_backend(), backend.TORCH
     names = [field.name for field in dataclasses.fields(ours) if everything and callable(getattr(ours, field.name))]
     kernels = {name: both(getattr(ours, name), getattr(theirs, name)) for name in names}
-    kernels["tile_size"] = ours.tile_size
+    kernels["tile_size"], kernels["chunk_size"] = ours.tile_size, ours.chunk_size
     kernels["Attention"] = lambda layout: both(ours.Attention(layout), theirs.Attention(layout))
     backend.choose = lambda device: dataclasses.replace(theirs, static=True, **kernels)
 
@@ -96,10 +101,27 @@ def mix(dtype):
         backend.triton_backend().run_experts(x, chosen, shares, Experts(*weights, activation))
 
 
+def recur(dtype):
+    """The recurrent layers' kernels, in a step and in a prefill: Qwen3.5's shape, and Falcon-H1's."""
+    kernels, index = backend.triton_backend(), torch.zeros(8, dtype=torch.int64)
+    zeros = functools.partial(torch.zeros, dtype=dtype)
+    for prefill in None, Runs(index[:6].view(2, 3), index.view(4, 2), index, kernels.chunk_size(dtype)):
+        layout = StateLayout(index, index, index, prefill)
+        kernels.convolve(zeros(8, 6144), Convolution(zeros(6144, 4), None, silu=True), zeros(1, 3, 6144), layout)
+        for delta, key_size, value_size in (True, 128, 128), (False, 256, 64):
+            key, gates = zeros(8, 2, key_size), kernels.delta_gates(zeros(8, 4), zeros(8, 4), zeros(4), zeros(4))
+            inputs = ScanInputs(key, key, zeros(8, 4, value_size), *gates)
+            kernels.scan(inputs, delta, torch.zeros(1, 4, value_size, key_size), layout)
+    kernels.gated_norm(zeros(8, 128), zeros(8, 128), GatedRMSNorm(zeros(128), 1e-6))
+
+
 def main(capability, shared_bytes, shape, *families):
     compile_only(int(capability), int(shared_bytes))
     use_both(everything=bool(families))
     dtype, dim, group = shape.split(",")
+    if families == ("recurrent",):
+        recur(getattr(torch, dtype))
+        return print(json.dumps(NEEDS))
     heads = {"head_dim": int(dim), "d_kv": int(dim), "num_attention_heads": int(group), "num_key_value_heads": 1}
     heads["hidden_size"] = 128 * int(group)
     wide = {"intermediate_size": 8192, "vocab_size": 150_000} if families else {}

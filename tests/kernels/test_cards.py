@@ -18,7 +18,7 @@ def assert_fits(card, shape, *families):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     needs = json.loads(done.stdout)
-    assert needs["attention_triton._attend"] > 0
+    assert needs["scan_triton._run" if "recurrent" in families else "attention_triton._attend"] > 0
     assert {name: need for name, need in needs.items() if need > room} == {}
     return needs
 
@@ -42,6 +42,18 @@ def test_attention_fits_with_gemma_4s_heads_of_512(card, dtype):
 @pytest.mark.parametrize("card", CARDS)
 def test_attention_fits_in_every_shape(card, shape):
     assert_fits(card, shape)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"),
+    [
+        pytest.param(card, dtype, marks=pytest.mark.extended if (card, dtype) == ("H100", "bfloat16") else pytest.mark.slow)
+        for card in CARDS
+        for dtype in ("float32", "float16" if card == "T4" else "bfloat16")
+    ],
+)
+def test_the_kernels_of_recurrent_layers_fit(card, dtype):
+    assert len(assert_fits(card, f"{dtype},0,0", "recurrent")) == 6
 
 
 @pytest.mark.slow

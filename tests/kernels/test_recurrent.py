@@ -25,19 +25,19 @@ def rows():
     return step_layout(source, target, SLOTS)
 
 
-def prompts(dtype):
+def prompts(chunk):
     """Runs of several chunks with a checkpoint, of one token, that end in their own source, and of no slot; padding."""
     lengths, first_sources = [150, 1, 2, 37, 5], [1, 2, 3, 4, 0]
     ends = np.cumsum(lengths)
     sources, targets = np.full(ends[-1], CONTINUES), np.zeros(ends[-1], np.int64)
     sources[ends - lengths], targets[ends - 1] = first_sources, [5, 6, 3, 4, 0]
     targets[[70, ends[2]]] = 7, 8
-    return layout_of(upload(packed_states(sources, targets, dtype, ends[-1] + 3), DEVICE), dtype), int(ends[-1])
+    return layout_of(upload(packed_states(sources, targets, chunk, ends[-1] + 3), DEVICE), chunk), int(ends[-1])
 
 
-def made(kind, dtype):
+def made(kind, kernels, dtype):
     """A layout, and how many of its tokens are not padding."""
-    return (rows(), 7) if kind == "step" else prompts(dtype)
+    return (rows(), 7) if kind == "step" else prompts(kernels.chunk_size(dtype))
 
 
 def randn(*shape, dtype=torch.float32):
@@ -76,7 +76,7 @@ def assert_near(ours, expected, dtype):
 @pytest.mark.parametrize("kind", ["step", "prefill"])
 def test_a_convolution_follows_each_tokens_path(kernels, kind, width, plain, dtype):
     torch.manual_seed(0)
-    (layout, real), channels = made(kind, dtype), 300 if width == 4 else 20
+    (layout, real), channels = made(kind, kernels, dtype), 300 if width == 4 else 20
     x, windows = randn(len(layout.target), channels + 5, dtype=dtype)[:, 5:], pool(width - 1, channels, dtype=dtype)
     weight, bias = randn(channels, width, dtype=dtype), None if plain else randn(channels, dtype=dtype)
 
@@ -109,7 +109,7 @@ def scan_inputs(tokens, shape, dtype):
 @pytest.mark.parametrize("kind", ["step", "prefill"])
 def test_a_scan_follows_each_tokens_path(kernels, kind, delta, shape, dtype):
     torch.manual_seed(0)
-    (layout, real), (groups, heads, key_size, value_size) = made(kind, dtype), shape
+    (layout, real), (groups, heads, key_size, value_size) = made(kind, kernels, dtype), shape
     inputs, states = scan_inputs(len(layout.target), shape, dtype), pool(heads, value_size, key_size)
 
     def advance(state, token):
@@ -135,7 +135,7 @@ def test_a_scan_follows_each_tokens_path(kernels, kind, delta, shape, dtype):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's
 @pytest.mark.parametrize(("kind", "spoiled", "reached"), [("step", 2, [0, 2]), ("prefill", 150, [150])])
 def test_a_nan_reaches_only_the_tokens_after_it(kernels, kind, spoiled, reached):
-    (layout, real), shape = made(kind, torch.float32), SHAPES[0]
+    (layout, real), shape = made(kind, kernels, torch.float32), SHAPES[0]
     inputs = scan_inputs(len(layout.target), shape, torch.float32)
     for part in inputs:
         part[spoiled] = torch.nan

@@ -232,7 +232,7 @@ DAMAGE = {
     "truncated, or no safetensors": lambda path: path.write_bytes(b""),
     "checksum": lambda path: path.write_bytes((raw := path.read_bytes())[:-200] + bytes([raw[-200] ^ 1]) + raw[-199:]),
     "not an export": lambda path: save_file({"weight": torch.ones(1)}, path),
-    "format version 2": lambda path: rewritten(path, version="2"),
+    "format version 3": lambda path: rewritten(path, version="3"),
     "another model": lambda path: export_of(shared(seed=1), path),
     "another model: the config": lambda path: export_of(shared(rms_norm_eps=0.1), path),
     "block_size=2": lambda path: export_of(shared(), path, block_size=2),
