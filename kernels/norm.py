@@ -18,7 +18,7 @@ class RMSNorm(NamedTuple):
 def rms_norm(x: Tensor, norm: RMSNorm, residual: Tensor | None = None) -> Tensor:
     """Normalise `x` [..., size]. With a contiguous `residual` of that shape, the result is added to it in place."""
     weight = norm.weight.float() + norm.offset if norm.offset else norm.weight
-    if x.dtype == torch.float32:
+    if x.dtype == weight.dtype == torch.float32:
         result = torch.rms_norm(x, weight.shape, weight, norm.eps)
     else:
         normed = torch.rms_norm(x.float(), weight.shape, None, norm.eps)

@@ -233,7 +233,7 @@ def chunk_size(dtype: torch.dtype) -> int:
 
 def scan(inputs: ScanInputs, delta: bool, states: Tensor, layout: StateLayout) -> Tensor:
     """See the torch version."""
-    inputs = ScanInputs(*map(_by_token, inputs[:3]), inputs.decay.contiguous(), inputs.rate.contiguous())
+    inputs = ScanInputs._make([*map(_by_token, inputs[:3]), inputs.decay.contiguous(), inputs.rate.contiguous()])
     (tokens, heads, size), (_, groups, key_size) = inputs.value.shape, inputs.key.shape
     k = max(16, power_of_two(key_size))
     shape = {"HEADS": heads, "GROUP": heads // groups, "KEY": key_size, "DELTA": delta, "K": k}

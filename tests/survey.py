@@ -25,8 +25,6 @@ MAPPINGS = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
 VERDICTS = "equal", "refused", "unbuilt", "wrong"
-_RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
-_STATES = ("state_size", "attention_hidden_size", "qk_dim_factor")  # settings of Mamba, RWKV and xLSTM
 
 
 class Finding(NamedTuple):
@@ -45,18 +43,12 @@ def mixed_batch(mapping):
     ]
 
 
-def is_recurrent(config):
-    text = config.get_text_config()
-    kinds = str([getattr(text, name, None) for name in ("layer_types", "block_types")])
-    return any(word in kinds for word in _RECURRENT) or any(hasattr(text, name) for name in _STATES)
-
-
 def surveyed(kind, mapping):
     group, requests = mapping, mixed_batch(mapping)
     try:
-        group = "recurrent" if is_recurrent(transformers.CONFIG_MAPPING[kind]()) else group
+        group = "recurrent" if support.is_recurrent(transformers.CONFIG_MAPPING[kind]()) else group
         model = any_model(kind, encoder_decoder=mapping == "seq2seq")
-        group = "recurrent" if is_recurrent(model.config) else group
+        group = "recurrent" if support.is_recurrent(model.config) else group
         expected = [hf_outputs(model, one.prompt, one.strategy, **one.options) for one in requests]
     except Exception as error:
         return Finding(group, "unbuilt", _brief(error))

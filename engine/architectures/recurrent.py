@@ -21,6 +21,10 @@ from decodelab.kernels.scan import ScanInputs
 _PAGED = "_decodelab_recurrent"  # on the classes that are made here
 
 
+class Unserved(ValueError):
+    """Why the engine would not compute a recurrent layer exactly."""
+
+
 def page_recurrent_layers(module: nn.Module) -> None:
     """In the copy `module`. Its functions are bound as they stand now."""
     kinds = {kind: _paged_class(kind) for kind in set(map(type, module.modules()))}
@@ -67,7 +71,9 @@ def _seam(compute: Callable[..., Any]) -> Callable[..., Any]:
         if stand_ins := [one for one in args if hasattr(one, "__torch_function__") and not isinstance(one, Tensor)]:
             return stand_ins[0].__torch_function__(compute, (), args, kwargs)
         if kwargs.get("paged") is None:
-            raise TypeError("a recurrent layer is called without the **kwargs that carry its states")
+            raise Unserved(
+                "its recurrent layers are of an unknown kind, or do not get the **kwargs that carry their states"
+            )
         return compute(*args, **kwargs)
 
     return seam
@@ -78,7 +84,7 @@ def convolve(
 ) -> Tensor:
     """`hidden_states` and the result are [batch, channels, length]."""
     if kwargs.get("dilation", 1) != 1:
-        raise TypeError("its convolution is dilated")
+        raise Unserved("its convolution is dilated")
     x, silu = hidden_states.transpose(1, 2), activation in ("silu", "swish")
     result = kwargs["paged"].convolve(x.flatten(0, 1), convolution_of(conv1d, silu)).view(x.shape).transpose(1, 2)
     return result if silu or activation is None else ACT2FN[activation](result)
@@ -89,7 +95,7 @@ def delta_rule(
 ) -> tuple[Tensor, None]:
     """Each is [batch, length, heads, ...]."""
     if not kwargs.get("use_qk_l2norm_in_kernel"):
-        raise TypeError("its delta rule does not normalise its keys")
+        raise Unserved("its delta rule does not normalise its keys")
     inputs = ScanInputs(*(part.flatten(0, 1) for part in (query, key, value, g, beta)))
     return kwargs["paged"].scan(inputs, delta=True).view(value.shape), None
 
@@ -97,10 +103,10 @@ def delta_rule(
 def mamba2_scan(
     module: Any, hidden_states: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **kwargs: Any
 ) -> Tensor:
-    """Each is [batch, length, ...]. As in the model's forward pass, every token's time step is held to its limits."""
-    rate = softplus(dt.flatten(0, 1).float() + module.dt_bias)
+    """Each is [batch, length, ...]."""
     if tuple(module.time_step_limit) != (0, torch.inf):
-        rate = rate.clamp(*module.time_step_limit)
+        raise Unserved("its time steps have limits, which HF's forward pass applies and its generate does not")
+    rate = softplus(dt.flatten(0, 1).float() + module.dt_bias)
     query, key = (part.reshape(len(rate), module.n_groups, -1) for part in (c, b))
     value = hidden_states.reshape(*rate.shape, -1)
     inputs = ScanInputs(query, key, value, rate * -module.A_log.float().exp(), rate)

@@ -158,7 +158,7 @@ def _gated_norm(term: Term, module: nn.Module, call: Call) -> GatedNorm | None:
     return None
 
 
-def _delta_rule(term: Term, module: nn.Module) -> DeltaRule | None:
+def _delta_rule(term: Term, module: Any) -> DeltaRule | None:
     match term:
         case ("linear", out, ("gated norm", norm, ("delta_rule", query, key, value, decay, rate, paged), gate)):
             in_order = [getattr(part, "place", None) for part in (query, key, value)] == [0, 1, 2]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from decodelab.engine.architectures.deepseek_indexer import replace_indexers
 from decodelab.engine.architectures.positions import Positions
-from decodelab.engine.architectures.recurrent import page_recurrent_layers
+from decodelab.engine.architectures.recurrent import Unserved, page_recurrent_layers
 from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.fusion.projection import FusionContext, Projection
 from decodelab.engine.fusion.replace import fuse
@@ -488,6 +488,8 @@ class PagedModel(Model):
         """A model that does not fit the paged path may raise anything. The caller's own errors stay as they are."""
         try:
             yield
+        except Unserved as cause:
+            raise support.unsupported(str(cause)) from None
         except Exception as error:
             if callers_code or isinstance(error, support.UnsupportedModel | torch.OutOfMemoryError | Warning):
                 raise

@@ -11,6 +11,8 @@ from decodelab.engine.models import wrappers
 UNLIMITED = 2**31  # the context of a model that states none
 _REMEDY = 'Engine(..., backend="reference") runs any causal model with its own attention and cache'
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+_RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
+_STATES = ("state_size", "attention_hidden_size", "qk_dim_factor")  # settings of Mamba, RWKV and xLSTM
 
 
 class UnsupportedModel(ValueError):
@@ -30,6 +32,12 @@ def check_paged(config: Any) -> None:
         raise unsupported("it has cross-attention layers (add_cross_attention=True) and no encoder")
     if getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise unsupported("its attention is not causal")
+
+
+def is_recurrent(config: Any) -> bool:
+    text = config.get_text_config()
+    kinds = str([getattr(text, name, None) for name in ("layer_types", "block_types")])
+    return any(word in kinds for word in _RECURRENT) or any(hasattr(text, name) for name in _STATES)
 
 
 def unwrapped(model: Any) -> Any:

@@ -158,7 +158,7 @@ def _whole_blocks(sequence: SequenceBlocks) -> list[int]:
 
 def _encode(runner: PagedRunner, sources: list[tuple[Prefix, np.ndarray]], budget: int) -> None:
     """Write the keys and values of each source to its slots."""
-    seq2seq, entries = runner.model.seq2seq, runner.cache.pools[-1].entries
+    seq2seq, entries = runner.model.seq2seq, runner.cache.key_pools[-1].entries
     assert seq2seq is not None
     for prefix, own in sources:
         if prefix.encoded:

@@ -14,9 +14,7 @@ def sources_of(source: int, tokens: int) -> np.ndarray:
     return np.append(source, np.full(tokens - 1, CONTINUES))
 
 
-def packed_states(
-    sources: np.ndarray, targets: np.ndarray, chunk_size: int, tokens: int = 0
-) -> dict[str, np.ndarray]:
+def packed_states(sources: np.ndarray, targets: np.ndarray, chunk_size: int, tokens: int = 0) -> dict[str, np.ndarray]:
     """The arrays of a pass whose tokens have these slots. With more `tokens`, they are padded for a graph."""
     place, starts = np.arange(len(sources)), sources != CONTINUES
     cuts = starts | np.append(False, targets[:-1] != 0)

@@ -83,7 +83,7 @@ def compute_batch(runner: PagedRunner, batch: Batch, width: int, prompts: Mappin
         mask, slots = ~batch.source_padding, np.zeros((len(real), width, batch.sources.shape[1]), np.int64)
         for row, prompt in prompts.items():
             slots[row, 0, mask[row]] = prompt.sequence.block_tables[-1].slots()
-        once, entries = slice(None, None, batch.copies), runner.cache.pools[-1].entries
+        once, entries = slice(None, None, batch.copies), runner.cache.key_pools[-1].entries
         model.seq2seq.encode_padded(batch.sources[once], mask[once], slots, entries)
 
     kept = np.zeros((len(some.slots), len(real), width, real.shape[1]), np.int64)

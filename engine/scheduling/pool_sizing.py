@@ -78,17 +78,14 @@ class Sizing:
         budget = _MEMORY_SHARE * (free + have)
         # Where memory is short, each pool gets its share by use, and so leaves the others theirs.
         share = budget * use[pool] / sum(use.get(one, one.blocks.held) * one.block_bytes for one in self._pools)
-        # The way through the host takes seconds, so a smaller step that fits beside the old tensors comes first.
-        fits_beside = 0.9 * free >= max(1.25 * size, use[pool]) * pool.block_bytes
-        movable = free if fits_beside or not _host_has_room(pool) else free + pool.bytes
-        most = min(share, size + (budget - have) / pool.block_bytes, 0.9 * movable / pool.block_bytes)
-        growth = 2.0
-        if isinstance(pool, StatePool):  # it moves a layer at a time
-            growth, most = (
-                1.5,
-                min(share, size + (budget - have) / pool.block_bytes, _STATE_SHARE * budget / pool.block_bytes),
-            )
-        blocks = int(min(max(growth * wished + 0.5, least), most))
+        if isinstance(pool, StatePool):
+            growth, room = 1.5, _STATE_SHARE * budget
+        else:
+            # The way through the host takes seconds, so a smaller step that fits beside the old tensors comes first.
+            fits_beside = 0.9 * free >= max(1.25 * size, use[pool]) * pool.block_bytes
+            growth, room = 2, 0.9 * (free if fits_beside or not _host_has_room(pool) else free + pool.bytes)
+        most = min(share, size + (budget - have) / pool.block_bytes, room / pool.block_bytes)
+        blocks = int(min(max(growth * wished, least), most))
         if blocks > 1.05 * size or size < use[pool] <= blocks:  # a copy must be worth its time
             with suppress(torch.OutOfMemoryError):
                 self._resize(pool, blocks)

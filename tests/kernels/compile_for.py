@@ -27,11 +27,11 @@ from triton.runtime.jit import JITFunction
 from decodelab import BeamHF, DoLa, Engine, Regex, Sampling, Speculative
 from decodelab.kernels import backend, card_triton
 from decodelab.kernels.convolution import Convolution
+from decodelab.kernels.experts import MOST_ROWS, Experts
 from decodelab.kernels.gated_norm import GatedRMSNorm
+from decodelab.kernels.lora import Adapter
 from decodelab.kernels.scan import ScanInputs
 from decodelab.kernels.state_layout import Runs, StateLayout
-from decodelab.kernels.experts import MOST_ROWS, Experts
-from decodelab.kernels.lora import Adapter
 from tests.models import byte_tokenizer, tiny
 
 NEEDS = {}

@@ -47,7 +47,9 @@ def test_attention_fits_in_every_shape(card, shape):
 @pytest.mark.parametrize(
     ("card", "dtype"),
     [
-        pytest.param(card, dtype, marks=pytest.mark.extended if (card, dtype) == ("H100", "bfloat16") else pytest.mark.slow)
+        pytest.param(
+            card, dtype, marks=pytest.mark.extended if (card, dtype) == ("H100", "bfloat16") else pytest.mark.slow
+        )
         for card in CARDS
         for dtype in ("float32", "float16" if card == "T4" else "bfloat16")
     ],

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from decodelab import BeamHF, Engine, Greedy, Request, RewardModel, Sampling, UnknownWindow
+from decodelab.engine.kv.pool import StatePool
 from decodelab.engine.scheduling import pool_sizing
 from tests import programs
 from tests.decodelab.test_reward import by_hf, classifier, tokenizer
@@ -60,7 +61,7 @@ def test_prompts_of_one_pass_share_a_checkpoint(family):
 
 
 def test_where_two_prompts_have_parted_the_third_finds_a_checkpoint():
-    prompts = [ids(18) + [seed] + ids(12, seed) for seed in range(4)]
+    prompts = [[*ids(18), seed, *ids(12, seed)] for seed in range(4)]
     assert cached(Engine(shared(QWEN), block_size=4), *prompts) == [0, 0, 16, 16]
 
 
@@ -97,35 +98,29 @@ def test_evicted_checkpoints_only_cost_time(small_steps):
     assert cached(engine, ids(9, 11)) + cached(engine, ids(9, 0)) == [8, 0]
 
 
+def test_states_leave_the_keys_room_to_grow(monkeypatch, small_steps):
+    engine = Engine(shared(QWEN), block_size=4)
+    cache, memory = engine._core.runner.cache, 100 * pool_of(engine).block_bytes
+    monkeypatch.setattr(pool_sizing, "free_bytes", lambda _: memory - sum(pool.bytes for pool in cache.pools))
+    results = engine.generate([ids(2, seed) for seed in range(12)], BeamHF(4), max_new_tokens=40)
+    assert [result.error for result in results] == [None] * 12
+    assert 0.4 * memory < pool_of(engine).bytes < 0.55 * memory
+
+
 @pytest.fixture
-def room_for(monkeypatch):
-    """Makes an engine for which the free memory holds only so many states."""
-
-    def make(states, family):
-        engine = Engine(shared(family), block_size=4)
-        pool, grow = pool_of(engine), pool_sizing.Sizing._grow
-
-        def limited(sizing, own, *others):
-            with monkeypatch.context() as patch:
-                if own is pool:
-                    total = (states + 0.5) * pool.block_bytes / pool_sizing._MEMORY_SHARE / pool_sizing._STATE_SHARE
-                    patch.setattr(pool_sizing, "free_bytes", lambda _: total - sum(one.bytes for one in sizing._pools))
-                grow(sizing, own, *others)
-
-        monkeypatch.setattr(pool_sizing.Sizing, "_grow", limited)
-        monkeypatch.setattr(pool_sizing, "_LEAST_BYTES", 0)
-        return engine
-
-    return make
+def room_for_14_states(monkeypatch):
+    resize = StatePool.resize
+    monkeypatch.setattr(StatePool, "resize", lambda pool, blocks, **_: resize(pool, min(blocks, 14)))
 
 
 @pytest.mark.parametrize("family", [QWEN, "mamba2"])
-def test_requests_wait_for_states_and_fail_only_if_they_do_not_fit_alone(family, room_for, pace):
+def test_requests_wait_for_states_and_fail_only_if_they_do_not_fit_alone(family, room_for_14_states, pace):
     kinds = [BeamHF(3), Sampling(n=5), Greedy(), programs.wandering(2)] * 2
     requests = [Request(ids(6 + seed, seed), kind, max_new_tokens=8) for seed, kind in enumerate(kinds)]
-    expected, engine = Engine(shared(family)).generate(requests, seed=0), room_for(14, family)
+    expected = Engine(shared(family), backend="reference").generate(requests, seed=0)
+    engine = Engine(shared(family), block_size=4)
     assert_same(engine.generate(requests, seed=0), expected)
-    assert engine.stats.peak_states <= pool_of(engine).blocks.size <= 14
+    assert pool_of(engine).blocks.size == 14
     wide, narrow = engine.generate([Request(ids(5), BeamHF(16)), Request(ids(5), BeamHF(2))], max_new_tokens=5)
     assert "needs more recurrent states than the" in wide.error
     assert narrow.error is None
@@ -200,4 +195,4 @@ def test_a_reward_model_with_recurrent_layers_goes_on_from_its_checkpoints():
     for _ in range(2):
         found = programs.inspected(scored, engine, prompt="Q", max_new_tokens=99)
         assert found == close([by_hf(model, "Q" + text) for text in texts])
-    assert engine.stats.prefill_tokens == 0
+    assert reward._paged.runner.cache.states.blocks.idle == 3

@@ -245,7 +245,7 @@ def test_a_model_made_in_inference_mode_runs():
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: tiny("mamba"), ValueError, "state-space.*backend=.reference"),
+        (lambda: tiny("mamba"), ValueError, "recurrent layers.*backend=.reference"),
         (lambda: tiny("gemma3_text", use_bidirectional_attention=True), ValueError, "not causal"),
         (lambda: tiny("gpt2", add_cross_attention=True), ValueError, "cross-attention"),
         (lambda: AutoModel.from_config(tiny_config()), ValueError, "LlamaModel has no language-model head"),

@@ -1,4 +1,4 @@
-"""The families with recurrent layers: against HF under greedy and beams, and against the cache-free backend otherwise."""
+"""The families with recurrent layers: against HF under greedy and beams, and else against the cache-free backend."""
 
 import functools
 import math
@@ -17,7 +17,15 @@ from tests import programs, strategies
 from tests.any_model import any_config, any_model
 from tests.cache_free import embedded, letter_tokenizer
 from tests.models import DEVICE, RECURRENT, VOCAB, blurred, shared, spoiled, tiny
-from tests.references import assert_matches, assert_right, assert_same, close, hf_outputs, needs_pinned_rules, token_logprobs
+from tests.references import (
+    assert_matches,
+    assert_right,
+    assert_same,
+    close,
+    hf_outputs,
+    needs_pinned_rules,
+    token_logprobs,
+)
 from tests.sweeps import sweep
 
 pytestmark = needs_pinned_rules
@@ -71,20 +79,38 @@ def test_a_pool_that_preempts_changes_nothing(family, pace):
 
 def every_strategy(model):
     """All that are shipped, and some that a user might write, each with its limit. Their prompts start alike."""
-    draft, other, by_length = blurred(model, 0.01), shared("lfm2", seed=1), lambda texts: [-len(one.text) for one in texts]
+    draft, other, by_length = (
+        blurred(model, 0.01),
+        shared("lfm2", seed=1),
+        lambda texts: [-len(one.text) for one in texts],
+    )
     few = Sampling(n=3)
     shipped = [
         *(Greedy(), BeamHF(3), decodelab.BeamLegacy(3), few, decodelab.SoftThinking(3, end_of_thinking="a")),
         *(Speculative(), Speculative(draft, 3, branching=[2]), Speculative(other, 2, Sampling(n=2))),
         *(decodelab.DiverseBeam(), decodelab.StochasticBeam(3), decodelab.ConstrainedBeam(2, constraints=[[7, 8]])),
-        *(decodelab.ContrastiveSearch(3), decodelab.DoLa([1]), decodelab.ContrastiveDecoding(other), decodelab.Guidance()),
+        *(
+            decodelab.ContrastiveSearch(3),
+            decodelab.DoLa([1]),
+            decodelab.ContrastiveDecoding(other),
+            decodelab.Guidance(),
+        ),
         *(decodelab.SMC(by_length, 3), decodelab.StepBeam(samples=2, max_line_tokens=3), decodelab.BestOfN(base=few)),
-        *(decodelab.MajorityVote(base=few), decodelab.MBR(lambda a, b: -abs(len(a) - len(b)), few)),
+        *(decodelab.MajorityVote(base=few), decodelab.MBR(base=few)),
         *(decodelab.DeepConf(n=3, window=3, top_k=3), decodelab.PowerSampling(moves=2, block_size=4)),
-        *(decodelab.DVTS(n=4, samples=2, delimiter="a"), decodelab.REBASE(n=3, delimiter="a"), decodelab.CoTDecoding(2)),
+        *(
+            decodelab.DVTS(n=4, samples=2, delimiter="a"),
+            decodelab.REBASE(n=3, delimiter="a"),
+            decodelab.CoTDecoding(2),
+        ),
         decodelab.PhraseBan(["a", "b", "c", "d", "e"], stride=3),
     ]
-    own = [strategies.VerifyTree(((3,), (4,), (3, 5))), strategies.Interjecting(), programs.wandering(2), programs.in_spans()]
+    own = [
+        strategies.VerifyTree(((3,), (4,), (3, 5))),
+        strategies.Interjecting(),
+        programs.wandering(2),
+        programs.in_spans(),
+    ]
     plans = [(one, 8) for one in shipped] + [(one, 14) for one in own] + [(decodelab.BestFirst(40, 3), 3)]
     return [
         Request(ids(6) + ids(1 + place % 9, place), strategy, max_new_tokens=limit, min_new_tokens=2)
@@ -99,8 +125,13 @@ def without_a_cache(family):
 
 
 def test_no_shipped_strategy_is_left_out():
-    kinds = {kind for kind in vars(decodelab).values() if isinstance(kind, type) and issubclass(kind, decodelab.Strategy)}
-    assert kinds - {type(one.strategy) for one in every_strategy(shared(QWEN))} == {decodelab.Strategy, decodelab.Program}
+    kinds = {
+        kind for kind in vars(decodelab).values() if isinstance(kind, type) and issubclass(kind, decodelab.Strategy)
+    }
+    assert kinds - {type(one.strategy) for one in every_strategy(shared(QWEN))} == {
+        decodelab.Strategy,
+        decodelab.Program,
+    }
 
 
 @pytest.mark.parametrize(
@@ -247,11 +278,6 @@ def test_a_checkpoint_inside_a_vision_wrapper_decodes_text(kind, tmp_path):
         assert engine._core.runner.cache.states is not None
 
 
-def test_a_limit_on_mambas_time_steps_holds_for_every_token_as_in_its_forward_pass():
-    model, requests = tiny("mamba2", time_step_limit=(0.2, 0.4)), [Request(ids(9), BeamHF(2), max_new_tokens=5)]
-    assert_same(Engine(model).generate(requests), Engine(model, backend="cache_free").generate(requests))
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", sweep(RECURRENT, quick=[QWEN]))
 def test_in_half_precision_it_stays_near_float32(family, dtype):
@@ -283,7 +309,8 @@ def test_the_triton_kernels_serve_it(family, triton, monkeypatch):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: any_model("mamba"), "recurrent layer of an unknown kind"),
+        (lambda: any_model("jamba"), "recurrent layers are of an unknown kind"),
+        (lambda: tiny("mamba2", time_step_limit=(0.2, 0.4)), "time steps have limits"),
         (lambda: tiny("lara_mini", sliding_window=4), "beside sliding"),
     ],
 )

@@ -8,10 +8,10 @@ from transformers import LlamaForCausalLM, masking_utils
 from transformers.modeling_outputs import CausalLMOutput
 
 from decodelab import Engine, Greedy, Request
-from decodelab.engine.architectures import masks, positions
+from decodelab.engine.architectures import masks, positions, recurrent
 from decodelab.engine.architectures.masks import Rule
 from decodelab.engine.base.widening import Widened
-from decodelab.engine.models import attention, support
+from decodelab.engine.models import attention
 from decodelab.engine.models import model as paged_model
 from decodelab.engine.models.trial import Trial
 from tests.any_model import any_model
@@ -103,7 +103,7 @@ def test_a_model_in_float16_passes(family):
 
 
 def test_a_convolution_is_found_even_if_its_weights_are_zero(monkeypatch):
-    monkeypatch.setattr(support, "is_recurrent", lambda config: False)
+    monkeypatch.setattr(recurrent, "SEAMS", {})  # as if it were computed in an unknown function
     model = any_model("lfm2").to(DEVICE)
     for layer in model.model.layers[::2]:
         layer.conv.conv.weight.data.zero_()
@@ -179,7 +179,6 @@ def test_the_kernels_get_heads_whose_values_are_adjacent():
         ("stablelm", False, r"without the \*\*kwargs"),
         ("doge", False, "a mask that is not plainly causal, sliding or chunked"),
         ("glm_moe_dsa", False, "sparse, by an unknown indexer"),
-        ("lfm2", False, "recurrent layers"),
         ("roberta", False, f"{OFF}, from position 0 on"),
         ("nllb-moe", True, "experts have a capacity"),
         ("umt5", True, "a position bias of its own"),

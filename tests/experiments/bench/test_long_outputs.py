@@ -7,7 +7,7 @@ import torch
 from decodelab import Engine
 from decodelab.experiments.bench import end_to_end, long_outputs
 from tests import faults
-from tests.models import DEVICE
+from tests.models import DEVICE, tiny
 
 # Of the tiny Qwen2. A layer has q, k and v with their biases, o, the MLP and two norms; then come a norm and the head.
 WEIGHTS = 2 * (1056 + 528 + 528 + 1024 + 3 * 32 * 48 + 64) + 32 + 200 * 32
@@ -41,6 +41,17 @@ def test_a_workload_is_reported_over_its_floor(shortened):
     assert rows["L2"]["over_floor"] == rows["L2"]["seconds"] / rows["L2"]["floor_seconds"]
     assert "| L2: 8 samples, 1 x 2, 64 new | Q1.5 |" in printed
     assert "L3: 16 samples" in Path("out/report.html").read_text()
+
+
+def test_the_floor_of_a_hybrid_counts_each_rows_state_twice_in_a_step(shortened):
+    status, printed, rows = shortened("R2")
+    assert status == 0, printed
+    model = tiny("qwen3_5_text", vocab_size=200)
+    weights = sum(weight.numel() for weight in model.parameters()) - 200 * 32  # but for the embeddings
+    state = 2 * (4 * 6 * 8 + 3 * (2 * 16 + 24))  # two layers, each with four heads' matrices and three earlier inputs
+    # 31 steps of 256 samples. One layer has keys, of 16 prompts of 2 tokens and of 1, 2, ... 31 tokens in each sample.
+    floor = 4 * (31 * weights + (31 * 32 + 256 * 496) * ENTRY // 2 + 31 * 256 * 2 * state)
+    assert rows["R2"]["floor_seconds"] == pytest.approx(floor, abs=0.5)
 
 
 def test_l5_follows_l4_on_its_engine_and_both_end_at_random(tiny_shapes, monkeypatch):
