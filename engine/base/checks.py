@@ -7,16 +7,17 @@ from numbers import Integral, Real
 
 
 def integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    is_integer = isinstance(value, (int, Integral)) and not isinstance(value, bool)  # an ABC alone is slow to test
+    if is_integer and least <= (number := int(value)) and (most is None or number <= most):  # type: ignore[call-overload]
+        return number
     allowed = f"an integer of at least {least}" if most is None else f"an integer from {least} to {most}"
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be {allowed}, not {value!r}")
-    if int(value) < least or (most is not None and int(value) > most):
+    if is_integer:
         raise ValueError(f"{name} must be {allowed}, not {value}")
-    return int(value)
+    raise TypeError(f"{name} must be {allowed}, not {value!r}")
 
 
 def finite(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")

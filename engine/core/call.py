@@ -30,6 +30,13 @@ class Progress(NamedTuple):
     links: np.ndarray  # [branches, 3]
 
 
+class Sight(NamedTuple):
+    """A step of a `Walk`."""
+
+    request: OpenRequest
+    top: list[tuple[int, float]]
+
+
 @dataclass
 class Outcome:
     """What a request's jobs have left."""
@@ -114,8 +121,8 @@ class Call:
         self.programs = [request for request in requests if not request.error and request.strategy.as_program()]
         self.open: dict[OpenRequest, None] = {}  # what its loop holds of them, and of its programs' spans
         self.span_kinds: dict[Hashable, OpenRequest] = {}  # one span of each kind
-        # For what runs its programs: the spans that have ended, the programs that were aborted, and None for new work.
-        self.inbox: deque[Outcome | None] = deque()
+        # For what runs its programs: what their spans have found, the aborted programs, and None for new work.
+        self.inbox: deque[Outcome | Sight | None] = deque()
         self.runs_users_code = pauses or any(request.runs_users_code for request in requests)
         self.news: deque[Progress | Outcome] = deque()
         self.error: BaseException | None = None

@@ -12,6 +12,7 @@ from decodelab.engine.core.call import Call, Outcome, Progress
 from decodelab.engine.core.groups import Groups
 from decodelab.engine.core.read_back import Transfer
 from decodelab.engine.core.turns import Turns
+from decodelab.engine.core.walks import Walks
 from decodelab.engine.kv import generated
 from decodelab.engine.runner.prefill import Prefill
 from decodelab.engine.runner.runner import Runner
@@ -50,7 +51,7 @@ class Loop:
         self._groups = Groups(self.buffers, self._sizing.drop_graphs)
         self._in_flight: deque[list[tuple[Group, Transfer]]] = deque()
         self._watched: set[Call] = set()  # the calls whose own code may patch the model
-        self._streams = 0
+        self._streams, self._walks = 0, Walks()
 
     @property
     def runners(self) -> list[Runner]:
@@ -147,6 +148,8 @@ class Loop:
         self.runner.cache.release_dropped()
         for pool in self.runner.cache.pools:
             pool.blocks.peak = pool.blocks.held
+        for job in self._walks.decide(self.buffers.table):
+            self._end(job)
         if scheduler.evicted:
             self._read_back_to(0)
             scheduler.preempt_evicted()
@@ -229,8 +232,10 @@ class Loop:
     def _may_run_ahead(self, request: OpenRequest) -> bool:
         """A stream's reader gets each step before callbacks or hooks get the next.
 
-        The hooks of a batch in lockstep must not see a step too many.
+        The hooks of a batch in lockstep must not see a step too many, and a walk's next token is not known yet.
         """
+        if request.walk:
+            return False
         if not request.stepper.capturable or (self.runner.model.sees_shapes and (self._streams or request.lockstep)):
             return False
         return not (request.runs_users_code and self._open[request][0].streams)
@@ -241,10 +246,14 @@ class Loop:
             for group, transfer in self._in_flight.popleft():
                 roster, history = group.roster, self._groups.histories.get(group)
                 if history and (stepped := transfer.read(history, self._sizing.shortage)):
+                    lines, links = stepped.lines.tolist(), stepped.nodes["links"]
                     if group.calls_python:
-                        group.paths.follow(stepped.lines.tolist(), stepped.links)
-                    for line, links in zip(stepped.lines.tolist(), stepped.links, strict=True) if self._streams else ():
-                        self._stream(roster.jobs[line], links)
+                        group.paths.follow(lines, links)
+                    for line, own in zip(lines, links, strict=True) if self._streams else ():
+                        self._stream(roster.jobs[line], own)
+                    for sight in self._walks.show(roster, stepped) if roster.jobs[lines[0]].request.walk else ():
+                        (call := self._open[sight.request][0]).inbox.append(sight)
+                        call.notify()
                     for job in stepped.ended:
                         self.end(job.request) if job.request.error else self._end(job)
 
@@ -267,12 +276,16 @@ class Loop:
             outcome.scored += roster["scored"].item(job.line)
             history.drop(job.line)
             if not request.error:
+                if request.walk:
+                    tree.end_walk(request.walk.tokens)
                 tree.conclude(request.bounds, job.sample)
                 if self._may_remember(job):
                     first_slots = [blocks[0] * roster.block_size for blocks in job.tails[0].blocks]
                     paths = tree.paths(request.prompt[-1], first_slots)
                     if handles := generated.remember(request.prompts[0], job.tails[0], paths, request.is_span):
                         outcome.handles[job.sample] = handles
+                        if request.walk:
+                            request.walk.handle = handles[0]
                 if request.options.keep_cache and len(request.jobs) == 1 and request.prompts:
                     outcome.kept = request.prompts.pop(0)
         if group.calls_python:

@@ -26,7 +26,7 @@ class Stepped(NamedTuple):
     """The jobs of a step that are still open."""
 
     lines: np.ndarray
-    links: np.ndarray  # [jobs, branches, ...]
+    nodes: Mapping[str, np.ndarray]  # each [jobs, branches, ...], as in `StepOutput`
     ended: list[Job]
 
 
@@ -102,7 +102,7 @@ class Transfer:
         if any(roster.windows):
             _slide(roster, lines, counts[:, SHORTEST])
         ended = [roster.jobs[line] for line in lines[counts[:, LIVE] == 0].tolist()]
-        return Stepped(lines, links, ended + [next(iter(r.jobs)) for r in self._requests if r.error and r.jobs])
+        return Stepped(lines, nodes, ended + [next(iter(r.jobs)) for r in self._requests if r.error and r.jobs])
 
 
 def _reason(roster: Roster, job: Job, fault: Fault, shortage: Callable[[str, Pool, int], str]) -> str:

@@ -58,6 +58,10 @@ class TokenTree:
         (ends,) = ((self._step == self.steps - 1) & (self._status <= _PARKED)).nonzero()
         return [self._token[self._path(end)].tolist() for end in ends[np.argsort(self._status[ends], kind="stable")]]
 
+    def end_walk(self, tokens: Sequence[int]) -> None:
+        """Its placeholders stand for `tokens`, but for the last, which no pass has read."""
+        self._token[: len(tokens)], self._status[-1], self._links[-1, 3:] = tokens, _FINISHED, SCRATCH
+
     def conclude(self, bounds: Bounds, sample: int) -> None:
         """Once the job has ended: find its outputs."""
         (best,) = (self._status == _FINISHED).nonzero()

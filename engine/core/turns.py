@@ -37,11 +37,14 @@ class FairLock:
 
 def waker(event: asyncio.Event) -> Callable[[], None]:
     """Sets an event of the running event loop, from any thread."""
-    event_loop = asyncio.get_running_loop()
+    event_loop, thread = asyncio.get_running_loop(), threading.get_ident()
 
     def wake() -> None:
         with suppress(RuntimeError):  # the event loop has been closed
-            event_loop.call_soon_threadsafe(event.set)
+            if threading.get_ident() == thread:  # which saves a system call
+                event.set()
+            else:
+                event_loop.call_soon_threadsafe(event.set)
 
     return wake
 

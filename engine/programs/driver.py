@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 from decodelab.engine.base.errors import SearchFailed
-from decodelab.engine.core.call import Call
+from decodelab.engine.core.call import Call, Sight
 from decodelab.engine.core.engine_core import EngineCore
 from decodelab.engine.core.turns import waker
 from decodelab.engine.programs.event_loop import PrivateLoop, cancel
@@ -114,6 +114,8 @@ class Driver:
         if run in self._under_way:
             self._make_due([span])
         else:
+            # Programs that start together would all need the host at once, and the device would wait each time.
+            span.staggered = span.runner.model.backend.static and not span.walk
             self._held_back.setdefault(run, []).append(span)
         self._stir()
 
@@ -158,7 +160,9 @@ class Driver:
         inbox = self._call.inbox
         while inbox:
             if outcome := inbox[0]:
-                if run := self._owners.pop(outcome.request, None):
+                if isinstance(outcome, Sight):
+                    self._owners[outcome.request].show(outcome)
+                elif run := self._owners.pop(outcome.request, None):
                     self._rows -= _rows_of(outcome.request)
                     run.deliver(outcome)
                     if run.is_over:

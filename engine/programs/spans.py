@@ -24,16 +24,17 @@ from decodelab.engine.protocol.strategy import Strategy, identity, selects
 from decodelab.engine.results.compute import Meter, meter_of
 from decodelab.engine.results.path import Path
 from decodelab.engine.runner.runner import Runner
-from decodelab.engine.scheduling.job import OpenRequest
+from decodelab.engine.scheduling.job import OpenRequest, Walk
 
 _MOST_KEPT = 1024
+_MOST_SHOWN = 2**14  # tokens in all the steps of a walk, whose tree keeps them
 _NO_RULES = Options(max_new_tokens=1)
 _ONE_ROW = Bounds(rows=1, lanes=True)
 
 
 @dataclass(frozen=True)
 class Look(Strategy):
-    """Ends at once. Its request's options show the distribution."""
+    """Appends placeholders up to its limit. Its request's options show the distribution before each."""
 
     capturable = True
 
@@ -42,7 +43,7 @@ class Look(Strategy):
 
     def step_batch(self, rows: Rows) -> Branches:
         zeros = torch.zeros_like(rows.length)
-        return Branches(zeros, zeros, rows.score, rows.live)
+        return Branches(zeros, zeros, rows.score, rows.length + 1 >= rows.max_new_tokens[:, None])
 
 
 _LOOK, _FOLLOW = Look(), Follow(1)
@@ -89,8 +90,15 @@ class Spans:
         return span
 
     @staticmethod
-    def looking(request: OpenRequest, path: Path, top: int | None) -> OpenRequest:
-        return _span(request, path, _LOOK, changed(_NO_RULES, logprobs=top, output_logits=top is None))
+    def looking(request: OpenRequest, path: Path) -> OpenRequest:
+        return _span(request, path, _LOOK, changed(_NO_RULES, output_logits=True))
+
+    @staticmethod
+    def walking(scope: Scope, path: Path, top: int) -> OpenRequest:
+        steps = max(1, min(scope.limit - path.length, _MOST_SHOWN // top))
+        span = _span(scope.request, path, _LOOK, changed(_NO_RULES, max_new_tokens=steps, logprobs=top))
+        span.walk = Walk()
+        return span
 
     def _checked(self, strategy: Strategy, runner: Runner) -> _Known:
         if (key := identity(strategy) or id(strategy)) not in self._known:

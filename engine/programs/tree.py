@@ -13,6 +13,7 @@ from decodelab.engine.base import checks
 from decodelab.engine.core.call import Outcome, selected
 from decodelab.engine.inputs.prompts import as_ids, check_text
 from decodelab.engine.inputs.request import Request
+from decodelab.engine.kv.generated import Handle
 from decodelab.engine.programs.rules import RuleBook
 from decodelab.engine.programs.scope import Scope
 from decodelab.engine.programs.spans import Spans, without_seed
@@ -27,6 +28,7 @@ from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.text.detokenizer import Cursor
 from decodelab.engine.text.spelling import continuation
 
+Top = list[tuple[int, float]]
 _TOP, _KEYS = "top", "keys"  # in a path's memory, once it has been looked at
 
 
@@ -41,6 +43,7 @@ class Tree:
     spans: Spans
     traces: Traces | None
     compute: Callable[[OpenRequest], Awaitable[Outcome]]
+    look: Callable[[Scope, Path, int], Awaitable[tuple[Top, Handle]]]
     check_open: Callable[[], None]  # raises once the program has ended
     inside: tuple[int, ...] = ()  # the keys of the calls that have this program as their strategy
 
@@ -116,21 +119,19 @@ class Tree:
         logprob = dict(path.memory.get(_TOP, ())).get(ids[0]) if len(ids) == 1 else None
         if logprob is not None and self.scope.rules.combined.logprobs is None and not (self.traces or request.error):
             await self._pause()
-            return Place(path.then(ids, 1, logprobs=[logprob], given=True, keys=path.memory[_KEYS]), reason)
+            return Place(path.then_given(ids[0], logprob, path.memory[_KEYS]), reason)
         span = self.spans.following(request, path, ids, self.scope.rules.combined.logprobs)
         _, (longer,) = self._continued(path, key, await self.compute(span), given=True)
         return Place(longer, reason)
 
-    async def next_logprobs(self, place: Place, top: int | None) -> Tensor | list[tuple[int, float]]:
+    async def next_logprobs(self, place: Place, top: int | None) -> Tensor | Top:
         path, request = place.path, self.scope.request
-        top = None if top is None else checks.integer("top", top, 1, request.runner.model.vocab)
-        outcome = await self.compute(self.spans.looking(request, path, top))
         if top is None:
+            outcome = await self.compute(self.spans.looking(request, path))
             return outcome.trees[0].rows("logits")[0][0].log_softmax(-1)
-        (output,) = outcome.outputs()
-        assert output.details
-        path.memory[_TOP], path.memory[_KEYS] = output.details[0].top, outcome.handles.get(0, [None])[0]
-        return list(output.details[0].top)
+        top = checks.integer("top", top, 1, request.runner.model.vocab)
+        path.memory[_TOP], path.memory[_KEYS] = await self.look(self.scope, path, top)
+        return list(path.memory[_TOP])
 
     async def _pause(self) -> None:
         """A call that needs no work still lets others run, or a program that repeats it could not be aborted."""

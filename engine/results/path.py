@@ -8,6 +8,8 @@ from typing import Any
 
 from decodelab.engine.results.result import TokenDetails
 
+_MOST_MERGED = 64
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Segment:
@@ -38,6 +40,17 @@ class Path:
         """With a further segment, whose call took so many `steps`."""
         segment = Segment(before=self.segment, start=self.length, ids=ids, steps=self.segment.steps + steps, **fields)
         return Path(segment, self.length + len(ids), self._carried.copy())
+
+    def then_given(self, token: int, logprob: float, keys: Any) -> "Path":
+        """With one token, of one step. Those with the same `keys` share segments, so that a long path has few."""
+        last, count = self.segment, self.length - self.segment.start
+        if last.keys is not keys or count >= _MOST_MERGED:
+            return self.then([token], 1, logprobs=[logprob], given=True, keys=keys)
+        ids, logprobs, steps = [*last.ids[:count], token], [*last.logprobs[:count], logprob], last.steps + 1
+        merged = Segment(
+            before=last.before, start=last.start, ids=ids, logprobs=logprobs, given=True, steps=steps, keys=keys
+        )
+        return Path(merged, self.length + 1, self._carried.copy())
 
     def cut(self, length: int) -> "Path":
         if length == self.length:

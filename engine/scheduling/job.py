@@ -10,10 +10,25 @@ from decodelab.engine.inputs.media import Features
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.kv.allocator import blocks_for
 from decodelab.engine.kv.block_table import SequenceBlocks, TailBlocks
-from decodelab.engine.kv.generated import Handle
+from decodelab.engine.kv.generated import Generated, Handle
 from decodelab.engine.results.result import Stats
 from decodelab.engine.runner.runner import Runner
 from decodelab.kernels.sizes import power_of_two
+
+
+@dataclass(eq=False, slots=True)
+class Walk:
+    """A span that shows the best next tokens after each step, and lasts while its program picks one before the next.
+
+    It is also the `Handle` on its keys, which others get once it has ended.
+    """
+
+    next: int | None = None  # its program sets this, on any thread
+    tokens: list[int] = field(default_factory=list)  # that the loop has taken
+    handle: Handle | None = None
+
+    def __call__(self) -> Generated | None:
+        return self.handle() if self.handle else None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -27,6 +42,8 @@ class OpenRequest(RequestSpec):
     salt: bytes | None = None
     continues: Handle | None = None
     earlier_steps: int = 0  # that its path has taken
+    walk: Walk | None = None
+    staggered: bool = False  # whether it may start a few steps late, so that others like it end at other steps
 
     jobs: dict["Job", None] = field(default_factory=dict)  # those that have not ended
     # One for each of `runners`. All its jobs share them, from the first one's start for as long as any holds blocks.

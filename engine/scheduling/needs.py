@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -48,7 +48,7 @@ class Needs:
         may_be_found = request.is_span or len(source) > 0 or len(prompt) + generated > size
         return runner.prefix(source, prompt, may_be_found and (self._reuse or request.options.keep_cache), features)
 
-    def prompt_blocks(self, request: OpenRequest, counted: set[object]) -> Counter[Pool]:
+    def prompt_blocks(self, request: OpenRequest, counted: defaultdict[Pool, set[bytes]]) -> Counter[Pool]:
         """What its prompts would take of each pool. Blocks that are held, or among those `counted`, cost nothing."""
         wanted = Counter[Pool]()
         for runner, prefix in zip(request.runners, self.prefixes(request), strict=True):
@@ -58,15 +58,15 @@ class Needs:
                 )
                 wanted[pool] = pool.prompt_blocks(len(tokens))
                 if self._reuse and not pool.window:
-                    new = set(zip(itertools.repeat(pool), hashes)) - counted
-                    cached = filter(None, (pool.blocks.by_hash.get(key) for _, key in new))
+                    new = set(hashes) - counted[pool]
+                    cached = filter(None, map(pool.blocks.by_hash.get, new))
                     wanted[pool] -= len(hashes) - len(new) + pool.blocks.count_held(cached)
-                    counted |= new
+                    counted[pool] |= new
         return wanted
 
     def of_wave(self, wave: Sequence[Job]) -> Counter[Pool]:
         """What admitting all of `wave` would take, up to the end of their first step."""
-        wanted, counted = Counter[Pool](), set[object]()
+        wanted, counted = Counter[Pool](), defaultdict[Pool, set[bytes]](set)
         for request, jobs in itertools.groupby(wave, operator.attrgetter("request")):
             if not request.prompts:
                 wanted.update(self.prompt_blocks(request, counted))

@@ -19,6 +19,7 @@ from decodelab.engine.scheduling.roster import LONGEST, Roster
 MOST_ROWS = {"cuda": 1024, "cpu": 256}  # at once, unless one job is wider; more would not use the device better
 _COPIES = 3  # of a cache outside the pools, for which there must be room: a fork makes a second, and a pass needs more
 _REPLAN_STEPS = 16
+_STAGGERED_JOBS, _STAGGERED_STEPS = 16, 16  # so many start in a step, or more if they would take longer than so many
 
 
 class Scheduler:
@@ -239,11 +240,16 @@ class Scheduler:
 
     def _next_in_line(self) -> list[Job]:
         """The waiting jobs for which the row table has room."""
-        wave, rows = [], self.rows - len(self._free_rows)
-        trial = self.on_trial
+        wave, rows = list[Job](), self.rows - len(self._free_rows)
+        trial, staggered = self.on_trial, 0
         for job in self.waiting:
             if trial and job.request.stats is not trial.stats:
                 break
+            if job.request.staggered:
+                most = max(_STAGGERED_JOBS, (len(self.running) + len(self.waiting)) // _STAGGERED_STEPS)
+                if staggered >= most and wave[-1].request is not job.request:
+                    break
+                staggered += 1
             if not job.rows:
                 width = self.rosters[job.request].width
                 if rows and rows + width > self._most_rows:
@@ -257,7 +263,7 @@ class Scheduler:
         self._replan_in = _REPLAN_STEPS
         jobs = [*self.running, *self.paused, *wave]
         demands, places = defaultdict(list), defaultdict(list)
-        counted = set[object]()
+        counted = defaultdict[Pool, set[bytes]](set)
         for place, job in enumerate(jobs):
             first = not job.request.prompts and not (place and jobs[place - 1].request is job.request)
             prompts = self._needs.prompt_blocks(job.request, counted) if first else Counter[Pool]()
@@ -326,7 +332,7 @@ class Scheduler:
         job = next(iter(request.jobs))
         request.close_prompts()
         tails = dict(zip(self.rosters[request].pools, self._needs.tail_blocks(job, least=True), strict=True))
-        tokens = (self._needs.prompt_blocks(request, set())[pool] + tails.get(pool, 0)) * pool.block_size
+        tokens = (self._needs.prompt_blocks(request, defaultdict(set))[pool] + tails.get(pool, 0)) * pool.block_size
         request.fail(self._sizing.shortage(f"the request needs {tokens} tokens of cache", pool, 0))
 
 

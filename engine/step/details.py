@@ -68,11 +68,16 @@ def of_rows(options: Options, rows: Rows) -> dict[str, Tensor]:
 
 def assemble(fields: Mapping[str, np.ndarray]) -> list[TokenDetails]:
     """From the fields of `of_tokens` along one path."""
-    logprobs, ranks, entropies, top_ids, top_logprobs = (fields[name].tolist() for name in FIELDS)
-    tops = [list(pairs) for pairs in map(zip, top_ids, top_logprobs)]
-    for place in np.flatnonzero(~(fields["top_logprobs"] > -np.inf).all(1)).tolist():
-        tops[place] = [(token, logprob) for token, logprob in tops[place] if logprob > -np.inf]
+    columns = (fields[name].tolist() for name in ("logprob", "rank", "entropy"))
     return [
         TokenDetails(logprob=logprob, rank=rank, entropy=entropy, top=top)
-        for logprob, rank, entropy, top in zip(logprobs, ranks, entropies, tops, strict=True)
+        for logprob, rank, entropy, top in zip(*columns, tops(fields["top_ids"], fields["top_logprobs"]), strict=True)
     ]
+
+
+def tops(ids: np.ndarray, logprobs: np.ndarray) -> list[list[tuple[int, float]]]:
+    """Each line of those [lines, alternatives] as pairs, without the impossible tokens."""
+    lines = [list(pairs) for pairs in map(zip, ids.tolist(), logprobs.tolist())]
+    for place in np.flatnonzero(~(logprobs > -np.inf).all(1)).tolist():
+        lines[place] = [(token, logprob) for token, logprob in lines[place] if logprob > -np.inf]
+    return lines

@@ -97,7 +97,7 @@ class _Recording(Engine):
         self.latest = [(one.prompt, result.outputs[0]) for one, result in zip(requests, results, strict=True)]
         return results
 
-    def score(self, prompts: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def score(self, prompts: Any, *arguments: Any, **options: Any) -> Any:
         results = super().score(prompts, *arguments, **options)
         self.latest = [(prompt, result.outputs[0]) for prompt, result in zip(prompts, results, strict=True)]
         return results
