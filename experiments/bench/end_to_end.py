@@ -133,7 +133,8 @@ def engine_call(engine: Engine, task: Task, strategy: Strategy | None = None) ->
 
 @contextmanager
 def set_up_engine(task: Task, strategy: Strategy | None = None) -> Iterator[Callable[[], Generated]]:
-    with Engine(task.model, task.tokenizer if strategy else None) as engine:  # the user's may read text
+    tokenizer = task.tokenizer if strategy else None  # the user's may read text
+    with Engine(task.model, tokenizer, backend=task.workload.backend) as engine:
         yield engine_call(engine, task, strategy)
 
 

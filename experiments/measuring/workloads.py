@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from tokenizers import Tokenizer
@@ -75,6 +75,7 @@ class Workload:
     hf_repeats: int | None = None  # fewer timings of a very slow peer
     model: str | None = None  # in place of the configured one
     template: str | None = None  # each request is then a line of the text in this, and runs to its EOS
+    backend: Literal["paged", "reference"] = "paged"
 
     @property
     def is_uniform(self) -> bool:
@@ -147,6 +148,7 @@ WORKLOADS = {
         model="google-t5/t5-small",
         template="translate English to German: {}",
     ),
+    "C5": uniform("8 samples on the reference backend", Sampling(8), 4, 128, 64, backend="reference"),
 }
 
 
