@@ -3,6 +3,7 @@ import os
 import sys
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,9 +14,11 @@ import torch
 from decodelab import BeamHF, Engine, Greedy, Sampling
 from decodelab.experiments import cli
 from decodelab.experiments.bench import prefix_cache, scaling, startup
+from decodelab.experiments.bench.command import BenchmarkSettings
 from decodelab.experiments.bench.end_to_end import measure_workload
 from decodelab.experiments.measuring import peers, report
 from decodelab.experiments.measuring.workloads import (
+    HYBRID,
     WORKLOADS,
     RequestShape,
     Task,
@@ -73,6 +76,22 @@ def test_a_run_reports_both_sides_and_the_floor(command, small, monkeypatch):
     assert "not installed" in printed
     assert all(text in Path("out/report.html").read_text() for text in ("C1: beam 2", "image/png"))
     assert Path("out/benchmark.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_hybrids_workloads_run_from_one_command(command, small, monkeypatch):
+    for method in ("plan", "special"):  # as on a GPU
+        own = getattr(BenchmarkSettings, method)
+        monkeypatch.setattr(BenchmarkSettings, method, lambda one, _, own=own: own(one, torch.device("cuda")))
+    for module in ("command", "prefix_cache"):
+        made = {HYBRID: shared("qwen3_5_text")}
+        monkeypatch.setattr(f"decodelab.experiments.bench.{module}.random_model", lambda label, _, made=made: made[label])
+    monkeypatch.setitem(WORKLOADS, "R1", replace(WORKLOADS["R1"], requests=[RequestShape(BeamHF(4), 8, 4)] * 2))
+    monkeypatch.setattr(prefix_cache, "_LENGTH", 20)
+    monkeypatch.setattr(prefix_cache, "_REPEATS", 1)
+    status, printed = command(*small, "benchmark.workloads=[R1,R3]", "benchmark.peers=[hf]")
+    assert status == 0, printed
+    (row,), (reuse,) = saved_rows(), json.loads(Path("out/metrics.json").read_text())["R3"]
+    assert (row["model"], row["peers"]["hf"]["same"], reuse["model"], reuse["cached_tokens"]) == (HYBRID, 1, HYBRID, 512)
 
 
 def test_the_users_strategy_runs_without_peers(command, small, monkeypatch):
@@ -225,8 +244,9 @@ def test_a_workload_of_lines_runs_an_encoder_decoder_to_its_eos():
     assert measured(Task(workload, shared("t5", eos_token_id=3), [[1, 2, 4], [5, 6]]), 1, [])["right"]
 
 
-def test_the_second_pass_is_the_one_that_reuses():
-    row = prefix_cache.measure_reuse("tiny", shared(), 3, 40)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_the_second_pass_is_the_one_that_reuses(family):
+    row = prefix_cache.measure_reuse("tiny", shared(family), 3, 40)
     assert (row.cached_tokens, row.right) == (3 * 32, True)
     assert row.cells()["Prompts"] == "3 x 40 on tiny"
 
@@ -270,6 +290,7 @@ def test_a_peer_that_fails_leaves_our_figures(monkeypatch, error, reason):
         (["benchmark.workloads=G1", "model.device=cpu"], "G1 needs a GPU"),
         (["benchmark.workloads=C1", "decoding.num_beams=2"], "no use for decoding.num_beams"),
         (["benchmark.workloads=F1", "model.device=cpu"], "F1 needs a GPU"),
+        (["benchmark.workloads=R1", "model.device=cpu"], "R1 needs a GPU"),
         (["benchmark.workloads=L1", "model.device=cpu"], "L1 needs a GPU"),
         (["benchmark.workloads=[L1,C1]", "benchmark.shorten=2"], "benchmark.shorten needs benchmark.workloads"),
         (["benchmark.workloads=L1", "benchmark.shorten=129"], "benchmark.shorten must"),
