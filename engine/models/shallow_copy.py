@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from decodelab.engine.architectures.recurrent import is_recurrent
 from decodelab.engine.models import wrappers
 
 _ORIGINAL = "_decodelab_original"
@@ -78,7 +79,7 @@ def in_place(module: Any, /, *args: Any, **kwargs: Any) -> Any:
                 lent = vars(part) | {"_modules": children}
                 loans.callback(_end_loan, original, vars(original), part, lent)
                 original.__dict__ = lent
-                if type(part) is not type(original):  # a recurrent layer's copy has a subclass
+                if is_recurrent(part):  # its copy has a class of its own
                     loans.callback(setattr, original, "__class__", type(original))
                     original.__class__ = type(part)
         return original_of(module)(*args, **kwargs)

@@ -88,7 +88,7 @@ def test_the_hybrids_workloads_run_from_one_command(command, small, monkeypatch)
     monkeypatch.setitem(WORKLOADS, "R1", replace(WORKLOADS["R1"], requests=[RequestShape(BeamHF(4), 8, 4)] * 2))
     monkeypatch.setattr(prefix_cache, "_LENGTH", 20)
     monkeypatch.setattr(prefix_cache, "_REPEATS", 1)
-    status, printed = command(*small, "benchmark.workloads=[R1,R3]", "benchmark.peers=[hf]")
+    status, printed = command(*small, "benchmark.workloads=[R1,R3]", "benchmark.peers=[hf]", model=False)
     assert status == 0, printed
     (row,), (reuse,) = saved_rows(), json.loads(Path("out/metrics.json").read_text())["R3"]
     assert (row["model"], row["peers"]["hf"]["same"], reuse["model"], reuse["cached_tokens"]) == (HYBRID, 1, HYBRID, 512)
