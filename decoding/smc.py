@@ -52,7 +52,9 @@ class SMC(Splittable):
         return Bounds(rows=self.n, parked=self.n, outputs=self.n, nodes=self.n * max_new_tokens, calls_host=True)
 
     def row_state(self) -> Mapping[str, Tensor]:
-        return {"potential": torch.tensor(0.0, dtype=torch.float64), "logprob": torch.tensor(0.0)}
+        """A weight is summed in float64, or rounding would order the particles whose potentials have gained alike."""
+        potential, log_weight = torch.tensor([0.0, -math.log(self.n)], dtype=torch.float64)
+        return {"potential": potential, "log_weight": log_weight, "logprob": torch.tensor(0.0)}
 
     def prepare_request(self, request: Request, tokenizer: Any) -> None:
         scorers.check_tokenizer(self, tokenizer)
@@ -63,7 +65,8 @@ class SMC(Splittable):
         started = rows.length[:, :1] > 0  # until then, the prompt's row stands for all particles
         parent = lane * started
         token, log_mass = self._propose(rows, parent, lane)
-        log_weight = rows.score.gather(1, parent).where(started, -math.log(self.n)) + log_mass
+        held = rows.score.gather(1, parent) > -math.inf
+        log_weight = rows.row_state["log_weight"].gather(1, parent).where(held, -math.inf) + log_mass
 
         grows = (token != KEEP) & (log_weight > -math.inf)
         ended = ~grows | rows.ends(parent, token)
@@ -90,7 +93,7 @@ class SMC(Splittable):
             log_weight,
             finished=(ended | log_weight.isneginf()).all(1, keepdim=True).expand_as(ended),
             parked=ended,
-            row_state={"potential": potential, "logprob": logprob},
+            row_state={"potential": potential, "log_weight": log_weight, "logprob": logprob},
             extras={"log_z": log_z.expand_as(log_weight)},
         )
 

@@ -1,5 +1,6 @@
 """The modes that the engine's work runs in, whatever its caller's are."""
 
+import gc
 import signal
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,10 @@ from types import FrameType
 
 import torch
 
+_YOUNG_OBJECTS = 50_000  # more than the open spans of a full batch have
+_thresholds: list[int] = []  # the caller's own, once for each open `fewer_collections`
+_thresholds_lock = threading.RLock()
+
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
@@ -15,6 +20,25 @@ def running_on(device: torch.device) -> Iterator[None]:
     plain = torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
     with torch.inference_mode(), plain, on_device:
         yield
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Lets more objects be young, while programs run.
+
+    A span's objects would otherwise live just long enough to count as old, and every thousand spans the garbage
+    collector would walk all of torch and transformers, which takes as long as fifty steps.
+    """
+    with _thresholds_lock:
+        _thresholds.append(own := _thresholds[0] if _thresholds else gc.get_threshold()[0])
+        gc.set_threshold(own and max(own, _YOUNG_OBJECTS))
+    try:
+        yield
+    finally:
+        with _thresholds_lock:
+            _thresholds.pop()
+            if not _thresholds:
+                gc.set_threshold(own)
 
 
 @contextmanager

@@ -189,7 +189,10 @@ class Loop:
 
     def _skip_ahead(self, group: Group, jobs: Sequence[Job]) -> None:
         for job, nodes in skip_ahead(group.roster, jobs, self.scheduler, self.buffers, self._chunk_size):
-            flat = {name: np.concatenate(values) for name, values in nodes.items()}
+            flat = {
+                name: values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+                for name, values in nodes.items()
+            }
             self._groups.histories[group].nodes.extend(job.line, flat)
             for links in nodes["links"] if group.calls_python or self._streams else ():
                 group.paths.follow([job.line], links[None])

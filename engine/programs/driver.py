@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 from decodelab.engine.base.errors import SearchFailed
+from decodelab.engine.base.modes import fewer_collections
 from decodelab.engine.core.call import Call, Sight
 from decodelab.engine.core.engine_core import EngineCore
 from decodelab.engine.core.turns import waker
@@ -68,6 +69,10 @@ class Driver:
 
     async def wait(self) -> None:
         """Until the call has a result, an event or an error."""
+        with fewer_collections():
+            await self._drive()
+
+    async def _drive(self) -> None:
         call, woken = self._call, asyncio.Event()
         if not self._started:
             self._start()
@@ -114,8 +119,6 @@ class Driver:
         if run in self._under_way:
             self._make_due([span])
         else:
-            # Programs that start together would all need the host at once, and the device would wait each time.
-            span.staggered = span.runner.model.backend.static and not span.walk
             self._held_back.setdefault(run, []).append(span)
         self._stir()
 

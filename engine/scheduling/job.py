@@ -43,7 +43,6 @@ class OpenRequest(RequestSpec):
     continues: Handle | None = None
     earlier_steps: int = 0  # that its path has taken
     walk: Walk | None = None
-    staggered: bool = False  # whether it may start a few steps late, so that others like it end at other steps
 
     jobs: dict["Job", None] = field(default_factory=dict)  # those that have not ended
     # One for each of `runners`. All its jobs share them, from the first one's start for as long as any holds blocks.

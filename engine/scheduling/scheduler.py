@@ -19,7 +19,6 @@ from decodelab.engine.scheduling.roster import LONGEST, Roster
 MOST_ROWS = {"cuda": 1024, "cpu": 256}  # at once, unless one job is wider; more would not use the device better
 _COPIES = 3  # of a cache outside the pools, for which there must be room: a fork makes a second, and a pass needs more
 _REPLAN_STEPS = 16
-_STAGGERED_JOBS, _STAGGERED_STEPS = 16, 16  # so many start in a step, or more if they would take longer than so many
 
 
 class Scheduler:
@@ -240,16 +239,11 @@ class Scheduler:
 
     def _next_in_line(self) -> list[Job]:
         """The waiting jobs for which the row table has room."""
-        wave, rows = list[Job](), self.rows - len(self._free_rows)
-        trial, staggered = self.on_trial, 0
+        wave, rows = [], self.rows - len(self._free_rows)
+        trial = self.on_trial
         for job in self.waiting:
             if trial and job.request.stats is not trial.stats:
                 break
-            if job.request.staggered:
-                most = max(_STAGGERED_JOBS, (len(self.running) + len(self.waiting)) // _STAGGERED_STEPS)
-                if staggered >= most and wave[-1].request is not job.request:
-                    break
-                staggered += 1
             if not job.rows:
                 width = self.rosters[job.request].width
                 if rows and rows + width > self._most_rows:

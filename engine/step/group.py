@@ -296,8 +296,7 @@ class Group:
         for tables, size in zip(self._state, (len(self._buffers.finished), self.roster.table.capacity), strict=True):
             for name, table in tables.items():
                 if len(table) < size:
-                    if self.captured:
-                        self._buffers.graphs.clear()
+                    self.forget_graphs()
                     tables[name] = lengthened(table, size)
 
     def _lookahead(self, plan: Tensors, spaces: Sequence[Space]) -> dict[str, CompanionStep]:

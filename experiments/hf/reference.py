@@ -246,14 +246,20 @@ class ConceptRescorer(Rescorer):
     """For outputs each of whose tokens was fed as the mean embedding of its alternatives, as in Soft Thinking."""
 
     def __init__(self, model: Any, results: Sequence[Result]) -> None:
-        """The first output of each of `results` has those alternatives in its details."""
+        """The outputs of `results` have those alternatives in their details.
+
+        In half precision, rounding makes the samples of one prompt think differently.
+        """
         super().__init__(model)
-        self._details = {tuple(result.prompt_ids): result.outputs[0].details or [] for result in results}
+        self._details = {
+            (*result.prompt_ids, *output.token_ids): output.details for result in results for output in result.outputs
+        }
 
     @torch.inference_mode()
     def __call__(self, prompt: list[int], tokens: Sequence[int]) -> Rescored:
         def feed(module: Any, _: tuple, embeddings: Tensor) -> None:
-            for embedding, detail in zip(embeddings[0, len(prompt) :], self._details[tuple(prompt)], strict=False):
+            details = self._details.get((*prompt, *tokens)) or []
+            for embedding, detail in zip(embeddings[0, len(prompt) :], details, strict=False):
                 ids, logprobs = (torch.tensor(part, device=embedding.device) for part in zip(*detail.top, strict=True))
                 embedding.copy_(logprobs.softmax(0) @ module.forward(ids).float())
 

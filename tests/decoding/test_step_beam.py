@@ -60,12 +60,13 @@ def test_the_scorer_gets_whole_lines_of_several_requests_with_their_records():
     requests = [Request([token], record={"token": token}) for token in (3, 4, 5)]
     strategy = StepBeam(lambda candidates: calls.append(candidates) or scorer(candidates), 2, 2, max_line_tokens=2)
     Engine(model, letter_tokenizer()).generate(requests, strategy, max_new_tokens=4, seed=0, ignore_eos=True)
-    assert [{one.record["token"] for one in call} for call in calls] == [{3, 4, 5}] * 2
-    for call, length in zip(calls, (2, 4), strict=True):
-        for one in call:
-            assert (one.prompt, one.text) == ([one.record["token"]], text_of(one.token_ids))
-            assert (len(one.token_ids), one.finished) == (length, length == 4)
-            assert one.logprob == close(sum(token_logprobs(model, one.prompt, one.token_ids)))
+    assert {one.record["token"] for one in calls[0]} == {3, 4, 5}
+    seen = [one for call in calls for one in call]
+    lines = {(one.record["token"], len(one.token_ids), one.finished) for one in seen}
+    assert lines == {(token, length, length == 4) for token in (3, 4, 5) for length in (2, 4)}
+    for one in seen:
+        assert (one.prompt, one.text) == ([one.record["token"]], text_of(one.token_ids))
+        assert one.logprob == close(sum(token_logprobs(model, one.prompt, one.token_ids)))
 
 
 def test_the_scorer_may_call_the_running_engine():

@@ -65,7 +65,7 @@ def test_messages_without_images_go_through_the_processors_template_too(engine):
 def test_a_saved_model_brings_its_processor(engine, tmp_path):
     engine.model.save_pretrained(tmp_path)
     media.vision_processor("llava").save_pretrained(tmp_path)
-    chats = [asking("What?", picture(0))]
+    chats = [asking("What?", picture(0, (16, 16)))]  # with torchvision, the loaded processor would resize otherwise
     assert_same(Engine.from_pretrained(tmp_path).generate(chats, BeamHF(2)), engine.generate(chats, BeamHF(2)))
 
 

@@ -56,7 +56,8 @@ def test_greedy_and_beams_equal_hf_also_from_reused_blocks(family):
     engine = Engine(named(family), block_size=4, chunk_size=16)
     assert_equals_hf(engine, family)
     assert all(result.stats.cached_tokens for result in assert_equals_hf(engine, family))
-    assert [cause for cause in engine.stats.slow_paths if ": not fused, since " not in cause] == []
+    known = ": not fused, since ", "PhimoeForCausalLM cannot be captured"  # it makes its rotary table on the host
+    assert [cause for cause in engine.stats.slow_paths if not any(one in cause for one in known)] == []
 
 
 @pytest.mark.parametrize("family", sweep(NAMED, quick=UNUSUAL))

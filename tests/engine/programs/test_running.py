@@ -270,7 +270,8 @@ def test_a_result_with_unread_details_holds_no_keys():
     assert [len(one.top) for one in result.outputs[0].details] == [2] * 6
 
 
-def test_spans_that_call_the_host_keep_their_graphs_until_their_call_ends(refused_captures, monkeypatch):
+@pytest.mark.parametrize("pace", ["ahead"], indirect=True)
+def test_spans_that_call_the_host_keep_their_graphs_until_their_call_ends(pace, monkeypatch):
     @decodelab.program
     async def resampling(node, potential):
         for _ in range(3):
@@ -466,3 +467,19 @@ def test_the_check_finds_a_program_that_is_not_seeded_and_one_that_raises():
     calls = []
     assert "node.random" in check_strategy(counting()).failures["repeats"]
     assert "AttributeError in raising (test_running.py" in check_strategy(raising()).failures["runs"]
+
+
+def test_the_garbage_collectors_threshold_is_raised_only_while_programs_run():
+    async def nested(node):
+        return (
+            gc.get_threshold()[0],
+            await asyncio.to_thread(inspected, threshold, Engine(shared())),
+            await threshold(node),
+        )
+
+    async def threshold(node):
+        return gc.get_threshold()[0]
+
+    before = gc.get_threshold()
+    assert min(inspected(nested, Engine(shared()))) > before[0]
+    assert gc.get_threshold() == before

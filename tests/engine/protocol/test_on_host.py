@@ -22,6 +22,8 @@ from decodelab import (
     Strategy,
     takes_batches,
 )
+from decodelab.engine.base.graphs import Graphs
+from decodelab.engine.core import loop
 from tests.cache_free import letter_tokenizer, text_of
 from tests.models import VOCAB, shared
 from tests.references import assert_same
@@ -257,3 +259,28 @@ def test_a_subclass_that_declines_equality_runs_without_a_graph(strategy):
 
     own = Tagged(**{one.name: getattr(strategy, one.name) for one in fields(strategy) if one.init})
     assert_same(*(engine_with_text().generate(PROMPTS, one, **OPTIONS) for one in (own, strategy)))
+
+
+@pytest.mark.parametrize("pace", ["ahead"], indirect=True)
+def test_a_later_call_captures_only_its_own_steps(pace, monkeypatch):
+    engine, names, capture = engine_with_text(), [], Graphs._capture
+    for _ in range(2):
+        engine.generate(PROMPTS, SMC(Recorded(), 3), **OPTIONS)
+    monkeypatch.setattr(Graphs, "_capture", lambda *given: names.append(given[1]) or capture(*given))
+    engine.generate(PROMPTS, SMC(Recorded(), 3), **OPTIONS)
+    assert set(names) == {"SMC"}
+
+
+def test_rounding_does_not_order_particles_of_equal_weight(monkeypatch):
+    def noisy(*given):
+        scored = forward(*given)
+        scored.logits.add_(2e-6 * torch.randn_like(scored.logits))
+        return scored
+
+    engine, forward = engine_with_text(), loop.forward
+    options = OPTIONS | {"logits_processor": [unless_the_last_is_seven], "stop_strings": ["a"]}
+    expected = engine.generate(PROMPTS, SMC(Recorded(), 3), **options)
+    monkeypatch.setattr(loop, "forward", noisy)
+    torch.manual_seed(0)
+    for _ in range(8):
+        assert_same(engine.generate(PROMPTS, SMC(Recorded(), 3), **options), expected)
