@@ -46,16 +46,13 @@ def mixed_batch(mapping):
 def surveyed(kind, mapping):
     group, requests = mapping, mixed_batch(mapping)
     try:
-        config = transformers.CONFIG_MAPPING[kind]()
-        if not support.is_recurrent(config):  # such a model is refused by its config, so it is never built
-            model = any_model(kind, encoder_decoder=mapping == "seq2seq")
-            config = model.config
-            expected = [hf_outputs(model, one.prompt, one.strategy, **one.options) for one in requests]
+        group = "recurrent" if support.is_recurrent(transformers.CONFIG_MAPPING[kind]()) else group
+        model = any_model(kind, encoder_decoder=mapping == "seq2seq")
+        group = "recurrent" if support.is_recurrent(model.config) else group
+        expected = [hf_outputs(model, one.prompt, one.strategy, **one.options) for one in requests]
     except Exception as error:
         return Finding(group, "unbuilt", _brief(error))
-    group = "recurrent" if support.is_recurrent(config) else group
     try:
-        support.check_paged(config)
         engine = Engine(model, block_size=4, chunk_size=16)
     except support.UnsupportedModel as error:
         return Finding(group, "refused", _cause(error))

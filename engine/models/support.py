@@ -26,8 +26,6 @@ def unsupported(reason: str) -> UnsupportedModel:
 def check_paged(config: Any) -> None:
     """Refuse what the config alone rules out, so that no weights need be loaded."""
     text = config.get_text_config()
-    if is_recurrent(config):
-        raise unsupported(f"the model type {config.model_type!r} has state-space or other recurrent layers")
     if getattr(text, "expert_capacity", None):  # no trial has enough tokens to fill one
         raise unsupported("its experts have a capacity, so a token's result depends on the others in its pass")
     if getattr(config, "add_cross_attention", False) and not config.is_encoder_decoder:
