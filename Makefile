@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := triton,audio,benchmark,datasets,gpus,grammar,lm-eval,math,peft,slurm,trl,vision,wandb,wer,dev
+EXTRAS := triton,audio,benchmark,bitsandbytes,datasets,gpus,grammar,lm-eval,math,peft,slurm,torchao,trl,vision,wandb,wer,dev
 # The models are small, so a process for each core does more than threads would.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 

@@ -105,6 +105,7 @@ class Engine:
         revision: str | None = None,
         tokenizer: Any = None,
         adapter: str | os.PathLike[str] | None = None,
+        quantization_config: Any = None,
         trust_remote_code: bool = False,
         cache_tokens: int | None = None,
         block_size: int = 16,
@@ -116,9 +117,11 @@ class Engine:
 
         `adapter` names a LoRA checkpoint. `tokenizer` is a tokenizer or its name; by default the one saved with the
         adapter, or else the model's. Only with `trust_remote_code` does Python code that comes with them run.
+        `quantization_config` is one of transformers', for a checkpoint that is not yet quantised.
         """
         paged = checks.choice("backend", backend, _RUNNERS) == "paged"
-        model = load_model(name_or_folder, dtype, device, revision, paged, trust_remote_code=trust_remote_code)
+        loading = {"trust_remote_code": trust_remote_code, "quantization_config": quantization_config}
+        model = load_model(name_or_folder, dtype, device, revision, paged, **loading)
         if adapter is not None:
             model = load_adapter(model, adapter)
             if tokenizer is None and has_tokenizer(adapter):

@@ -35,9 +35,8 @@ class FusedMLP(Replacement):
         self._fusion, self._activation = fusion, structure.activation
         self._inner = [Projection(layer, fusion) for layer in dict.fromkeys((structure.gate, structure.up))]
         self._adapters = [layer.adapter for layer in self._inner if layer.adapter]
-        self._gate, self._up = (
-            _halves(self._inner[0].linear) if len(self._inner) == 1 else (one.linear for one in self._inner)
-        )
+        linears = _linears(self._inner)
+        self._linears = _halves(linears[0]) if len(linears) == 1 else linears
         self._down = Projection(structure.down, fusion).project
 
     def forward(self, hidden_states: Tensor) -> Tensor:
@@ -46,16 +45,22 @@ class FusedMLP(Replacement):
     def run(self, x: Tensor, residual: Tensor | None = None, *_: Any) -> Tensor:
         """`x` is [rows, hidden]. With a `residual` of that shape, the result is added to it in place."""
         backend, packed = self._fusion
-        if not self._adapters:
-            gated = backend.project_gated(x, self._gate, self._up, packed, self._activation)
-        elif len(self._adapters) == 2 and self._activation == "silu":
-            results = [backend.project(x, layer, packed) for layer in (self._gate, self._up)]
+        if self._linears and not self._adapters:
+            gated = backend.project_gated(x, self._linears[0], self._linears[1], packed, self._activation)
+        elif self._linears and len(self._adapters) == 2 and self._activation == "silu":
+            results = [backend.project(x, layer, packed) for layer in self._linears]
             gated = backend.adapt_gated(x, results, self._adapters)
         else:
             results = [layer.project(x) for layer in self._inner]
             gate, up = results if len(results) == 2 else results[0].chunk(2, 1)
             gated = backend.gated(gate, up, self._activation)
         return self._down(gated, out=residual, add=residual is not None)
+
+
+def _linears(layers: Sequence[Projection]) -> list[Linear]:
+    """For a kernel that multiplies by them all at once. Empty unless each has one."""
+    linears = [layer.linear for layer in layers if layer.linear]
+    return linears if len(linears) == len(layers) else []
 
 
 def _halves(layer: Linear) -> list[Linear]:
@@ -68,10 +73,10 @@ class FusedAttention(Replacement):
         super().__init__()
         self._fusion, self._structure = fusion, structure
         self._layers, out = [Projection(layer, fusion) for layer in structure.layers], Projection(structure.out, fusion)
-        self._linears = [layer.linear for layer in self._layers]
+        self._linears = _linears(self._layers)
         self._adapters = {place: layer.adapter for place, layer in enumerate(self._layers) if layer.adapter}
         self._norms = {place: one.norm for place, one in enumerate(structure.norms) if one}
-        self._out, self._query_size = out.project, out.linear.weight.shape[1]
+        self._out, self._query_size = out.project, out.inputs
 
     def forward(
         self, hidden_states: Tensor, *_: Any, paged: Any, position_embeddings: _Rotary = None, **__: Any
@@ -94,6 +99,8 @@ class FusedAttention(Replacement):
             joined = self._layers[0].project(x)
             key_size = (joined.shape[1] - self._query_size) // 2
             return joined.split_with_sizes((self._query_size, key_size, key_size), 1)
+        if not self._linears:
+            return [layer.project(x) for layer in self._layers]
         (backend, packed), (query, key, value) = self._fusion, self._linears
         projected = backend.project_qkv(x, query, key, value, packed)
         if self._adapters:

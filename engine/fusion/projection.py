@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from decodelab.engine.fusion.quantised import is_quantised_linear
 from decodelab.kernels.backend import Backend
 from decodelab.kernels.linear import Linear, Packed
 from decodelab.kernels.lora import Adapter
+
+_LORA_LAYERS = {"layer.Linear", "bnb.Linear4bit", "bnb.Linear8bitLt", "torchao.TorchaoLoraLinear"}
 
 
 class FusionContext(NamedTuple):
@@ -20,9 +23,9 @@ class FusionContext(NamedTuple):
 
 def is_linear(layer: Any, hooked: Container[nn.Module]) -> bool:
     """Whether a `Projection` computes what it does: a linear layer, perhaps with one active adapter of plain LoRA."""
-    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
-        return type(layer) in (nn.Linear, Conv1D)
-    if type(layer.base_layer) not in (nn.Linear, Conv1D) or any(part in hooked for part in list(layer.modules())[1:]):
+    if f"{type(layer).__module__}.{type(layer).__name__}".removeprefix("peft.tuners.lora.") not in _LORA_LAYERS:
+        return _is_base_layer(layer)
+    if not _is_base_layer(layer.base_layer) or any(part in hooked for part in list(layer.modules())[1:]):
         return False
     if layer.disable_adapters and layer.merged:  # PEFT's forward method unmerges it
         return False
@@ -33,6 +36,10 @@ def is_linear(layer: Any, hooked: Container[nn.Module]) -> bool:
         if name in layer.lora_variant or not plain or down.weight.dtype != up.weight.dtype:
             return False
     return len(names) <= 1
+
+
+def _is_base_layer(layer: object) -> bool:
+    return type(layer) in (nn.Linear, Conv1D) or is_quantised_linear(layer)
 
 
 def _active_adapters(layer: Any) -> list[str]:
@@ -54,14 +61,18 @@ class Replacement(nn.Module):
 
 
 class Projection(Replacement):
-    """A linear layer, with its adapter. It has views of their own tensors."""
+    """A linear layer, with its adapter. It has views of their own tensors.
+
+    `linear` is None if the layer is more than a matmul by a plain weight, so that no kernel may take over its work.
+    """
 
     def __init__(self, layer: Any, fusion: FusionContext) -> None:
         super().__init__()
         base = getattr(layer, "base_layer", layer)
-        weight, bias = base.weight.detach(), None if base.bias is None else base.bias.detach()
-        self.fusion, self.linear = fusion, Linear(weight.T if isinstance(base, Conv1D) else weight, bias)  # as in GPT-2
-        self.weight = self.linear.weight  # some models read its dtype
+        self.fusion, self._own_forward = fusion, base.forward
+        self.linear = None if is_quantised_linear(base) else _plain(base)
+        self.outputs, self.inputs = self.linear.weight.shape if self.linear else (base.out_features, base.in_features)
+        vars(self)["weight"] = self.linear.weight if self.linear else base.weight  # some models read its dtype
         self.adapter: Adapter | None = None
         for name in _active_adapters(layer):
             down, up = layer.lora_A[name].weight.detach(), layer.lora_B[name].weight.detach()
@@ -72,7 +83,16 @@ class Projection(Replacement):
         return self.project(x.flatten(0, -2), out=self.out).unflatten(0, x.shape[:-1])
 
     def project(self, x: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
-        result = self.fusion.backend.project(x, self.linear, self.fusion.packed, out, add)
+        if self.linear:
+            result = self.fusion.backend.project(x, self.linear, self.fusion.packed, out, add)
+        else:
+            result = self._own_forward(x)
+            result = result.contiguous() if out is None else out.add_(result) if add else out.copy_(result)
         if self.adapter:
             self.fusion.backend.adapt(x, [result], [self.adapter])
         return result
+
+
+def _plain(layer: Any) -> Linear:
+    weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+    return Linear(weight.T if isinstance(layer, Conv1D) else weight, bias)  # as in GPT-2

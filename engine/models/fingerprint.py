@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from decodelab.engine.fusion import quantised
 from decodelab.engine.models import hooks, wrappers
 from decodelab.engine.models.patches import STOCK, Code
 from decodelab.kernels.backend import Backend
@@ -29,9 +30,16 @@ def structure(model: Any, code: Code) -> list[object]:
         functions = [state[name] for name in code.attributes.intersection(state) if callable(state[name])]
         parts.append((id(module), module.__class__, settings, functions, hooks.kinds(state), _adapter_state(module)))
         for tensor in _tensors(state):
-            place = tensor.data_ptr() if type(tensor) in _PLAIN_TENSORS else id(tensor)  # it may have no memory
+            place = tensor.data_ptr() if type(tensor) in _PLAIN_TENSORS else _places(tensor, state)
             parts.append((type(tensor), place, tensor.dtype, tensor.shape))
     return parts
+
+
+def _places(weight: Tensor, state: dict[str, Any]) -> object:
+    if not type(weight).__module__.startswith(quantised.LIBRARIES):
+        return id(weight)  # it may have no memory
+    tensors, settings = quantised.contents(weight, state)
+    return [tensor.data_ptr() for tensor in tensors], settings
 
 
 def architecture(model: Any, code: Code, with_settings: bool) -> Hashable:
@@ -64,7 +72,7 @@ def custom_code(model: Any, code: Code, known: tuple[str, ...] = ()) -> list[Cus
             found.append(Custom(f"a custom module ({name})", module))
         elif isinstance(state.get("weight"), Tensor) and any(hooks.kinds(state)):
             found.append(Custom(f"a weight that a hook computes (in a {name})", module))
-        elif not all(kind.__module__.startswith(known) for kind in kinds):
+        elif not all(kind.__module__.startswith((*quantised.LIBRARIES, *known)) for kind in kinds):
             found.append(Custom(f"a custom kind of tensor (in a {name})", module))
     return found
 
@@ -114,13 +122,19 @@ class Fingerprint:
     """
 
     def __init__(self, model: Any, backend: Backend) -> None:
-        saved, named = model.state_dict().keys(), sorted([*model.named_parameters(), *model.named_buffers()])
-        tensors = [(name, tensor) for name, tensor in named if name in saved]
-        self._tensors, self._backend = [tensor for _, tensor in tensors], backend
-        self._derived = [tensor for name, tensor in named if name not in saved]
+        self._tensors, self._derived, self._backend = list[Tensor](), list[Tensor](), backend
+        saved = []  # not by `state_dict`, for which bitsandbytes may repack its weights
+        for name, tensor in sorted([*model.named_parameters(), *model.named_buffers()]):
+            path, _, own_name = name.rpartition(".")
+            tensors, settings = quantised.contents(tensor, state := vars(model.get_submodule(path)))
+            if own_name in state["_non_persistent_buffers_set"]:
+                self._derived += tensors
+            else:
+                self._tensors += tensors
+                saved.append([name, str(tensor.dtype), list(tensor.shape), *filter(None, [settings])])
         described = [
             dict(_chosen(model.config.to_dict(), type(model.config)().to_dict())),
-            [[name, str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors],
+            saved,
             sorted({str(tensor.dtype) for tensor in self._derived if tensor.is_floating_point()}),
             list(filter(None, map(_adapter_state, model.modules()))),
         ]

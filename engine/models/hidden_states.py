@@ -52,7 +52,8 @@ def watched(module: Any) -> Iterator[list[bool]]:
 
 def width(module: Any) -> int:
     """Of the states that the head takes."""
-    return module.get_output_embeddings().weight.shape[1]
+    head = module.get_output_embeddings()
+    return getattr(head, "in_features", None) or head.weight.shape[1]  # a quantised weight may be packed
 
 
 def _evenness(size: int) -> Callable[[int, Tensor], bool]:

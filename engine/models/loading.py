@@ -1,5 +1,6 @@
 """Loading a model and its tokenizer by name."""
 
+import importlib.util
 import os
 import re
 import warnings
@@ -22,12 +23,14 @@ from transformers import (
     AutoTokenizer,
 )
 from transformers.utils import has_file
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decodelab.engine.architectures import whisper
 from decodelab.engine.base import checks
 from decodelab.engine.models.support import check_paged
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_QUANTISERS = ("bitsandbytes", "torchao")  # each has an extra
 _TRUST = "pass trust_remote_code=True (in a config, model.trust_remote_code=true)"
 
 
@@ -68,6 +71,7 @@ def load_model(
     paged: bool = True,
     *,
     trust_remote_code: bool = False,
+    quantization_config: Any = None,
 ) -> Any:
     dtype, device = resolve_dtype(dtype), resolve_device(device)
     # Given None, transformers would ask on standard input.
@@ -76,7 +80,26 @@ def load_model(
     if paged:
         check_paged(config)  # before any weights are downloaded
     dtype = _auto_dtype(config.dtype, device) if dtype == "auto" else dtype
+    if quantised := _quantising(name, config, quantization_config, device):
+        return _load_weights(_auto_class(config), name, config, dtype, source | quantised)
     return _load_weights(_auto_class(config), name, config, dtype, source).to(device)
+
+
+def _quantising(name: str | os.PathLike[str], config: Any, wanted: Any, device: torch.device) -> dict[str, Any]:
+    """The arguments for a model that is quantised, or is to be. Its weights go straight to their device."""
+    if not isinstance(wanted, QuantizationConfigMixin | None):
+        raise TypeError(f"quantization_config must be one of transformers', such as BitsAndBytesConfig, not {wanted!r}")
+    shipped = getattr(config, "quantization_config", None)
+    shipped = shipped or getattr(config.get_text_config(), "quantization_config", None)
+    if shipped and wanted is not None:  # transformers would only warn
+        raise ValueError(f"the model {str(name)!r} is quantised already, so it has no use for quantization_config")
+    if not shipped and wanted is None:
+        return {}
+    method = shipped.get("quant_method", "bitsandbytes") if shipped else wanted.quant_method
+    for package in _QUANTISERS:
+        if method == package and importlib.util.find_spec(package) is None:
+            raise ImportError(f"quantised weights need {package}: install decodelab with the extra [{package}]")
+    return {"device_map": {"": device}} | ({} if shipped else {"quantization_config": wanted})
 
 
 def _auto_class(config: Any) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 from decodelab.engine.architectures.deepseek_indexer import replace_indexers
 from decodelab.engine.architectures.positions import Positions
 from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.fusion import quantised
 from decodelab.engine.fusion.projection import FusionContext, Projection
 from decodelab.engine.fusion.replace import fuse
 from decodelab.engine.fusion.trial import TrialContext
@@ -110,7 +111,8 @@ class Model:
     def is_opaque(self) -> bool:
         """Whether it has quantised weights or kernels of its own."""
         libraries = len(fingerprint.custom_code(self._model, self._code)) > len(self.callers_code())
-        return libraries or getattr(self._model, "is_quantized", False)
+        by_hand = any(map(quantised.is_quantised_linear, self._model.modules()))
+        return libraries or by_hand or getattr(self._model, "is_quantized", False)
 
     def architecture(self) -> Hashable:
         """What a trial's verdict depends on."""
@@ -270,7 +272,7 @@ class _RowModel:
         if self.seq2seq is not None and (bias := self.seq2seq.bias()) is not None:
             views = [views[0]._replace(layout=replace(views[0].layout, bias=bias)), *views[1:]]
         if isinstance(self.head, Projection):
-            self.head.out = out if out is not None and out.shape[1] == len(self.head.weight) else None
+            self.head.out = out if out is not None and out.shape[1] == self.head.outputs else None
         return ForwardContext(self._paging.backend, views, self._paging.pools, positions, only_writes)
 
     @torch.inference_mode()
@@ -301,14 +303,15 @@ class PagedModel(Model):
         layers = _layers_with(custom, model)
         self.fused = (not custom or bool(layers)) and not self._fusion_fault
         layers = layers if self.fused else []
-        self.hashable = not (custom or self._hooked or self._changed_in_a_call)
+        mixes_tokens = any(map(quantised.looks_for_outliers, model.modules()))
+        self.hashable = not (custom or self._hooked or self._changed_in_a_call or mixes_tokens)
         callers_code = custom and self.callers_code()
-        self.sees_shapes |= bool(self._hooked or callers_code)
+        self.sees_shapes |= bool(self._hooked or callers_code or mixes_tokens)
         self.packed_weights: Packed | None = {} if self.fused and _worth_packing(model) else None
         fusion = FusionContext(self.backend, self.packed_weights) if self.fused else None
         self._row_model = _RowModel(model, callers_code, _Paging(self.backend, self._pools), fusion, self.hooks, layers)
         self.seq2seq = self._row_model.seq2seq
-        self.capturable = self.backend.static and self.fused and self._row_model.may_pad
+        self.capturable = self.backend.static and self.fused and self._row_model.may_pad and not mixes_tokens
         self._structure = fingerprint.structure(model, self._code)
 
         found = []
@@ -321,6 +324,8 @@ class PagedModel(Model):
             first, others = next(iter(self._hooked)) or self.name, len(self._hooked) - 1
             cost = "run between graphs" if self._row_model.may_pad else "no graphs"
             found.append(f"hooks on {first}{f' and {others} more' if others else ''}: {cost}")
+        if mixes_tokens:
+            found.append("8-bit layers that look for outliers (llm_int8_threshold > 0): no graphs or prefix cache")
         found += self._row_model.left_slow
         if self.seq2seq and self.fused:
             found += self.seq2seq.left_slow()

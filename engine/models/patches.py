@@ -25,8 +25,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from decodelab.engine.models.wrappers import inner, own_state
 
-STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.")  # the homes of the modules that the engine knows
-_LIBRARIES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", "typing_extensions"}
+# The homes of the modules that the engine knows.
+STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.", "bitsandbytes.nn.")
+_LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "kernels", "huggingface_hub", "typing_extensions"}
 _STANDARD = sys.stdlib_module_names - {"unittest"}  # a mock is a patch
 _EAGER = ("eager_attention_forward", "_upcast_and_reordered_attn")
 _CACHES = (cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -95,7 +96,8 @@ class Code:
         for name in sorted(self.attributes & state.keys()):
             value = state[name]
             shadows = inspect.isroutine(getattr(module.__class__, name, None))
-            if callable(value) and (shadows or isinstance(value, MethodType) or not is_shipped(value)):
+            on_a_module = isinstance(value, MethodType) and isinstance(value.__self__, nn.Module)
+            if callable(value) and (shadows or on_a_module or not is_shipped(value)):
                 replaced = self._is_replaced(name) or path.endswith(".indexer")
                 (self.attention_patches if replaced else self.patches).append(f"{path}.{name}")
                 self.instances[f"{path}.{name}"] = path
@@ -172,7 +174,7 @@ def _package(module: str) -> str:
 
 def _computes(module: str) -> bool:
     """Whether it holds a model's arithmetic, as opposed to plumbing and torch's primitives."""
-    return module.startswith(("transformers.", "peft.tuners.", "torch.nn.modules.")) and ".utils" not in module
+    return module.startswith((*STOCK, "peft.tuners.")) and ".utils" not in module
 
 
 def _parts(value: Any) -> list[Any]:

@@ -42,9 +42,9 @@ def trial_source(model: Any, ids: Tensor) -> Tensor:
 class _Constant(nn.Module):
     """Stands in for the projection of a cross-attention's keys or values, which are in the pool."""
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor, size: int) -> None:
         super().__init__()
-        self._zeros = like.new_zeros(1, 1, len(like))
+        self._zeros = like.new_zeros(1, 1, size)
 
     def forward(self, source: Tensor) -> Tensor:
         return self._zeros.expand(len(source), -1, -1)
@@ -70,7 +70,7 @@ class Seq2Seq:
                 names = ("k", "v") if hasattr(layer, "k") else ("k_proj", "v_proj")
                 self._projections.append([getattr(layer, name) for name in names])
                 for name in names:
-                    setattr(layer, name, _Constant(getattr(layer, name).weight))
+                    setattr(layer, name, _Constant(self._nothing, getattr(layer, name).out_features))
             if getattr(layer, "has_relative_attention_bias", False):
                 most = layer.relative_attention_max_distance
                 distance = torch.arange(most + 1, device=self._nothing.device)
@@ -145,7 +145,7 @@ def _fuse_t5_blocks(decoder: Any, source: Tensor) -> None:
     for index, block in enumerate(decoder.block):
         plain = not any(isinstance(part, nn.Linear) or has_hooks(part) for part in block.modules())
         dtypes = {part.weight.dtype for part in block.modules() if hasattr(part, "weight")}
-        if plain and dtypes in ({torch.float32}, {torch.bfloat16}):
+        if plain and dtypes - {torch.uint8, torch.int8} in ({torch.float32}, {torch.bfloat16}):
             with torch.inference_mode():
                 theirs = block(states, encoder_hidden_states=source, paged=trial)[0]
                 if agree((ours := _Block(block))(states.clone(), paged=trial)[0], theirs, source.dtype):

@@ -10,6 +10,10 @@ from decodelab.engine.models import wrappers
 
 UNLIMITED = 2**31  # the context of a model that states none
 _REMEDY = 'Engine(..., backend="reference") runs any causal model with its own attention and cache'
+_TO_FIT = (
+    'Load it whole, with device_map="cuda" or device_map="cpu". If it is too large for that, load it in bfloat16, or '
+    "in 4 bits with quantization_config=BitsAndBytesConfig(load_in_4bit=True)"
+)
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
 _STATES = ("state_size", "attention_hidden_size", "qk_dim_factor")  # settings of Mamba, RWKV and xLSTM
@@ -65,8 +69,7 @@ def check_runnable(model: Any) -> None:
     if offloaded or len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
         raise ValueError(
             f"unsupported model: its weights must be on the CPU or one GPU, not "
-            f'{"offloaded" if offloaded else ", ".join(devices)}. Load it whole, with device_map="cuda" or '
-            'device_map="cpu", and in bfloat16 if it does not fit otherwise'
+            f"{'offloaded' if offloaded else 'on ' + ', '.join(devices)}. {_TO_FIT}"
         )
     if model.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"unsupported model: its dtype must be float32, bfloat16 or float16, not {model.dtype}")
