@@ -117,7 +117,7 @@ class Engine:
 
         `adapter` names a LoRA checkpoint. `tokenizer` is a tokenizer or its name; by default the one saved with the
         adapter, or else the model's. Only with `trust_remote_code` does Python code that comes with them run.
-        `quantization_config` is one of transformers', for a checkpoint that is not yet quantised.
+        `quantization_config` is "nf4", "int8" or one of transformers', for a checkpoint that is not yet quantised.
         """
         paged = checks.choice("backend", backend, _RUNNERS) == "paged"
         loading = {"trust_remote_code": trust_remote_code, "quantization_config": quantization_config}

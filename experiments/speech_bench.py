@@ -19,6 +19,7 @@ from decodelab.experiments.config.settings import Invocation, ModelSettings
 from decodelab.experiments.measuring.report import Cells, publish
 from decodelab.experiments.runs import environment
 from decodelab.experiments.runs.folder import RunFolder
+from decodelab.experiments.runs.identity import without_later_defaults
 from decodelab.experiments.runs.timing import time_calls
 
 _MODEL_KEYS = ("name", "revision", "dtype", "device")
@@ -93,7 +94,7 @@ def run(invocation: Invocation) -> bool:
         invocation.reads_only(["speech", *(f"model.{key}" for key in _MODEL_KEYS)])
         settings, given = invocation.section("speech", SpeechSettings), invocation.section("model", ModelSettings)
         config = {key: invocation.config[key] for key in ("experiment", "speech", "model")}
-        folder = RunFolder(invocation.folder, config)
+        folder = RunFolder(invocation.folder, without_later_defaults(config))
         model = load_model(str(given.name), given.dtype, given.device, given.revision)
         processor = load_processor(model)
         engine, extractor = Engine(model, processor), processor.feature_extractor

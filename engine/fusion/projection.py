@@ -71,7 +71,8 @@ class Projection(Replacement):
         base = getattr(layer, "base_layer", layer)
         self.fusion, self._own_forward = fusion, base.forward
         self.linear = None if is_quantised_linear(base) else _plain(base)
-        self.outputs, self.inputs = self.linear.weight.shape if self.linear else (base.out_features, base.in_features)
+        shape: Any = self.linear.weight.shape if self.linear else (base.out_features, base.in_features)
+        self.outputs, self.inputs = shape
         vars(self)["weight"] = self.linear.weight if self.linear else base.weight  # some models read its dtype
         self.adapter: Adapter | None = None
         for name in _active_adapters(layer):

@@ -21,6 +21,7 @@ from transformers import (
     AutoModelForSpeechSeq2Seq,
     AutoModelForTokenClassification,
     AutoTokenizer,
+    BitsAndBytesConfig,
 )
 from transformers.utils import has_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -53,6 +54,22 @@ def resolve_dtype(dtype: str | torch.dtype) -> torch.dtype | Literal["auto"]:
     return _DTYPES.get(name, "auto")
 
 
+def resolve_quantization(given: object, dtype: torch.dtype | Literal["auto"]) -> Any:
+    """One of transformers' configs, or None. bitsandbytes' two usual ones have names."""
+    if given == "nf4":
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16 if dtype == "auto" else dtype,
+        )
+    if given == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    if not isinstance(given, QuantizationConfigMixin | None):
+        raise ValueError(f"quantization_config must be nf4, int8 or one of transformers' configs, not {given!r}")
+    return given
+
+
 def _auto_dtype(stated: torch.dtype | None, device: torch.device) -> torch.dtype | Literal["auto"]:
     """The checkpoint's own on a GPU that has it. Where its config states none, transformers looks at the weights."""
     if device.type == "cpu":
@@ -80,15 +97,13 @@ def load_model(
     if paged:
         check_paged(config)  # before any weights are downloaded
     dtype = _auto_dtype(config.dtype, device) if dtype == "auto" else dtype
-    if quantised := _quantising(name, config, quantization_config, device):
+    if quantised := _quantising(name, config, resolve_quantization(quantization_config, dtype), device):
         return _load_weights(_auto_class(config), name, config, dtype, source | quantised)
     return _load_weights(_auto_class(config), name, config, dtype, source).to(device)
 
 
 def _quantising(name: str | os.PathLike[str], config: Any, wanted: Any, device: torch.device) -> dict[str, Any]:
     """The arguments for a model that is quantised, or is to be. Its weights go straight to their device."""
-    if not isinstance(wanted, QuantizationConfigMixin | None):
-        raise TypeError(f"quantization_config must be one of transformers', such as BitsAndBytesConfig, not {wanted!r}")
     shipped = getattr(config, "quantization_config", None)
     shipped = shipped or getattr(config.get_text_config(), "quantization_config", None)
     if shipped and wanted is not None:  # transformers would only warn

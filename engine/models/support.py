@@ -12,7 +12,7 @@ UNLIMITED = 2**31  # the context of a model that states none
 _REMEDY = 'Engine(..., backend="reference") runs any causal model with its own attention and cache'
 _TO_FIT = (
     'Load it whole, with device_map="cuda" or device_map="cpu". If it is too large for that, load it in bfloat16, or '
-    "in 4 bits with quantization_config=BitsAndBytesConfig(load_in_4bit=True)"
+    'in 4 bits with Engine.from_pretrained(name, dtype="auto", quantization_config="nf4")'
 )
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")

@@ -253,7 +253,8 @@ def _measure_model(
             given = invocation.section("model", ModelSettings)
             examples = _text_examples(invocation)
             label, revision = (label, None) if label else (str(given.name), given.revision)
-            model = load_model(label, given.dtype, device, revision, trust_remote_code=given.trust_remote_code)
+            loading = {"trust_remote_code": given.trust_remote_code, "quantization_config": given.quantization()}
+            model = load_model(label, given.dtype, device, revision, **loading)
             if (tokenizer := load_tokenizer(label, revision, trust_remote_code=given.trust_remote_code)) is None:
                 raise ValueError(f"model.name: the folder {label} holds no tokenizer")
         stream = tokenizer("\n".join(str(one.text) for one in examples)[:100_000], verbose=False)["input_ids"]

@@ -88,7 +88,8 @@ def workload_row(name: str, label: str, measurement: Measurement, limits: Device
     """What the run stores of a workload on the model `label`: the measurement, beside what the device allows."""
     workload, model = measurement.task.workload, measurement.task.model
     floor = bandwidth_share = None
-    if not model.config.is_encoder_decoder:
+    quantised = getattr(model, "is_quantized", False)  # what its kernels must do is the library's affair
+    if not (model.config.is_encoder_decoder or quantised):
         floor = floor_seconds(workload, model, limits)
         # With more rows than one, the matmuls and the prefill count too, and the floor says more.
         if sum(request.rows for request in workload.requests) == 1:
@@ -97,6 +98,7 @@ def workload_row(name: str, label: str, measurement: Measurement, limits: Device
         "workload": name,
         "model": label,
         "dtype": str(model.dtype).removeprefix("torch."),
+        "quantised": quantised,
         "description": workload.description,
         **measurement.as_json(),
         "floor_seconds": floor,

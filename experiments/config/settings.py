@@ -14,7 +14,7 @@ from hydra.utils import get_object, instantiate
 from decodelab import Processor, Strategy
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.options import checked_options
-from decodelab.engine.models.loading import resolve_device, resolve_dtype
+from decodelab.engine.models.loading import resolve_device, resolve_dtype, resolve_quantization
 
 T = TypeVar("T")
 
@@ -64,12 +64,18 @@ class ModelSettings:
     chat_template: bool
     adapter: str | None = None
     trust_remote_code: bool = False
+    quantization_config: str | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        resolve_dtype(self.dtype)
+        resolve_quantization(self.quantization(), resolve_dtype(self.dtype))
         resolve_device(self.device)
         checks.boolean("model.chat_template", self.chat_template)
         checks.boolean("model.trust_remote_code", self.trust_remote_code)
+
+    def quantization(self) -> Any:
+        """As the engine takes it. It is new each time, since transformers writes to it."""
+        given = self.quantization_config
+        return build("model.quantization_config", given) if isinstance(given, Mapping) else given
 
 
 @dataclass(frozen=True)

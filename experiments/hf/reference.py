@@ -1,6 +1,5 @@
 """HF's side of every comparison: its `generate` with nothing hidden, and its forward pass."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,9 @@ from transformers import GenerationConfig, LogitNormalization, StopStringCriteri
 
 from decodelab import BeamHF, Greedy, Result, Sampling, Speculative, Strategy
 from decodelab.engine.core.resolve_options import Resolver
+from decodelab.engine.fusion.quantised import is_quantised_linear
 from decodelab.engine.inputs.options import Options
+from decodelab.experiments.hf.float32 import in_float32
 from decodelab.hf import settings as hf_settings
 
 TOLERANCE = 1e-4  # in float32, times max(1, |score|)
@@ -206,14 +207,18 @@ class Rescored(NamedTuple):
 
 
 class Rescorer:
-    """Scores given tokens with HF's plain forward pass. For a half-precision model it keeps a float32 copy."""
+    """Scores given tokens with HF's plain forward pass. For a half-precision model it keeps a float32 copy.
+
+    A quantised layer may round its inputs even in float32, so such a model has that copy too.
+    """
 
     def __init__(self, model: Any, start_token: int | None = None) -> None:
         self._model, self._start = _inner(model), _start_token(model, start_token)
+        self._may_round = self._model.dtype != torch.float32 or any(map(is_quantised_linear, self._model.modules()))
 
     @cached_property
     def _exact(self) -> Any:
-        return copy.deepcopy(self._model).float()
+        return in_float32(self._model)
 
     def __call__(self, prompt: list[int], tokens: Sequence[int]) -> Rescored:
         return self.with_logits(prompt, tokens)[0]
@@ -223,13 +228,13 @@ class Rescorer:
         """Also the logits [tokens, vocab] of the model as it is, cast to float32 as `generate` does."""
         if not tokens:
             return Rescored(torch.zeros(0, dtype=torch.float64), 0.0, 0.0), torch.zeros(0, 0)
-        count, half = len(tokens), self._model.dtype != torch.float32
-        earlier = min(_EARLIER, len(prompt) - 1) if half else 0
+        count, earlier = len(tokens), min(_EARLIER, len(prompt) - 1) if self._may_round else 0
         chosen = torch.tensor(tokens, device=self._model.device)[:, None]
         logits = _logits(self._model, self._start, prompt, list(tokens), earlier)
         own = _logprobs(logits)
-        if not half:
-            return Rescored(own.gather(1, chosen)[:, 0].cpu(), 0.0, 0.0), logits
+        unrounded = Rescored(own[-count:].gather(1, chosen)[:, 0].cpu(), 0.0, 0.0), logits[-count:]
+        if not self._may_round:
+            return unrounded
         exact = _logprobs(_logits(self._exact, self._start, prompt, list(tokens), earlier))
         errors = own - exact
         on_likely = errors.gather(1, exact.topk(min(_LIKELY, exact.shape[1])).indices)
@@ -239,6 +244,8 @@ class Rescorer:
             token_error=max(on_likely.abs().max().item(), on_chosen.abs().max().item()),
             total_error=on_chosen.cumsum(0).abs().max().item(),
         )
+        if self._model.dtype == torch.float32 and rescored.token_error <= tolerance(0):
+            return unrounded
         return rescored, logits[-count:]
 
 
@@ -258,7 +265,7 @@ class ConceptRescorer(Rescorer):
                 embedding.copy_(logprobs.softmax(0) @ module.forward(ids).float())
 
         with ExitStack() as hooks:
-            for model in [self._model] if self._model.dtype == torch.float32 else [self._model, self._exact]:
+            for model in [self._model, self._exact] if self._may_round else [self._model]:
                 hooks.enter_context(model.get_input_embeddings().register_forward_hook(feed))
             return super().__call__(prompt, tokens)
 

@@ -22,6 +22,7 @@ class StoredTiming(TypedDict, total=False):
     seconds: float
     cold_seconds: float
     peak_gib: float
+    total_gib: float
     bleu: float
     missing: str
 
@@ -37,6 +38,7 @@ class StoredRow(TypedDict):
     hf_setting: str | None
     floor_seconds: float | None
     right: bool
+    quantised: NotRequired[bool]
     strategy: NotRequired[str | None]
     peers: NotRequired[dict[str, StoredTiming]]
     cache_tokens: NotRequired[dict[str, int]]
@@ -106,6 +108,7 @@ def _cells(row: StoredRow) -> dict[str, str | None]:
         return f"{timing['seconds']:.3f}" + (f" ({', '.join(notes)})" if notes else "")
 
     cache, share = row.get("cache_tokens", {}), row.get("bandwidth_share")
+    totals = " / ".join(number_cell(side.get("total_gib"), "{:.2f}") for side in (ours, hf))
     return {
         "Workload": f"{row['workload']}: {row['description']}",
         "Our strategy": row.get("strategy"),
@@ -116,6 +119,7 @@ def _cells(row: StoredRow) -> dict[str, str | None]:
         "Of the copy bandwidth": None if share is None else f"{share:.0%}",
         "First call, s (ours / HF)": " / ".join(number_cell(side.get("cold_seconds"), "{:.1f}") for side in (ours, hf)),
         "Peak GiB (ours / HF)": " / ".join(number_cell(side.get("peak_gib"), "{:.2f}") for side in (ours, hf)),
+        "With the weights, GiB (ours / HF)": totals if row.get("quantised") and ours.get("total_gib") else None,
         "Cache, of HF's": f"{cache['ours'] / cache['hf']:.1%}" if cache.get("hf") else None,
         "Outputs": outputs_cell(row["right"], row.get("error")),
     }

@@ -14,11 +14,12 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from decodelab import BeamHF, Greedy, Sampling
+from decodelab.engine.models.loading import resolve_quantization
 from decodelab.experiments.hf.reference import HFStrategy
 from decodelab.experiments.runs.timing import DeviceLimits
 
 VOCAB = 128_256
-SIZES = ("1B", "8B")  # the models of the G workloads
+SIZES = ("1B", "8B", "Q8-nf4")  # the models of the G workloads
 PROMPT_LENGTH, TEMPERATURE, TOP_P = 256, 0.6, 0.95  # of the F, L, P and S workloads
 
 
@@ -121,8 +122,8 @@ _MIXED = Workload("128 beam 4, 64 sampling and 64 greedy, ragged", ragged(7), ("
 _SEARCHES = [request for request in _MIXED.requests if not isinstance(request.strategy, Sampling)]
 
 WORKLOADS = {
-    "G1": uniform("beam 4", BeamHF(4), 1, 512, 64, sizes=("1B", "8B")),
-    "G2": uniform("beam 4", BeamHF(4), 32, 512, 128, sizes=("1B", "8B")),
+    "G1": uniform("beam 4", BeamHF(4), 1, 512, 64, sizes=SIZES),
+    "G2": uniform("beam 4", BeamHF(4), 32, 512, 128, sizes=SIZES),
     "G3": uniform("beam 32", BeamHF(32), 4, 2048, 64, sizes=("1B", "8B")),
     "G4": uniform("16 samples, top-p 0.9", Sampling(16, top_p=0.9), 16, 512, 128, sizes=("1B", "8B"), hf_compiles=True),
     "G5": uniform(
@@ -151,13 +152,27 @@ WORKLOADS = {
 
 
 def random_model(name: str, device: torch.device) -> Any:
-    """One of `SHAPES` in bfloat16, with random weights and no EOS."""
+    """One of `SHAPES` in bfloat16, with random weights and no EOS. With "-nf4" after its name, it is in 4 bits."""
+    if name.endswith("-nf4"):
+        return _in_4_bits(random_model(name.removesuffix("-nf4"), device))
     settings = SHAPES[name]._asdict() | _OWN_SETTINGS.get(SHAPES[name].model_type, {})
     config = AutoConfig.for_model(**settings, bos_token_id=None, eos_token_id=None)
     torch.cuda.empty_cache()  # or the weights would pin the large blocks that an earlier workload left
     torch.manual_seed(0)
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def _in_4_bits(model: Any) -> Any:
+    """By transformers' own quantiser, as if the weights came from a checkpoint."""
+    return type(model).from_pretrained(
+        None,
+        config=model.config,
+        state_dict=model.state_dict(),
+        dtype=model.dtype,
+        device_map={"": model.device},
+        quantization_config=resolve_quantization("nf4", model.dtype),
+    )
 
 
 def check_growable(tokenizer: Any) -> None:

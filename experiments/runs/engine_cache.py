@@ -29,7 +29,7 @@ _latest: dict[tuple[object, ...], Loaded] = {}  # one at most: two models may no
 
 def load(model: ModelSettings, pool: EngineSettings) -> Loaded:
     """The last job's engine, if it had these settings and the files are the same."""
-    key = dataclasses.replace(model, chat_template=True), pool, *weights(model)
+    key = repr(dataclasses.replace(model, chat_template=True)), pool, *weights(model)
     if key not in _latest:
         unload()
         engine = Engine.from_pretrained(
@@ -38,6 +38,7 @@ def load(model: ModelSettings, pool: EngineSettings) -> Loaded:
             device=model.device,
             revision=model.revision,
             adapter=None if model.adapter is None else str(model.adapter),
+            quantization_config=model.quantization(),
             trust_remote_code=model.trust_remote_code,
             **dataclasses.asdict(pool),
         )

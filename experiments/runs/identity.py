@@ -16,7 +16,7 @@ _LATER_KEYS: dict[str, dict[str, tuple[object, ...]]] = {
         "task": (None,),
     },
     "data": {"image": (None,), "audio": (None,)},
-    "model": {"trust_remote_code": (False,)},
+    "model": {"trust_remote_code": (False,), "quantization_config": (None,)},
     "benchmark": {"shorten": (1,)},
 }
 

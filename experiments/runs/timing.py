@@ -60,6 +60,7 @@ class Timing(Generic[T]):
     cold_seconds: float | None = None
     peak_bytes: int | None = None  # of tensors, beyond the weights
     reserved_bytes: int | None = None  # what a GPU's allocator took for them
+    total_bytes: int | None = None  # and what it took in all, with the weights
 
     @property
     def seconds(self) -> float:
@@ -80,6 +81,7 @@ class Timing(Generic[T]):
             "cold_seconds": self.cold_seconds,
             "peak_gib": self.peak_gib,
             "reserved_gib": _gib(self.reserved_bytes),
+            "total_gib": _gib(self.total_bytes),
         }
 
 
@@ -137,7 +139,7 @@ def measure(
         with set_up() as call, cpu:
             call()
     if memory and gpu:
-        return dataclasses.replace(timing, peak_bytes=gpu.allocated, reserved_bytes=gpu.reserved)
+        return dataclasses.replace(timing, peak_bytes=gpu.allocated, reserved_bytes=gpu.reserved, total_bytes=gpu.total)
     return dataclasses.replace(timing, peak_bytes=cpu.allocated) if cpu else timing
 
 
@@ -158,7 +160,12 @@ class GpuMemory:
     @property
     def reserved(self) -> int:
         """With the allocator's free lists and the graphs' scratch memory."""
-        return torch.cuda.max_memory_reserved(self._device) - self._reserved
+        return self.total - self._reserved
+
+    @property
+    def total(self) -> int:
+        """As `reserved`, with what was in use from the start."""
+        return torch.cuda.max_memory_reserved(self._device)
 
 
 class CpuMemory(TorchDispatchMode):

@@ -184,5 +184,5 @@ def test_offloaded_weights_are_refused_with_the_remedy(offload):
 def test_a_model_that_is_spread_over_devices_is_told_how_to_run():
     model = tiny()
     model.model.layers[1].to("meta")  # as a second GPU would
-    with pytest.raises(ValueError, match=r"not on \S+, meta\. Load it whole, .* in 4 bits with quantization_config="):
+    with pytest.raises(ValueError, match=r"not on \S+, meta\. Load it whole, .* in 4 bits with .*quantization_config="):
         Engine(model)

@@ -21,7 +21,7 @@ FORMATS = {
     ),
     "fp4": lambda: BitsAndBytesConfig(load_in_4bit=True),
     "int8": lambda: BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0),
-    "int8 with outliers": lambda: BitsAndBytesConfig(load_in_8bit=True),
+    "int8 with outliers": lambda: "int8",
     "torchao int8": lambda: TorchAoConfig(torchao.Int8WeightOnlyConfig()),
     "torchao int4": lambda: TorchAoConfig(torchao.IntxWeightOnlyConfig(torch.int4, torchao.PerGroup(32))),
 }
@@ -186,11 +186,21 @@ def test_real_weights_in_4_and_8_bits_give_hfs_tokens():
         assert fused_layers(engine) == 30
 
 
+@pytest.mark.parametrize("name", sweep(["nf4", "int8 with outliers", "torchao int8"], ["int8 with outliers"]))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_rescorer_allows_for_what_the_layers_round_and_no_more(name, dtype, tmp_path):
+    engine = load(tmp_path, FORMATS[name](), dtype=dtype)
+    rescore, rounds = Rescorer(engine.model), dtype == "bfloat16" or name == "int8 with outliers"
+    for request, result in zip(REQUESTS, engine.generate(REQUESTS), strict=True):
+        rescored, found = rescore(request.prompt, result.outputs[0].token_ids), result.outputs[0].token_logprobs
+        assert bool(rescored.token_error) == rounds
+        assert rescored.excess(found) <= 1 < rescored.excess([logprob - (2 if rounds else 0.01) for logprob in found])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["nf4", "fp4", "int8", "torchao int8"])
 def test_in_bfloat16_the_graphs_hold_the_librarys_kernels(name, tmp_path):
-    config = FORMATS[name](bnb_4bit_compute_dtype="bfloat16") if name == "nf4" else FORMATS[name]()
-    engine = load(tmp_path, config, dtype="bfloat16")
+    engine = load(tmp_path, name if name == "nf4" else FORMATS[name](), dtype="bfloat16")
     prompts = [[1 + row % 17, *REQUEST.prompt] for row in range(24)]
     for some in (prompts[:1], prompts):  # bitsandbytes has other kernels for a few rows
         for prompt, result in zip(some, engine.generate(some, BeamHF(3), max_new_tokens=12), strict=True):
@@ -201,7 +211,7 @@ def test_in_bfloat16_the_graphs_hold_the_librarys_kernels(name, tmp_path):
 
 
 def test_a_wrong_config_and_a_missing_library_are_named(tmp_path, monkeypatch):
-    with pytest.raises(TypeError, match="quantization_config must be one of transformers'"):
+    with pytest.raises(ValueError, match="quantization_config must be nf4, int8 or one of transformers' configs"):
         load(tmp_path, "4bit")
     config, find = FORMATS["nf4"](), importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "bitsandbytes" else find(name))
