@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRAS := triton,audio,benchmark,bitsandbytes,datasets,gpus,grammar,lm-eval,math,peft,slurm,torchao,trl,vision,wandb,wer,dev
+EXTRAS := triton,audio,benchmark,bitsandbytes,datasets,gpus,grammar,lm-eval,math,peft,slurm,trl,vision,wandb,wer,dev
 # The models are small, so a process for each core does more than threads would.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 
@@ -14,7 +14,7 @@ run: install
 test: install
 	$(PYTEST) -m 'not extended and not slow' $(ARGS)
 
-test-all: install
+test-all: $(VENV)/torchao
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: install
@@ -23,6 +23,11 @@ lint: install
 	$(BIN)/mypy -p decodelab
 
 install: $(VENV)/installed
+
+# Apart from the other extras: transformers imports it whenever it is there, which takes a second and prints warnings.
+$(VENV)/torchao: $(VENV)/installed
+	$(BIN)/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt torchao
+	touch $@
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' \

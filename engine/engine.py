@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Self
 
 import torch
@@ -25,6 +25,7 @@ from decodelab.engine.inputs.request import Prompt
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.ranges import BlockRange
 from decodelab.engine.models.loading import has_tokenizer, load_adapter, load_model, load_tokenizer
+from decodelab.engine.models.support import is_sharded, unshardable
 from decodelab.engine.programs.driver import waiting, waiting_async
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.compute import current_meter
@@ -77,7 +78,7 @@ class Engine:
         if tokenizer is not None and not hasattr(tokenizer, "decode"):
             raise TypeError(f"tokenizer must be a transformers tokenizer or None, not {tokenizer!r}")
         self._tokenizer, self._reuse = tokenizer, checks.boolean("reuse", reuse)
-        make_runner: Callable[[Any], Runner] = partial(_RUNNERS[backend], block_size=block_size)
+        make_runner = self._runner_maker(backend, block_size)
         trusted = checks.boolean("trust_remote_code", trust_remote_code)
         companions = partial(Companions, tokenizer, make_runner, paged, trusted)
         inputs = InputProcessor(tokenizer, MediaPrompts(tokenizer, processor, trusted))
@@ -95,6 +96,15 @@ class Engine:
             cause = "Sparse attention has no Triton kernel" if sparse else "Triton is not installed"
             logger.warning("%s, so the engine runs on torch alone, without CUDA graphs", cause)
 
+    @wraps(__init__, assigned=())  # type: ignore[misc]
+    def __new__(cls, model: Any = None, *_: Any, **__: Any) -> Self:
+        """A model that transformers has sharded gets a subclass."""
+        if cls is Engine and isinstance(model, torch.nn.Module) and is_sharded(model):
+            from decodelab.engine.sharded_engine import ShardedEngine  # a single process has no use for all that
+
+            return object.__new__(ShardedEngine)
+        return object.__new__(cls)
+
     @classmethod
     def from_pretrained(
         cls,
@@ -106,6 +116,7 @@ class Engine:
         tokenizer: Any = None,
         adapter: str | os.PathLike[str] | None = None,
         quantization_config: Any = None,
+        tensor_parallel: int = 1,
         trust_remote_code: bool = False,
         cache_tokens: int | None = None,
         block_size: int = 16,
@@ -118,10 +129,13 @@ class Engine:
         `adapter` names a LoRA checkpoint. `tokenizer` is a tokenizer or its name; by default the one saved with the
         adapter, or else the model's. Only with `trust_remote_code` does Python code that comes with them run.
         `quantization_config` is "nf4", "int8" or one of transformers', for a checkpoint that is not yet quantised.
+        `tensor_parallel` splits the model over so many ranks of torchrun, each of which makes this call.
         """
         paged = checks.choice("backend", backend, _RUNNERS) == "paged"
         loading = {"trust_remote_code": trust_remote_code, "quantization_config": quantization_config}
-        model = load_model(name_or_folder, dtype, device, revision, paged, **loading)
+        if adapter is not None and tensor_parallel != 1:
+            raise unshardable("it has an adapter; merge that into the weights first")
+        model = load_model(name_or_folder, dtype, device, revision, paged, tensor_parallel=tensor_parallel, **loading)
         if adapter is not None:
             model = load_adapter(model, adapter)
             if tokenizer is None and has_tokenizer(adapter):
@@ -299,6 +313,9 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _runner_maker(self, backend: str, block_size: int) -> Callable[[Any], Runner]:
+        return partial(_RUNNERS[backend], block_size=block_size)
 
     @contextmanager
     def _running(self, call: Call) -> Iterator[None]:

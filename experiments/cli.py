@@ -19,6 +19,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from decodelab.engine.base import checks
+from decodelab.engine.models.loading import check_launched, launched_ranks
+from decodelab.engine.parallel.program import on_rank_0
 from decodelab.experiments import harness, spec_bench, speech_bench
 from decodelab.experiments.bench import command as benchmark
 from decodelab.experiments.config import mixed_sweeps, strategy_paths, wandb_agent
@@ -46,12 +49,17 @@ _EXPERIMENTS: dict[str, Callable[[Invocation], bool]] = {
     "harness": harness.run,
     "humaneval": humaneval.export,
 }
+_SHARDED = ("decode", "harness")  # the others also run HF's own code on the model, or load none
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 def main() -> None:
     """Exits with the worst status of its jobs; one job's failure does not stop a sweep."""
     _set_up_process()
+    sys.exit(_run_jobs() if launched_ranks() == 1 else on_rank_0(_run_jobs) or 0)
+
+
+def _run_jobs() -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and what is shown is decided here
     sweep = Sweep()
     here: list[Outcome] = []  # of the jobs that ran in this process
@@ -81,7 +89,7 @@ def main() -> None:
         status, message = _diagnosis(error, sweep.folder, unimported)
         _say(f"error: {message}")
     sweep.end()
-    sys.exit(status)
+    return status
 
 
 def _diagnosis(error: Exception, sweep: Path | None, unimported: Mapping[str, str]) -> tuple[int, str]:
@@ -165,6 +173,7 @@ def _run(config: DictConfig, sweep: Sweep) -> bool:
             sweep.take_gpu(invocation.config["model"]["device"])
         name = invocation.section("experiment", ExperimentSettings).name
         tracker = invocation.section("wandb", Tracker)
+        _check_ranks(name, invocation)
     if name not in _EXPERIMENTS:
         raise UsageError(f"experiment must be one of {', '.join(_EXPERIMENTS)}, not {name!r}")
     with locked(invocation.folder), tracker.job(invocation.folder, sweep.folder, invocation.config) as log:
@@ -172,6 +181,15 @@ def _run(config: DictConfig, sweep: Sweep) -> bool:
         is_shard = name == "decode" and invocation.config["shard"]["count"] > 1
         (log.end_shard if is_shard else log.publish)(sound)
     return sound
+
+
+def _check_ranks(experiment: str, invocation: Invocation) -> None:
+    ranks = checks.integer("model.tensor_parallel", invocation.mapping("model").get("tensor_parallel", 1), 1)
+    if ranks > 1 and experiment not in _SHARDED:
+        raise ValueError(f"model.tensor_parallel is for experiment={' or '.join(_SHARDED)}, not {experiment}")
+    if ranks > 1 and (launcher := HydraConfig.get().runtime.choices["hydra/launcher"]) != "basic":
+        raise ValueError(f"model.tensor_parallel needs the processes of torchrun, not hydra/launcher={launcher}")
+    check_launched("model.tensor_parallel", ranks)
 
 
 def _invocation(config: DictConfig) -> Invocation:

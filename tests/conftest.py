@@ -7,7 +7,6 @@ if not torch.cuda.is_available():
 
 import gc
 import importlib.util
-import itertools
 
 import pytest
 from hypothesis import settings
@@ -16,7 +15,7 @@ from decodelab.engine.core import history
 from decodelab.engine.core.loop import Loop
 from decodelab.engine.scheduling import pool_sizing, roster
 from decodelab.kernels import backend
-from tests import interpreter, replayed_graphs
+from tests import interpreter, preemption, replayed_graphs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -88,16 +87,7 @@ def small_steps(monkeypatch):
 @pytest.fixture
 def all_are_preempted(monkeypatch):
     """Once it is called: before every third step."""
-    turns, advance = itertools.count(), Loop.advance
-
-    def preempting(self, driver):
-        if next(turns) % 3 == 2:
-            self._read_back_to(0)
-            while holders := self.scheduler.paused or self.scheduler.running:
-                self.scheduler.preempt(next(reversed(holders)))
-        advance(self, driver)
-
-    return lambda: monkeypatch.setattr(Loop, "advance", preempting)
+    return lambda: preemption.preempt_often(monkeypatch)
 
 
 @pytest.fixture

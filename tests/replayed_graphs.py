@@ -289,7 +289,7 @@ class _Transfers(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _opaque(name, function):
+def opaque(name, function):
     """`function` as a kernel, which a capture records as one call and does not look into."""
     parameters = list(inspect.signature(function).parameters)
 
@@ -308,10 +308,10 @@ class _Attention:
     """torch's version derives tables from its layout once, so each replay needs a new one."""
 
     def __init__(self, layout):
-        _opaque("Attention", self._begin)(layout)
+        opaque("Attention", self._begin)(layout)
 
     def __call__(self, *args, **kwargs):
-        return _opaque("Attention", self._attend)(*args, **kwargs)
+        return opaque("Attention", self._attend)(*args, **kwargs)
 
     def _begin(self, layout):
         self._real = backend.TORCH.Attention(layout)
@@ -321,7 +321,7 @@ class _Attention:
 
 
 def _static_backend():
-    kernels = {name: _opaque(name, value) for name, value in vars(backend.TORCH).items() if callable(value)}
+    kernels = {name: opaque(name, value) for name, value in vars(backend.TORCH).items() if callable(value)}
     return dataclasses.replace(backend.TORCH, **kernels | {"static": True, "Attention": _Attention})
 
 

@@ -66,6 +66,15 @@ class _Captured(NamedTuple):
     inputs: Tensor
     output: Any
 
+    def replay(self) -> bool:
+        """Returns whether each interlude let it go on."""
+        self.graph.replay()
+        for interlude, graph in self.rest:
+            if not interlude():
+                return False
+            graph.replay()
+        return True
+
 
 class Graphs:
     """The graphs of one engine. They share their scratch memory, so an output holds only until the next `run`."""
@@ -102,13 +111,10 @@ class Graphs:
         packed = pack(arrays, self._device)
         if captured := self._captured.get(key):
             captured.inputs.copy_(packed, non_blocking=True)
-            captured.graph.replay()
-            for interlude, graph in captured.rest:
-                if not interlude():
-                    self._refuse(name, _UNFIT)
-                    return function(upload(arrays, self._device))
-                graph.replay()
-            return captured.output
+            if captured.replay():
+                return captured.output
+            self._refuse(name, _UNFIT)
+            return function(upload(arrays, self._device))
 
         # The first run is a plain one, which also compiles the kernels. The capture after it executes nothing.
         inputs = packed.to(self._device, non_blocking=True)
@@ -123,6 +129,14 @@ class Graphs:
         else:
             self._capture(name, key, inputs, lambda: function(unpack(inputs, arrays)))
         return output
+
+    def capture(self, name: str, key: Hashable, function: Callable[[], object]) -> None:
+        """For a caller that is told when to capture and when to `replay`. Such a function has had its plain run."""
+        self._capture(name, (key,), torch.empty(0), function)
+
+    def replay(self, key: Hashable) -> bool:
+        """Returns whether there was such a graph, and it ran to its end."""
+        return (key,) in self._captured and self._captured[key,].replay()
 
     def _capture(self, name: str, key: tuple[Any, ...], inputs: Tensor, function: Callable[[], object]) -> None:
         graphs, interludes, capture = [torch.cuda.CUDAGraph()], list[Interlude](), ExitStack()

@@ -21,6 +21,15 @@ class FusionContext(NamedTuple):
     packed: Packed | None
 
 
+class LinearShare(nn.Linear):
+    """One rank's share of a linear layer."""
+
+    @property
+    def communicates(self) -> bool:
+        """In a paged pass. If not, it is a plain linear layer there."""
+        raise NotImplementedError
+
+
 def is_linear(layer: Any, hooked: Container[nn.Module]) -> bool:
     """Whether a `Projection` computes what it does: a linear layer, perhaps with one active adapter of plain LoRA."""
     if f"{type(layer).__module__}.{type(layer).__name__}".removeprefix("peft.tuners.lora.") not in _LORA_LAYERS:
@@ -39,7 +48,7 @@ def is_linear(layer: Any, hooked: Container[nn.Module]) -> bool:
 
 
 def _is_base_layer(layer: object) -> bool:
-    return type(layer) in (nn.Linear, Conv1D) or is_quantised_linear(layer)
+    return type(layer) in (nn.Linear, Conv1D) or isinstance(layer, LinearShare) or is_quantised_linear(layer)
 
 
 def _active_adapters(layer: Any) -> list[str]:
@@ -70,7 +79,8 @@ class Projection(Replacement):
         super().__init__()
         base = getattr(layer, "base_layer", layer)
         self.fusion, self._own_forward = fusion, base.forward
-        self.linear = None if is_quantised_linear(base) else _plain(base)
+        does_more = is_quantised_linear(base) or (isinstance(base, LinearShare) and base.communicates)
+        self.linear = None if does_more else _plain(base)
         shape: Any = self.linear.weight.shape if self.linear else (base.out_features, base.in_features)
         self.outputs, self.inputs = shape
         vars(self)["weight"] = self.linear.weight if self.linear else base.weight  # some models read its dtype

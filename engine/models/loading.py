@@ -28,7 +28,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decodelab.engine.architectures import whisper
 from decodelab.engine.base import checks
-from decodelab.engine.models.support import check_paged
+from decodelab.engine.models.support import check_paged, check_shardable, unshardable
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _QUANTISERS = ("bitsandbytes", "torchao")  # each has an extra
@@ -89,6 +89,7 @@ def load_model(
     *,
     trust_remote_code: bool = False,
     quantization_config: Any = None,
+    tensor_parallel: int = 1,
 ) -> Any:
     dtype, device = resolve_dtype(dtype), resolve_device(device)
     # Given None, transformers would ask on standard input.
@@ -97,9 +98,42 @@ def load_model(
     if paged:
         check_paged(config)  # before any weights are downloaded
     dtype = _auto_dtype(config.dtype, device) if dtype == "auto" else dtype
-    if quantised := _quantising(name, config, resolve_quantization(quantization_config, dtype), device):
-        return _load_weights(_auto_class(config), name, config, dtype, source | quantised)
-    return _load_weights(_auto_class(config), name, config, dtype, source).to(device)
+    placed = _quantising(name, config, resolve_quantization(quantization_config, dtype), device)
+    if checks.integer("tensor_parallel", tensor_parallel, 1) > 1:
+        if placed:
+            raise unshardable("it is quantised")
+        placed = _sharding(config, tensor_parallel, device)
+    model = _load_weights(_auto_class(config), name, config, dtype, source | placed)
+    return model if placed else model.to(device)
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun, or a launcher like it, has started together with this one."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "RANK", "LOCAL_RANK"} <= os.environ.keys() else 1
+
+
+def check_launched(key: str, ranks: int) -> None:
+    if (launched := launched_ranks()) != ranks:
+        raise ValueError(
+            f"{key} is {ranks}, and the number of processes is {launched}. To split a model over N of them, start the "
+            f"program with torchrun --nproc-per-node N, and give it {key}=N"
+        )
+
+
+def _sharding(config: Any, ranks: int, device: torch.device) -> dict[str, Any]:
+    """The arguments for a model that is to be split. transformers puts each rank on the GPU of its number."""
+    from transformers.distributed import DistributedConfig
+
+    check_shardable(config, config.get_text_config().base_model_tp_plan, ranks)
+    check_launched("tensor_parallel", ranks)
+    kind = (torch.accelerator.current_accelerator() or torch.device("cpu")).type
+    if device != torch.device(kind):
+        raise ValueError(f"with this build of torch, tensor_parallel={ranks} needs the device {kind}, not {device}")
+    if kind == "cuda":
+        resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    return {"distributed_config": DistributedConfig(tp_size=ranks)}
 
 
 def _quantising(name: str | os.PathLike[str], config: Any, wanted: Any, device: torch.device) -> dict[str, Any]:

@@ -286,6 +286,8 @@ class _RowModel:
 
 
 class PagedModel(Model):
+    may_pack = True  # its weights, on a CPU
+
     def __init__(self, model: Any) -> None:
         support.check_paged(model.config)
         super().__init__(model, paged=True)
@@ -307,7 +309,7 @@ class PagedModel(Model):
         self.hashable = not (custom or self._hooked or self._changed_in_a_call or mixes_tokens)
         callers_code = custom and self.callers_code()
         self.sees_shapes |= bool(self._hooked or callers_code or mixes_tokens)
-        self.packed_weights: Packed | None = {} if self.fused and _worth_packing(model) else None
+        self.packed_weights: Packed | None = {} if self.fused and self.may_pack and _worth_packing(model) else None
         fusion = FusionContext(self.backend, self.packed_weights) if self.fused else None
         self._row_model = _RowModel(model, callers_code, _Paging(self.backend, self._pools), fusion, self.hooks, layers)
         self.seq2seq = self._row_model.seq2seq

@@ -26,7 +26,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from decodelab.engine.models.wrappers import inner, own_state
 
 # The homes of the modules that the engine knows.
-STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.", "bitsandbytes.nn.")
+STOCK = ("torch.nn.modules.", "transformers.", "peft.tuners.lora.", "bitsandbytes.nn.", "decodelab.engine.parallel.")
+_COMPUTING = ("torch.nn.modules.", "transformers.", "peft.tuners.", "bitsandbytes.nn.")
 _LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "kernels", "huggingface_hub", "typing_extensions"}
 _STANDARD = sys.stdlib_module_names - {"unittest"}  # a mock is a patch
 _EAGER = ("eager_attention_forward", "_upcast_and_reordered_attn")
@@ -174,7 +175,7 @@ def _package(module: str) -> str:
 
 def _computes(module: str) -> bool:
     """Whether it holds a model's arithmetic, as opposed to plumbing and torch's primitives."""
-    return module.startswith((*STOCK, "peft.tuners.")) and ".utils" not in module
+    return module.startswith(_COMPUTING) and ".utils" not in module
 
 
 def _parts(value: Any) -> list[Any]:

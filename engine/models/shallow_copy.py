@@ -51,6 +51,13 @@ def shallow_copy(model: Any, attention: str | None = None) -> Any:
         return copied(model)
 
 
+def without_originals(copy: Any) -> Any:
+    """Make `copy` a model of its own, which no longer follows the modules that it was copied from."""
+    for part in copy.modules():
+        del vars(part)[_ORIGINAL], vars(part)[_SEEN]
+    return copy
+
+
 def refresh(*copies: Any) -> set[str]:
     """Give each of these modules the attributes that have since been set on its original. Returns their names."""
     names = set[str]()

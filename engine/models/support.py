@@ -1,6 +1,6 @@
 """What rules a model out before any trial, and how long their sequences may be."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,10 @@ UNLIMITED = 2**31  # the context of a model that states none
 _REMEDY = 'Engine(..., backend="reference") runs any causal model with its own attention and cache'
 _TO_FIT = (
     'Load it whole, with device_map="cuda" or device_map="cpu". If it is too large for that, load it in bfloat16, or '
-    'in 4 bits with Engine.from_pretrained(name, dtype="auto", quantization_config="nf4")'
+    'in 4 bits with Engine.from_pretrained(name, dtype="auto", quantization_config="nf4"), or split it over '
+    "N GPUs with Engine.from_pretrained(name, tensor_parallel=N) in a script that torchrun --nproc-per-node N runs"
 )
+_HEADS = {"num_attention_heads": {"q_proj", "q_b_proj", "query_key_value"}, "num_key_value_heads": {"k_proj"}}
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
 _STATES = ("state_size", "attention_hidden_size", "qk_dim_factor")  # settings of Mamba, RWKV and xLSTM
@@ -40,6 +42,29 @@ def check_paged(config: Any) -> None:
         raise unsupported("its attention is not causal")
 
 
+def unshardable(reason: str) -> ValueError:
+    return ValueError(f"unsupported model for tensor parallelism: {reason}")
+
+
+def check_shardable(config: Any, plan: Mapping[str, str] | None, ranks: int) -> None:
+    """Refuse what the config and the tensor-parallel `plan` rule out, so that no weights need be loaded."""
+    if config.is_encoder_decoder or is_recurrent(config):
+        raise unshardable("it has an encoder" if config.is_encoder_decoder else "it has recurrent layers")
+    if getattr(config, "quantization_config", None):
+        raise unshardable("it is quantised")
+    if not plan:
+        raise unshardable(f"transformers has no plan by which to split the model type {config.model_type!r}")
+    split = {path.rpartition(".")[2] for path, style in plan.items() if style == "colwise"}
+    for name, layers in _HEADS.items():
+        if split & layers and (heads := getattr(config.get_text_config(), name, None)) and heads % ranks:
+            raise unshardable(f"its {name}={heads} cannot be split evenly over {ranks} ranks")
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether its weights are spread over the ranks of torch.distributed."""
+    return any(type(weight).__name__ == "DTensor" for weight in model.parameters())
+
+
 def is_recurrent(config: Any) -> bool:
     text = config.get_text_config()
     kinds = str([getattr(text, name, None) for name in ("layer_types", "block_types")])
@@ -64,6 +89,8 @@ def unwrapped(model: Any) -> Any:
 def check_runnable(model: Any) -> None:
     if not model.can_generate():
         raise ValueError(f"unsupported model: {model.__class__.__name__} has no language-model head")
+    if is_sharded(model):
+        raise ValueError("unsupported model: it is sharded, which only the main model of an Engine may be")
     devices = sorted({str(parameter.device) for parameter in model.parameters()})
     offloaded = any(map(wrappers.is_offloaded, model.modules()))
     if offloaded or len(devices) > 1 or model.device.type not in ("cpu", "cuda"):

@@ -1,7 +1,7 @@
 """Scoring rows: a model with its cache, told by small arrays where each request's keys are."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -94,8 +94,8 @@ class Runner:
 class PagedRunner(Runner):
     model: PagedModel
 
-    def __init__(self, model: Any, block_size: int) -> None:
-        super().__init__(PagedModel(model), block_size)
+    def __init__(self, model: Any, block_size: int, view: Callable[[Any], PagedModel] = PagedModel) -> None:
+        super().__init__(view(model), block_size)
         self._state, self._checked = (b"", b""), False
         self._started: list[Tensor] | None = None
         self._prefixes = weakref.WeakValueDictionary[tuple[bytes, ...], Prefix]()  # those still in the prefix cache

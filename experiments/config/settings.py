@@ -65,8 +65,10 @@ class ModelSettings:
     adapter: str | None = None
     trust_remote_code: bool = False
     quantization_config: str | Mapping[str, Any] | None = None
+    tensor_parallel: int = 1
 
     def __post_init__(self) -> None:
+        checks.integer("model.tensor_parallel", self.tensor_parallel, 1)
         resolve_quantization(self.quantization(), resolve_dtype(self.dtype))
         resolve_device(self.device)
         checks.boolean("model.chat_template", self.chat_template)

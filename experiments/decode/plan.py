@@ -59,6 +59,8 @@ def make_plan(invocation: Invocation) -> DecodePlan:
     only_media = all(example.has_media for example in examples)
     if only_media and parity.limit not in ("auto", 0):
         raise ValueError("parity.limit cannot be met: a run checks only prompts without audio or images against HF")
+    if (sharded := model.tensor_parallel > 1) and parity.limit not in ("auto", 0):
+        raise ValueError("parity.limit cannot be met: a run with model.tensor_parallel is not checked against HF")
     if shard.count > len(examples):
         raise ValueError(f"shard.count is {shard.count}, and there are only {len(examples)} prompts")
     scorer.check([example.references for example in examples])
@@ -69,7 +71,7 @@ def make_plan(invocation: Invocation) -> DecodePlan:
         given=given,
         seed=seed,
         examples=examples[shard.index :: shard.count],
-        check_limit=0 if only_media else parity.count(len(examples), invocation.sweep),
+        check_limit=0 if only_media or sharded else parity.count(len(examples), invocation.sweep),
         shard=shard,
         scorer=scorer,
         folder=RunFolder(invocation.folder, _identity(invocation, model, examples)),

@@ -5,6 +5,7 @@ import gc
 from typing import Any
 
 from decodelab import Engine
+from decodelab.engine.parallel.program import on_every_rank
 from decodelab.experiments.config.settings import EngineSettings, ModelSettings
 from decodelab.experiments.data.chat import stop_clock
 from decodelab.experiments.runs.fingerprint import weights
@@ -32,22 +33,27 @@ def load(model: ModelSettings, pool: EngineSettings) -> Loaded:
     key = repr(dataclasses.replace(model, chat_template=True)), pool, *weights(model)
     if key not in _latest:
         unload()
-        engine = Engine.from_pretrained(
-            str(model.name),
-            dtype=model.dtype,
-            device=model.device,
-            revision=model.revision,
-            adapter=None if model.adapter is None else str(model.adapter),
-            quantization_config=model.quantization(),
-            trust_remote_code=model.trust_remote_code,
-            **dataclasses.asdict(pool),
-        )
+        engine = _engine(model, pool) if model.tensor_parallel == 1 else on_every_rank(_engine, model, pool)
         if engine.tokenizer is None:
             raise ValueError(f"model.name: the folder {model.name} holds no tokenizer")
         stop_clock(engine.tokenizer)
         _latest[key] = Loaded(engine)
     _latest[key].jobs += 1
     return _latest[key]
+
+
+def _engine(model: ModelSettings, pool: EngineSettings) -> Engine:
+    return Engine.from_pretrained(
+        str(model.name),
+        dtype=model.dtype,
+        device=model.device,
+        revision=model.revision,
+        adapter=None if model.adapter is None else str(model.adapter),
+        quantization_config=model.quantization(),
+        tensor_parallel=model.tensor_parallel,
+        trust_remote_code=model.trust_remote_code,
+        **dataclasses.asdict(pool),
+    )
 
 
 def unload() -> None:

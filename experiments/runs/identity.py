@@ -16,7 +16,7 @@ _LATER_KEYS: dict[str, dict[str, tuple[object, ...]]] = {
         "task": (None,),
     },
     "data": {"image": (None,), "audio": (None,)},
-    "model": {"trust_remote_code": (False,), "quantization_config": (None,)},
+    "model": {"trust_remote_code": (False,), "quantization_config": (None,), "tensor_parallel": (1,)},
     "benchmark": {"shorten": (1,)},
 }
 

@@ -13,7 +13,11 @@ from tests.references import assert_right
 from tests.sweeps import sweep
 
 bitsandbytes = pytest.importorskip("bitsandbytes", reason="bitsandbytes is not installed")
-torchao = pytest.importorskip("torchao.quantization", reason="torchao is not installed")
+
+
+def torchao():
+    return pytest.importorskip("torchao.quantization", reason="torchao is not installed")
+
 
 FORMATS = {
     "nf4": lambda **more: BitsAndBytesConfig(
@@ -22,8 +26,8 @@ FORMATS = {
     "fp4": lambda: BitsAndBytesConfig(load_in_4bit=True),
     "int8": lambda: BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0),
     "int8 with outliers": lambda: "int8",
-    "torchao int8": lambda: TorchAoConfig(torchao.Int8WeightOnlyConfig()),
-    "torchao int4": lambda: TorchAoConfig(torchao.IntxWeightOnlyConfig(torch.int4, torchao.PerGroup(32))),
+    "torchao int8": lambda: TorchAoConfig(torchao().Int8WeightOnlyConfig()),
+    "torchao int4": lambda: TorchAoConfig(torchao().IntxWeightOnlyConfig(torch.int4, torchao().PerGroup(32))),
 }
 REQUEST = Request([1, 2, 3, 4, 5] * 3, BeamHF(3), max_new_tokens=6)
 REQUESTS = [REQUEST, Request([7, 8], Greedy(), max_new_tokens=9), Request([9, 3, 1], BeamHF(2), max_new_tokens=4)]
@@ -161,7 +165,7 @@ def test_an_adapter_can_be_trained_between_calls(tmp_path):
 
 
 def test_a_model_that_torchao_has_quantised_in_place():
-    torchao.quantize_(model := whole(), torchao.Int8WeightOnlyConfig())
+    torchao().quantize_(model := whole(), torchao().Int8WeightOnlyConfig())
     engine = Engine(model, block_size=4)
     assert (reused(engine), reused(engine), fused_layers(engine)) == (0, 12, 2)
 

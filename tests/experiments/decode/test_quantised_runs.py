@@ -12,7 +12,6 @@ from tests.models import DEVICE, byte_tokenizer, tiny
 from tests.sweeps import sweep
 
 pytest.importorskip("bitsandbytes", reason="bitsandbytes is not installed")
-pytest.importorskip("torchao", reason="torchao is not installed")
 
 TORCHAO = "{_target_:transformers.TorchAoConfig,quant_type:{_target_:torchao.quantization.Int8WeightOnlyConfig}}"
 
@@ -31,6 +30,8 @@ def metrics():
 
 @pytest.mark.parametrize("config", sweep(["nf4", "int8", TORCHAO], ["nf4"]))
 def test_a_quantised_run_passes_its_check_against_hf_and_is_a_run_of_its_own(command, config):
+    if config == TORCHAO:
+        pytest.importorskip("torchao", reason="torchao is not installed")
     short = "data.limit=3", "generation.max_new_tokens=5"
     status, printed = command(*short, f"model.quantization_config={config}")
     assert status == 0, printed
