@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 from decodelab.engine.base.errors import SearchFailed
-from decodelab.engine.core.call import Call
+from decodelab.engine.base.modes import fewer_collections
+from decodelab.engine.core.call import Call, Sight
 from decodelab.engine.core.engine_core import EngineCore
 from decodelab.engine.core.turns import waker
 from decodelab.engine.programs.event_loop import PrivateLoop, cancel
@@ -68,6 +69,10 @@ class Driver:
 
     async def wait(self) -> None:
         """Until the call has a result, an event or an error."""
+        with fewer_collections():
+            await self._drive()
+
+    async def _drive(self) -> None:
         call, woken = self._call, asyncio.Event()
         if not self._started:
             self._start()
@@ -158,7 +163,9 @@ class Driver:
         inbox = self._call.inbox
         while inbox:
             if outcome := inbox[0]:
-                if run := self._owners.pop(outcome.request, None):
+                if isinstance(outcome, Sight):
+                    self._owners[outcome.request].show(outcome)
+                elif run := self._owners.pop(outcome.request, None):
                     self._rows -= _rows_of(outcome.request)
                     run.deliver(outcome)
                     if run.is_over:

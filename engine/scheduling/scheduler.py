@@ -257,7 +257,7 @@ class Scheduler:
         self._replan_in = _REPLAN_STEPS
         jobs = [*self.running, *self.paused, *wave]
         demands, places = defaultdict(list), defaultdict(list)
-        counted = set[object]()
+        counted = defaultdict[Pool, set[bytes]](set)
         for place, job in enumerate(jobs):
             first = not job.request.prompts and not (place and jobs[place - 1].request is job.request)
             prompts = self._needs.prompt_blocks(job.request, counted) if first else Counter[Pool]()
@@ -326,7 +326,7 @@ class Scheduler:
         job = next(iter(request.jobs))
         request.close_prompts()
         tails = dict(zip(self.rosters[request].pools, self._needs.tail_blocks(job, least=True), strict=True))
-        tokens = (self._needs.prompt_blocks(request, set())[pool] + tails.get(pool, 0)) * pool.block_size
+        tokens = (self._needs.prompt_blocks(request, defaultdict(set))[pool] + tails.get(pool, 0)) * pool.block_size
         request.fail(self._sizing.shortage(f"the request needs {tokens} tokens of cache", pool, 0))
 
 
