@@ -1,5 +1,6 @@
 """Loading a model and its tokenizer by name."""
 
+import importlib.util
 import os
 import re
 import warnings
@@ -20,14 +21,17 @@ from transformers import (
     AutoModelForSpeechSeq2Seq,
     AutoModelForTokenClassification,
     AutoTokenizer,
+    BitsAndBytesConfig,
 )
 from transformers.utils import has_file
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decodelab.engine.architectures import whisper
 from decodelab.engine.base import checks
-from decodelab.engine.models.support import check_paged
+from decodelab.engine.models.support import check_paged, check_shardable, unshardable
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_QUANTISERS = ("bitsandbytes", "torchao")  # each has an extra
 _TRUST = "pass trust_remote_code=True (in a config, model.trust_remote_code=true)"
 
 
@@ -50,6 +54,22 @@ def resolve_dtype(dtype: str | torch.dtype) -> torch.dtype | Literal["auto"]:
     return _DTYPES.get(name, "auto")
 
 
+def resolve_quantization(given: object, dtype: torch.dtype | Literal["auto"]) -> Any:
+    """One of transformers' configs, or None. bitsandbytes' two usual ones have names."""
+    if given == "nf4":
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16 if dtype == "auto" else dtype,
+        )
+    if given == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    if not isinstance(given, QuantizationConfigMixin | None):
+        raise ValueError(f"quantization_config must be nf4, int8 or one of transformers' configs, not {given!r}")
+    return given
+
+
 def _auto_dtype(stated: torch.dtype | None, device: torch.device) -> torch.dtype | Literal["auto"]:
     """The checkpoint's own on a GPU that has it. Where its config states none, transformers looks at the weights."""
     if device.type == "cpu":
@@ -68,6 +88,8 @@ def load_model(
     paged: bool = True,
     *,
     trust_remote_code: bool = False,
+    quantization_config: Any = None,
+    tensor_parallel: int = 1,
 ) -> Any:
     dtype, device = resolve_dtype(dtype), resolve_device(device)
     # Given None, transformers would ask on standard input.
@@ -76,7 +98,57 @@ def load_model(
     if paged:
         check_paged(config)  # before any weights are downloaded
     dtype = _auto_dtype(config.dtype, device) if dtype == "auto" else dtype
-    return _load_weights(_auto_class(config), name, config, dtype, source).to(device)
+    placed = _quantising(name, config, resolve_quantization(quantization_config, dtype), device)
+    if checks.integer("tensor_parallel", tensor_parallel, 1) > 1:
+        if placed:
+            raise unshardable("it is quantised")
+        placed = _sharding(config, tensor_parallel, device)
+    model = _load_weights(_auto_class(config), name, config, dtype, source | placed)
+    return model if placed else model.to(device)
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun, or a launcher like it, has started together with this one."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "RANK", "LOCAL_RANK"} <= os.environ.keys() else 1
+
+
+def check_launched(key: str, ranks: int) -> None:
+    if (launched := launched_ranks()) != ranks:
+        raise ValueError(
+            f"{key} is {ranks}, and the number of processes is {launched}. To split a model over N of them, start the "
+            f"program with torchrun --nproc-per-node N, and give it {key}=N"
+        )
+
+
+def _sharding(config: Any, ranks: int, device: torch.device) -> dict[str, Any]:
+    """The arguments for a model that is to be split. transformers puts each rank on the GPU of its number."""
+    from transformers.distributed import DistributedConfig
+
+    check_shardable(config, config.get_text_config().base_model_tp_plan, ranks)
+    check_launched("tensor_parallel", ranks)
+    kind = (torch.accelerator.current_accelerator() or torch.device("cpu")).type
+    if device != torch.device(kind):
+        raise ValueError(f"with this build of torch, tensor_parallel={ranks} needs the device {kind}, not {device}")
+    if kind == "cuda":
+        resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    return {"distributed_config": DistributedConfig(tp_size=ranks)}
+
+
+def _quantising(name: str | os.PathLike[str], config: Any, wanted: Any, device: torch.device) -> dict[str, Any]:
+    """The arguments for a model that is quantised, or is to be. Its weights go straight to their device."""
+    shipped = getattr(config, "quantization_config", None)
+    shipped = shipped or getattr(config.get_text_config(), "quantization_config", None)
+    if shipped and wanted is not None:  # transformers would only warn
+        raise ValueError(f"the model {str(name)!r} is quantised already, so it has no use for quantization_config")
+    if not shipped and wanted is None:
+        return {}
+    method = shipped.get("quant_method", "bitsandbytes") if shipped else wanted.quant_method
+    for package in _QUANTISERS:
+        if method == package and importlib.util.find_spec(package) is None:
+            raise ImportError(f"quantised weights need {package}: install decodelab with the extra [{package}]")
+    return {"device_map": {"": device}} | ({} if shipped else {"quantization_config": wanted})
 
 
 def _auto_class(config: Any) -> Any:

@@ -1,6 +1,6 @@
 """What rules a model out before any trial, and how long their sequences may be."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,12 @@ from decodelab.engine.models import wrappers
 
 UNLIMITED = 2**31  # the context of a model that states none
 _REMEDY = 'Engine(..., backend="reference") runs any causal model with its own attention and cache'
+_TO_FIT = (
+    'Load it whole, with device_map="cuda" or device_map="cpu". If it is too large for that, load it in bfloat16, or '
+    'in 4 bits with Engine.from_pretrained(name, dtype="auto", quantization_config="nf4"), or split it over '
+    "N GPUs with Engine.from_pretrained(name, tensor_parallel=N) in a script that torchrun --nproc-per-node N runs"
+)
+_HEADS = {"num_attention_heads": {"q_proj", "q_b_proj", "query_key_value"}, "num_key_value_heads": {"k_proj"}}
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _RECURRENT = ("mamba", "linear_attention", "conv", "hybrid", "recurrent")
 _STATES = ("state_size", "attention_hidden_size", "qk_dim_factor")  # settings of Mamba, RWKV and xLSTM
@@ -32,6 +38,29 @@ def check_paged(config: Any) -> None:
         raise unsupported("it has cross-attention layers (add_cross_attention=True) and no encoder")
     if getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise unsupported("its attention is not causal")
+
+
+def unshardable(reason: str) -> ValueError:
+    return ValueError(f"unsupported model for tensor parallelism: {reason}")
+
+
+def check_shardable(config: Any, plan: Mapping[str, str] | None, ranks: int) -> None:
+    """Refuse what the config and the tensor-parallel `plan` rule out, so that no weights need be loaded."""
+    if config.is_encoder_decoder or is_recurrent(config):
+        raise unshardable("it has an encoder" if config.is_encoder_decoder else "it has recurrent layers")
+    if getattr(config, "quantization_config", None):
+        raise unshardable("it is quantised")
+    if not plan:
+        raise unshardable(f"transformers has no plan by which to split the model type {config.model_type!r}")
+    split = {path.rpartition(".")[2] for path, style in plan.items() if style == "colwise"}
+    for name, layers in _HEADS.items():
+        if split & layers and (heads := getattr(config.get_text_config(), name, None)) and heads % ranks:
+            raise unshardable(f"its {name}={heads} cannot be split evenly over {ranks} ranks")
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether its weights are spread over the ranks of torch.distributed."""
+    return any(type(weight).__name__ == "DTensor" for weight in model.parameters())
 
 
 def is_recurrent(config: Any) -> bool:
@@ -58,13 +87,14 @@ def unwrapped(model: Any) -> Any:
 def check_runnable(model: Any) -> None:
     if not model.can_generate():
         raise ValueError(f"unsupported model: {model.__class__.__name__} has no language-model head")
+    if is_sharded(model):
+        raise ValueError("unsupported model: it is sharded, which only the main model of an Engine may be")
     devices = sorted({str(parameter.device) for parameter in model.parameters()})
     offloaded = any(map(wrappers.is_offloaded, model.modules()))
     if offloaded or len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
         raise ValueError(
             f"unsupported model: its weights must be on the CPU or one GPU, not "
-            f'{"offloaded" if offloaded else ", ".join(devices)}. Load it whole, with device_map="cuda" or '
-            'device_map="cpu", and in bfloat16 if it does not fit otherwise'
+            f"{'offloaded' if offloaded else 'on ' + ', '.join(devices)}. {_TO_FIT}"
         )
     if model.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"unsupported model: its dtype must be float32, bfloat16 or float16, not {model.dtype}")
