@@ -60,7 +60,7 @@ def started(monkeypatch):
     return requests
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text"])
 def test_one_job_serves_a_whole_path(family, pace, started):
     model, engine = shared(family), Engine(shared(family), block_size=4)
     for prompt, result in zip(PROMPTS, engine.generate(PROMPTS, runner_up(), **OPTIONS), strict=True):
@@ -81,7 +81,7 @@ def test_it_costs_what_separate_looks_cost(monkeypatch, started):
     assert (walked.outputs[0].token_ids, walked.stats.compute) == (looked.outputs[0].token_ids, looked.stats.compute)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text"])
 @pytest.mark.parametrize(
     "settings", [{"block_size": 4}, {"block_size": 4, "cache_tokens": 40}, {"backend": "reference"}], ids=str
 )

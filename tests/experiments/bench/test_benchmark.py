@@ -84,14 +84,21 @@ def test_the_hybrids_workloads_run_from_one_command(command, small, monkeypatch)
         monkeypatch.setattr(BenchmarkSettings, method, lambda one, _, own=own: own(one, torch.device("cuda")))
     for module in ("command", "prefix_cache"):
         made = {HYBRID: shared("qwen3_5_text")}
-        monkeypatch.setattr(f"decodelab.experiments.bench.{module}.random_model", lambda label, _, made=made: made[label])
+        monkeypatch.setattr(
+            f"decodelab.experiments.bench.{module}.random_model", lambda label, _, made=made: made[label]
+        )
     monkeypatch.setitem(WORKLOADS, "R1", replace(WORKLOADS["R1"], requests=[RequestShape(BeamHF(4), 8, 4)] * 2))
     monkeypatch.setattr(prefix_cache, "_LENGTH", 20)
     monkeypatch.setattr(prefix_cache, "_REPEATS", 1)
     status, printed = command(*small, "benchmark.workloads=[R1,R3]", "benchmark.peers=[hf]")
     assert status == 0, printed
     (row,), (reuse,) = saved_rows(), json.loads(Path("out/metrics.json").read_text())["R3"]
-    assert (row["model"], row["peers"]["hf"]["same"], reuse["model"], reuse["cached_tokens"]) == (HYBRID, 1, HYBRID, 512)
+    assert (row["model"], row["peers"]["hf"]["same"], reuse["model"], reuse["cached_tokens"]) == (
+        HYBRID,
+        1,
+        HYBRID,
+        512,
+    )
 
 
 def test_the_users_strategy_runs_without_peers(command, small, monkeypatch):
