@@ -135,10 +135,9 @@ def resolve(model: Any, shipped: Any, config: GenerationConfig | None, arguments
         caller = _caller()
         settings = _unprepared(model, stated(config), arguments, caller)
         explicit = caller["kwargs"] | {"assistant_model": caller["assistant_model"]}
-        if settings.get("strategy") is not None and (pipeline := _pipeline()) is not None:
-            defaults = getattr(pipeline, "_generation_defaults", {})  # which it passes as if they were the user's
-            explicit |= {name: None for name in SEARCH if name in defaults and explicit.get(name) == defaults[name]}
-            settings.setdefault("tokenizer", pipeline.tokenizer)
+        if settings.get("strategy") is not None and (call := _pipeline_call()) is not None:
+            explicit |= dict.fromkeys(_left_to_pipeline(call["self"], call["forward_params"]))
+            settings.setdefault("tokenizer", call["self"].tokenizer)
     else:
         given = {name for name, value in arguments.items() if value is not None}
         checks.known("argument", sorted(given.difference(_FIELDS, WITHOUT_EFFECT, REFUSED, _RECORDS)), HONOURED)
@@ -219,8 +218,14 @@ def _caller() -> Mapping[str, Any]:
     return caller
 
 
-def _pipeline() -> Any:
-    """The transformers pipeline that is calling, if there is one."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_forward")
-    own = (frame for frame in frames if frame.f_globals.get("__name__", "").startswith("transformers.pipelines."))
-    return next((frame.f_locals["self"] for frame in own), None)
+def _pipeline_call() -> Mapping[str, Any] | None:
+    """The variables of `forward` in the transformers pipeline that is calling, if there is one."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "forward")
+    own = (frame for frame in frames if frame.f_globals.get("__name__") == "transformers.pipelines.base")
+    return next((frame.f_locals for frame in own), None)
+
+
+def _left_to_pipeline(pipeline: Any, parameters: Mapping[str, Any]) -> set[str]:
+    """The settings for which it passes its own defaults, as if they were the user's."""
+    given = {*getattr(pipeline, "_generate_kwargs", ()), *parameters, *(parameters.get("generate_kwargs") or ())}
+    return set(getattr(pipeline, "_generation_defaults", ())) - given

@@ -150,6 +150,8 @@ def test_a_pipeline_runs_a_program_that_reads_text():
     assert run(return_tensors=True) == [{"generated_token_ids": expected.prompt_ids + expected.outputs[0].token_ids}]
     with pytest.raises(ValueError, match=r"^temperature cannot be used with strategy="):
         run(temperature=0.5)
+    with pytest.raises(ValueError, match=r"^do_sample, temperature cannot be used with strategy="):
+        run(do_sample=True, temperature=0.7)  # the pipeline's own defaults
 
     ids = torch.tensor([expected.prompt_ids], device=DEVICE)
     search = partial(decodelab.generate, strategy=strategy, tokenizer=tokenizer)
