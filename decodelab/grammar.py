@@ -63,9 +63,7 @@ class _Grammar(Processor):
     def for_tokenizer(self, tokenizer: Any, stop_token_ids: tuple[int, ...]) -> Self:
         name, tokenizer = type(self).__name__, tokenizer if self._tokenizer is None else self._tokenizer
         if not getattr(tokenizer, "is_fast", False):
-            raise ValueError(
-                f"{name} needs a tokenizer of the tokenizers library: give it one, or Engine(model, tokenizer)"
-            )
+            raise ValueError(f"{name} needs a tokenizer of the tokenizers library: give it one as tokenizer=")
         if not stop_token_ids:
             raise ValueError(f"{name} needs an EOS to end a complete output: set eos_token_id, and not ignore_eos")
         ready = copy.copy(self)

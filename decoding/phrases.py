@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from decodelab.engine.base import checks
+from decodelab.engine.base.errors import no_tokenizer
 
 Phrase = str | Sequence[int]
 """Text or token ids."""
@@ -16,7 +17,7 @@ def spelt(phrase: Phrase, tokenizer: Any) -> Sequence[int]:
     if not isinstance(phrase, str):
         return phrase
     if tokenizer is None:
-        raise ValueError(f"the constraint {phrase!r} is text, which needs Engine(model, tokenizer)")
+        raise no_tokenizer(f"the text {phrase!r}")
     word, both = (tokenizer.encode(text, add_special_tokens=False) for text in ("a", f"a {phrase}"))
     tokens = both[len(word) :]
     if not tokens or tokenizer.unk_token_id in tokens:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base import checks
+from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.inputs.request import Prompt
 from decodelab.engine.protocol.host_request import HostRequest, meter_for
 from decodelab.engine.protocol.rows import Rows, context_of
@@ -58,7 +59,7 @@ def check_callable(name: str, function: object) -> None:
 
 def check_tokenizer(strategy: object, tokenizer: Any) -> None:
     if tokenizer is None:
-        raise ValueError(f"{type(strategy).__name__} reads text, so the engine needs a tokenizer")
+        raise no_tokenizer(f"the text that {type(strategy).__name__} reads")
 
 
 def candidates(rows: Rows, parent: Tensor, token: Tensor, logprob: Tensor, finished: Tensor) -> list[Candidate]:

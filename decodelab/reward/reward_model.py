@@ -13,6 +13,7 @@ from decodelab.decoding.node import Node
 from decodelab.decoding.node_scores import score_nodes
 from decodelab.decoding.scorers import Candidate, check_callable
 from decodelab.engine.base import checks
+from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.base.modes import running_on
 from decodelab.engine.inputs.request import Prompt
 from decodelab.engine.models import support
@@ -84,7 +85,7 @@ class RewardModel:
     def _tokens(self, prompt: Prompt, text: str | None) -> list[int]:
         """Those that the number depends on. A causal sequence classifier gives it at the last token that is no pad."""
         if text is None:
-            raise ValueError("RewardModel reads text, so the engine needs a tokenizer")
+            raise no_tokenizer("the text that RewardModel reads")
         whole = self._format(prompt, text) if self._format else formats.default(self.tokenizer, prompt, text)
         ids = formats.encoded(self.tokenizer, whole)
         while self._causal and not self._whole.by_token and len(ids) > 1 and ids[-1] == self._whole.pad_token:

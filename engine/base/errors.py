@@ -5,6 +5,11 @@ class BadPrompt(ValueError):
     """A fault in one prompt, which fails only its request."""
 
 
+def no_tokenizer(what: str) -> ValueError:
+    """For a setting or a strategy that works on text."""
+    return ValueError(f"{what} needs a tokenizer: give tokenizer= to the Engine, or to decodelab.generate")
+
+
 class SearchFailed(Exception):
     """A program raises it to fail only its own request, with this cause."""
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from decodelab.engine.base import checks
-from decodelab.engine.base.errors import BadPrompt
+from decodelab.engine.base.errors import BadPrompt, no_tokenizer
 from decodelab.engine.core.companions import Companions
 from decodelab.engine.core.media_prompts import MediaPrompts, encode_for_all
 from decodelab.engine.core.resolve_options import Resolver
@@ -97,7 +97,7 @@ class InputProcessor:
             if tokenizer is not None:
                 spec.detokenizer = detokenizer(own.skip_special_tokens)
             elif not own.skip_special_tokens:
-                raise ValueError("skip_special_tokens=False needs a tokenizer: Engine(model, tokenizer)")
+                raise no_tokenizer("skip_special_tokens=False")
             if own.stop_strings:
                 spec.stop_strings = matcher(own.stop_strings)
                 spec.stops_on_host = () if isinstance(spec.stop_strings, StopAutomaton) else (spec.stop_strings,)

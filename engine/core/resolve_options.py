@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from decodelab.engine.base import checks
+from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.inputs.options import MAX_WORD_TOKENS, Options, Word, checked_options
 from decodelab.engine.models.support import vocab_size
 from decodelab.engine.processors.hf_classes import BUILT_IN
@@ -80,7 +81,7 @@ class Resolver:
             checks.integer("logprobs", options.logprobs, 0, self._vocab)
         for name in ("bad_words", "stop_strings"):
             if getattr(options, name) and self._tokenizer is None:
-                raise ValueError(f"{name} needs a tokenizer: Engine(model, tokenizer)")
+                raise no_tokenizer(name)
         bans = self._bans(options.bad_words_ids, options.bad_words, options.eos)
         processors = tuple(
             self._made_ready(one, options.stop_ids) if isinstance(one, Processor) else one

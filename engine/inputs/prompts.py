@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from decodelab.engine.base.errors import BadPrompt
+from decodelab.engine.base.errors import BadPrompt, no_tokenizer
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.text import chat
 
@@ -79,7 +79,7 @@ def open_end(prompt: Any, options: Options) -> str:
 
 def check_text(tokenizer: Any, text: str, what: str) -> None:
     if tokenizer is None:
-        raise ValueError("text needs a tokenizer: Engine(model, tokenizer)")
+        raise no_tokenizer("text")
     try:
         text.encode()
     except UnicodeError as error:  # a lone surrogate

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import ENCODING_OPTIONS, OPTION_NAMES, Options, checked_options, strings
 from decodelab.engine.processors.stop_strings import stop_matcher
@@ -49,7 +50,7 @@ class RuleBook:
             if len(self._known) == _MOST_KEPT:
                 self._known.clear()
             if options.get("stop_strings") and self._tokenizer is None:
-                raise ValueError("until needs a tokenizer: Engine(model, tokenizer)")
+                raise no_tokenizer("until")
             own = self._resolve.on_top(outer.combined, options)
             matcher = stop_matcher(self._tokenizer, own.stop_strings) if own.stop_strings else None
             combined = _combined(outer.combined, own)

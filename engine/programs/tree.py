@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from decodelab.engine.base import checks
+from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.core.call import Outcome, selected
 from decodelab.engine.inputs.prompts import as_ids, check_text
 from decodelab.engine.inputs.request import Request
@@ -167,7 +168,7 @@ class Tree:
             if not isinstance(given, str):
                 raise TypeError(f"extend takes a string or a list of token ids, not {given!r:.80}")
             if request.detokenizer is None:
-                raise ValueError("extend needs a tokenizer for text: Engine(model, tokenizer)")
+                raise no_tokenizer("extend with text")
             check_text(request.tokenizer, given, "the text to extend with")
             ids = continuation(request.detokenizer, before, given) if given else []
         for token in (min(ids, default=0), max(ids, default=0)):

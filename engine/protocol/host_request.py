@@ -9,6 +9,7 @@ from torch import Tensor
 
 from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
+from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.models.model import Model
@@ -107,7 +108,7 @@ class HostRequest:
     @property
     def _output_text(self) -> OutputText:
         if (reader := output_text_of(self._spec)) is None:
-            raise ValueError(f"{type(self._spec.strategy).__name__} reads text, which needs Engine(model, tokenizer)")
+            raise no_tokenizer(f"the text that {type(self._spec.strategy).__name__} reads")
         return reader
 
 

@@ -87,6 +87,7 @@ def test_it_replaces_the_shipped_search_and_keeps_the_shipped_rules(route):
         ({"guidance_scale": 2.0}, "Guidance.* which strategy= does not keep"),
         ({"logits_processor": [hf.PrefixConstrainedLogitsProcessor(lambda *_: [1], 1)]}, "depends on HF's rows"),
         ({"strategy": BeamHF}, "not its class"),
+        ({"strategy": best_steps(2)}, "until needs a tokenizer: give tokenizer= .* to decodelab.generate"),
     ],
 )
 def test_what_would_clash_is_refused(route, arguments, message):
