@@ -113,6 +113,11 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media |
         strategy = base = settings["strategy"]
     usual = 1 if hf_search else sure_outputs(strategy, stopping.options["max_new_tokens"])
     each = checks.integer("num_return_sequences", settings.get("num_return_sequences", usual), 1)
+    if announced and hears(model.config) and not hf_search and each > 1:
+        raise ValueError(
+            f"Whisper's own generate takes one output for each clip, and {type(strategy).__name__} gives {each}; "
+            "call decodelab.generate(model, ...) directly"
+        )
 
     # Python that may tell rows apart must see the whole batch at each step. A draft serves only a single row then.
     hooked, alone = _is_hooked(engine), len(prompt_ids) * each == 1

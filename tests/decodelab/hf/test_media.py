@@ -118,3 +118,10 @@ def test_what_whisper_is_not_served_with_is_refused_by_name(settings, cause):
 def test_what_a_text_model_cannot_take_is_refused_by_name(settings, cause):
     with pytest.raises(ValueError, match=cause):
         decodelab.generate(shared(), **settings)
+
+
+def test_a_strategy_with_several_outputs_is_refused_inside_whispers_own_generate():
+    features, settings = media.features_of(sound(0)), {"strategy": decodelab.StochasticBeam(2), "max_new_tokens": 2}
+    assert len(decodelab.generate(whisper(), features, return_dict_in_generate=True, **settings).sequences) == 2
+    with pytest.raises(ValueError, match="one output for each clip, and StochasticBeam gives 2"):
+        whisper().generate(features, custom_generate=decodelab.generate, **settings)
