@@ -13,6 +13,8 @@ from torch import Tensor
 
 from decodelab.engine.base.errors import BadPrompt
 
+_LOUDEST = 100  # full scale is 1, which decoding or mixing may exceed a little
+
 
 def image(given: Any) -> Any:
     """From a path, a PIL image, an array or a tensor: what a model's processor takes."""
@@ -27,7 +29,10 @@ def image(given: Any) -> Any:
     with _reading("image", given), pillow.open(_local("image", given)) as opened:
         if opened.format != "MPO" and getattr(opened, "n_frames", 1) > 1:  # a camera's picture, with previews
             raise BadPrompt(f"the image {given} has {opened.n_frames} frames, and video is not supported")
-        return upright(opened).convert("RGB")
+        if opened.mode.startswith(("I", "F")):  # Pillow would clip its values, and only the user knows their range
+            raise BadPrompt(f"the image {given} has more than 8 bits for each pixel; scale it, and save it with 8")
+        picture = upright(opened).convert("RGBA")
+        return pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture).convert("RGB")
 
 
 def audio(given: Any, rate: int, most: int) -> np.ndarray:
@@ -42,18 +47,21 @@ def audio(given: Any, rate: int, most: int) -> np.ndarray:
         given = given.get("bytes") or given.get("path")
     if isinstance(given, str | os.PathLike | bytes):
         given = _audio_file(given, most / rate)
-    if isinstance(given, tuple) and len(given) == 2:
+    if isinstance(given, tuple | list) and len(given) == 2 and not isinstance(given[0], float):
         given, own_rate = given
     if not isinstance(own_rate, int | np.integer) or own_rate < 1:
         raise BadPrompt(f"the audio's sampling rate must be a positive integer, not {own_rate!r:.60}")
     if isinstance(given, Tensor):
         given = (given.float() if given.is_floating_point() else given).numpy(force=True)
-    samples = np.asarray(given if isinstance(given, np.ndarray | list) else None)
+    with _reading("audio", "samples"):
+        samples = np.asarray(given if isinstance(given, np.ndarray | list) else None)
     if samples.ndim != 1 or samples.dtype.kind != "f":
         found = f"{samples.dtype} of the shape {list(samples.shape)}" if samples.ndim else f"{given!r:.60}"
         raise BadPrompt(f"audio must be a path, or floating-point samples of one channel, not {found}")
     if not len(samples) or not np.isfinite(samples).all():
         raise BadPrompt("the audio is empty, or holds NaN or infinity")
+    if (peak := np.abs(samples).max()) > _LOUDEST:
+        raise BadPrompt(f"the audio's samples reach {peak:g}; scale them to lie between -1 and 1")
     _check_length(len(samples) / own_rate, most / rate)
     samples = samples.astype(np.float32)
     return samples if own_rate == rate else _library("soxr", "audio").resample(samples, own_rate, rate)[:most]

@@ -51,7 +51,7 @@ def test_every_form_of_one_sound_gives_one_result(engine, tmp_path):
     samples = sound(0)
     soundfile.write(path := tmp_path / "a clip.wav", samples, RATE, "FLOAT")
     soundfile.write(stereo := tmp_path / "stereo.wav", np.stack([2 * samples, 0 * samples], 1), RATE, "FLOAT")
-    forms = [samples, samples.tolist(), torch.tensor(samples), (samples, RATE), path, str(stereo)]
+    forms = [samples, samples.tolist(), torch.tensor(samples), (samples, RATE), [samples, RATE], path, str(stereo)]
     forms += [{"array": samples, "sampling_rate": RATE}, {"bytes": path.read_bytes(), "path": "gone.wav"}]
     requests = [Request(audio=form) for form in forms]
     requests.append([{"role": "user", "content": [{"type": "audio", "path": str(path)}]}])
@@ -85,6 +85,8 @@ def test_token_ids_are_the_decoders_whole_prompt(engine):
         ({"audio": np.zeros(9, np.int16)}, "floating-point samples of one channel, not int16"),
         ({"audio": np.zeros((9, 2))}, "of the shape [9, 2]"),
         ({"audio": np.zeros(0)}, "empty"),
+        ({"audio": [[0.0], [0.0, 0.0], [0.0]]}, "cannot read the audio samples"),
+        ({"audio": sound(0) * 2**15}, "between -1 and 1"),
         ({"audio": {"array": np.zeros(9)}}, "sampling rate"),
         ({"audio": sound(0), "language": "Klingon"}, "no language 'Klingon'"),
         ({"audio": sound(0), "language": "en", "prompt": [1]}, "language and task cannot be added"),

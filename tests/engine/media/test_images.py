@@ -96,6 +96,22 @@ def test_an_animation_is_refused(engine, tmp_path):
     assert "video is not supported" in engine.generate([asking("?", path)], Greedy())[0].error
 
 
+def test_a_transparent_background_is_white(engine, tmp_path):
+    paths = {tmp_path / "clear.png": (0, 0, 0, 0), tmp_path / "white.png": "white"}
+    for path, background in paths.items():
+        drawing = Image.new("RGBA", (16, 16), background)
+        drawing.paste("black", (2, 2, 9, 9))
+        drawing.save(path)
+    clear, white = engine.generate([asking("?", path) for path in paths], BeamHF(2), max_new_tokens=3)
+    assert_same([clear], [white])
+
+
+@pytest.mark.parametrize(("mode", "name"), [("I;16", "scan.png"), ("F", "scan.tif")])
+def test_pixels_that_would_be_clipped_are_refused(engine, tmp_path, mode, name):
+    Image.new(mode, (8, 8), 4000).save(path := tmp_path / name)
+    assert "more than 8 bits" in engine.generate([asking("?", path)], Greedy())[0].error
+
+
 def gemma3():
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.Gemma3Config(
