@@ -111,7 +111,7 @@ def curves(lines: Iterable[OutputLine], n: int, size: ModelSize, extract: Extrac
     estimates = _means(np.array(figures), answered)
     rows = []
     for (rule, name), (place, k) in itertools.product(enumerate(RULES[:-1] if signed else RULES), enumerate(ks)):
-        row: Row = {"rule": name, "k": k}
+        row: Row = {"rule": name, "setting": "k", "k": k}
         for column, estimate in zip(
             ("accuracy", *COSTS), [estimates[place][rule], *estimates[place][len(RULES) :]], strict=True
         ):

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from matplotlib import font_manager, ticker
+from matplotlib import font_manager, rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -115,6 +116,62 @@ def figure(rows: Rows, settings: Sequence[str], panels: Sequence[tuple[str, str]
     legend(whole, curves, loc="outside lower center", ncols=columns)
     whole.set_size_inches(width, 3 * down + 0.3 + 0.2 * math.ceil(min(len(curves), _LEGEND_LINES) / columns))
     return whole
+
+
+def scaling(sampled: Rows, others: Rows, x: str, x_label: str) -> Figure:
+    """Accuracy against the cost `x`, with a curve for each `rule`.
+
+    Those of the `sampled` rows share their costs, at which bars would hide each other, so their intervals are bands.
+    """
+    whole = Figure(layout="constrained", dpi=200)
+    axes, curves = whole.add_subplot(), {}
+    for index, rule in enumerate(dict.fromkeys(row["rule"] for row in (*sampled, *others))):
+        points = sorted((row for row in (*sampled, *others) if row["rule"] == rule), key=lambda row: row["k"])
+        xs, ys, colour = (
+            [row[x] for row in points],
+            [row["accuracy"] for row in points],
+            _COLOURS[index % len(_COLOURS)],
+        )
+        style: dict[str, Any] = {"color": colour, "marker": _MARKERS[index % len(_MARKERS)], "markersize": 4.5}
+        if points[0] in sampled:
+            (curves[rule],) = axes.plot(xs, ys, linewidth=1.6, **style)
+            axes.fill_between(xs, *_ends(points, "accuracy"), color=colour, alpha=0.1, linewidth=0)
+            continue
+        is_swept = len(points) > 1
+        name = f"{rule} (by {points[0]['setting']})" if is_swept else rule
+        (curves[name],) = axes.plot(xs, ys, linewidth=1.3, linestyle="--", markerfacecolor="white", zorder=3, **style)
+        axes.vlines(xs, *_ends(points, "accuracy"), color=colour, linewidth=0.9, alpha=0.7)
+        for row, place in zip(points, zip(xs, ys, strict=True), strict=True) if is_swept else ():
+            axes.annotate(f"{row['k']:g}", place, (4, 4), textcoords="offset points", color=colour, fontsize="small")
+
+    places = sorted(row[x] for row in (*sampled, *others) if _known(row[x]))
+    _scale_x(axes, places, logarithmic=True, is_setting=False)
+    _mark_samples(axes, {row["k"]: row[x] for row in sampled if _known(row[x])})
+    _name(axes.xaxis, x_label, "")
+    _name(axes.yaxis, "Accuracy", SHARE)
+    axes.grid(alpha=0.25)
+    columns = 2 if max(map(len, curves)) <= _LABEL_LETTERS // 2 else 1
+    legend(whole, curves, loc="outside lower center", ncols=columns, handlelength=3)
+    whole.set_size_inches(6, 3.9 + 0.2 * math.ceil(min(len(curves), _LEGEND_LINES) / columns))
+    return whole
+
+
+def _mark_samples(axes: Axes, costs: Mapping[int, float]) -> None:
+    """Along the top. A long prompt puts the smallest k close together, and then some are left out."""
+    left, right = axes.get_xlim()
+    marks: list[int] = []
+    for k, cost in costs.items():
+        if not marks or cost / costs[marks[-1]] > (right / left) ** 0.04:
+            marks.append(k)
+    top = axes.secondary_xaxis("top")
+    top.set_xticks([costs[k] for k in marks], list(map(str, marks)))
+    top.set_xticks([], minor=True)
+    top.set_xlabel("Samples k")
+
+
+def save(whole: Figure, path: Path) -> None:
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+        whole.savefig(path)
 
 
 def _known(value: Any) -> bool:

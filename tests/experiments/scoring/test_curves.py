@@ -1,4 +1,3 @@
-import csv
 import itertools
 import json
 import math
@@ -8,6 +7,7 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
+import pandas
 import pytest
 
 from decodelab.experiments.analysis import load_table
@@ -62,6 +62,10 @@ def first(text):
     return ord(text[0]) % 3 if text else None
 
 
+def written():
+    return pandas.read_csv("out/curves.csv").set_index(["rule", "k"]).to_dict("index")
+
+
 @pytest.fixture
 def sampled(command):
     Path("p.jsonl").write_text("".join(json.dumps({"prompt": "x" * n, "reference": "a"}) + "\n" for n in range(12)))
@@ -72,15 +76,19 @@ def sampled(command):
 
 
 def test_the_command_draws_a_run_beside_a_sweep_of_other_strategies(command, sampled):
-    strategies = "decoding=sampling,beam_hf", "decoding.n=1,2", "decoding.num_beams=3"
+    strategies = "decoding=sampling,beam_hf,power_sampling", "decoding.n=1,2", "decoding.num_beams=3"
+    strategies += ("decoding.moves=1,2",)
     assert command("-m", *sampled, *strategies, output_dir="sweep")[0] == 0
     status, printed = command("experiment=curves", "runs=samples", "curves.others=sweep", model=False)
     assert status == 0, printed
-    with Path("out/curves.csv").open(encoding="utf-8-sig") as file:
-        rows = {
-            (row.pop("rule"), int(row.pop("k"))): {k: float(v) for k, v in row.items()} for row in csv.DictReader(file)
-        }
-    assert list(rows)[16:] == [("Sampling", 1), ("Sampling", 2), ("BeamHF", 3)]
+    rows = written()
+    assert {key: row["setting"] for key, row in list(rows.items())[16:]} == {
+        ("Sampling", 1): "width",
+        ("Sampling", 2): "width",
+        ("BeamHF width=3", 3): "width",
+        ("PowerSampling", 1): "moves",
+        ("PowerSampling", 2): "moves",
+    }
     whole = load_table("samples").iloc[0]
     ours = [rows["pass@k", 6][name] for name in ("accuracy", "accuracy_low", "flops")]
     assert ours == pytest.approx([whole.pass_at_k, whole.pass_at_k_low, whole.flops])
@@ -88,6 +96,16 @@ def test_the_command_draws_a_run_beside_a_sweep_of_other_strategies(command, sam
         assert rows["best-of-k", k]["tokens_forwarded"] == pytest.approx(rows["Sampling", k]["tokens_forwarded"])
         assert rows["best-of-k", k]["flops"] == pytest.approx(rows["Sampling", k]["flops"])
     assert Path("out/curves.png").stat().st_size
+    assert b"/Type3" not in Path("out/curves.pdf").read_bytes()
+
+
+def test_a_run_is_judged_by_the_metrics_that_the_command_names(command, sampled):
+    plain = [key for key in sampled if not key.startswith("metrics")]
+    assert command(*plain, "decoding=sampling", "decoding.n=6", output_dir="unjudged")[0] == 0
+    assert command("experiment=curves", "runs=samples", model=False)[0] == 0
+    expected = written()
+    assert command("experiment=curves", "runs=unjudged", *sampled[1:3], model=False)[0] == 0
+    assert written() == expected
 
 
 def test_what_cannot_be_drawn_is_named(command, sampled):
@@ -95,6 +113,7 @@ def test_what_cannot_be_drawn_is_named(command, sampled):
     assert command("data.limit=1", "generation.max_new_tokens=1", "parity.limit=0", output_dir="plain")[0] == 0
     for arguments, expected, message in [
         (["runs=plain"], 2, "metrics=answers or metrics=math"),
+        (["runs=fewer"], 0, "independent samples, and these come from BeamHF"),
         (["runs=samples", "curves.others=fewer"], 2, "other prompts"),
         (["runs=samples", "curves.score=extras.reward"], 2, "finite number in every output"),
         (["runs=samples", "curves.x=seconds"], 2, "curves.x"),
