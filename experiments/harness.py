@@ -35,14 +35,19 @@ class HarnessSettings:
     num_fewshot: int | None
     limit: int | None
     apply_chat_template: bool
+    chat_template_args: Mapping[str, Any] | None
     system_instruction: str | None
     gen_kwargs: Mapping[str, Any] | None
     max_length: int | None
+    confirm_run_unsafe_code: bool
 
     def __post_init__(self) -> None:
         if not self.tasks:
             raise ValueError("experiment=harness needs a task, as in harness.tasks=gsm8k")
         checks.boolean("harness.apply_chat_template", self.apply_chat_template)
+        checks.boolean("harness.confirm_run_unsafe_code", self.confirm_run_unsafe_code)
+        if self.chat_template_args and not self.apply_chat_template:
+            raise ValueError("harness.chat_template_args needs harness.apply_chat_template=true")
         for name, least in {"num_fewshot": 0, "limit": 1, "max_length": 1}.items():
             if (value := getattr(self, name)) is not None:
                 checks.integer(f"harness.{name}", value, least)
@@ -56,6 +61,8 @@ def run(invocation: Invocation) -> bool:
     """Unless a strategy is named, each task decodes as it says itself."""
     with blaming_input():
         invocation.reads_only(_KEYS)
+        if "model.chat_template" in invocation.overridden:
+            raise ValueError("experiment=harness has no use for model.chat_template; set harness.apply_chat_template")
         settings, model = invocation.section("harness", HarnessSettings), invocation.section("model", ModelSettings)
         seed = checks.integer("seed", invocation.config["seed"], 0)
         chosen = any(key.partition(".")[0] == "decoding" for key in invocation.overridden)
@@ -71,11 +78,12 @@ def run(invocation: Invocation) -> bool:
         }
         folder = RunFolder(invocation.folder, identity)
         engine = engine_cache.load(model, invocation.section("engine", EngineSettings)).engine
-    arguments = {name: value for name, value in vars(settings).items() if name not in ("include_path", "max_length")}
+    arguments = {name: value for name, value in vars(settings).items() if name != "include_path"}
+    for_model = {name: arguments.pop(name) for name in ("max_length", "chat_template_args")}
     start = time.perf_counter()
     with metered() as meter:
         found = evaluate(
-            model_class(engine, strategy, max_length=settings.max_length),
+            model_class(engine, strategy, report_progress=invocation.report_progress, **for_model),
             **arguments | {"tasks": settings.names},
             task_manager=tasks,
             torch_random_seed=seed,  # the examples of a few-shot prompt keep the harness's own seed

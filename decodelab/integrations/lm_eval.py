@@ -15,6 +15,7 @@ from decodelab import Engine, Node, Request, Strategy, program
 from decodelab.engine.base import checks
 from decodelab.engine.core.input_processor import checked_type
 from decodelab.integrations import search
+from decodelab.live import Live, Report
 
 _NEW_TOKENS = 256  # the harness's own default
 _IN_A_CALL = 4096  # requests; the engine holds a call's results
@@ -31,7 +32,8 @@ class DecodelabLM(TemplateLM):
     """Without a `strategy`, it decodes as the task says, and gives the answers of the harness's `HFLM`.
 
     A name is loaded by `Engine.from_pretrained`, which gets the further arguments. The engine makes its own batches,
-    so the `batch_size` and `max_batch_size` that the harness gives every model change nothing.
+    so the `batch_size` and `max_batch_size` that the harness gives every model change nothing. `report_progress`
+    gets the figures of the progress bar.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class DecodelabLM(TemplateLM):
         pretrained: str | None = None,
         max_length: int | None = None,
         chat_template_args: dict[str, Any] | None = None,
+        report_progress: Report | None = None,
         batch_size: object = None,
         max_batch_size: object = None,
         **loading: Any,
@@ -60,6 +63,7 @@ class DecodelabLM(TemplateLM):
         self.max_length = max_length or resolve_max_length(config, self.tokenizer)
         checks.integer("max_length", self.max_length, 1)
         self._device, self._template_arguments = self.engine.model.device, chat_template_args or {}
+        self._report = report_progress
 
     @property
     def eot_token_id(self) -> int:
@@ -83,16 +87,30 @@ class DecodelabLM(TemplateLM):
         return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending, **self._template_arguments)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        groups = [list(copies) for _, copies in itertools.groupby(requests, id)]  # repeats are one object
         texts = []
-        for call in _chunks([list(copies) for _, copies in itertools.groupby(requests, id)]):  # repeats are one object
-            planned = [(copies[0], *one) for copies in call for one in self._requests(copies[0], len(copies))]
-            counts = [count for *_, count in planned]
-            outputs = search.taken(self.engine.generate([request for _, request, _ in planned]), counts)
-            asking = [instance for instance, _, count in planned for _ in range(count)]
-            for instance, (_, output) in zip(asking, outputs, strict=True):
-                whole = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
-                texts.append(postprocess_generated_text(whole, instance.args[1].get("until"), None))
-                self.cache_hook.add_partial("generate_until", instance.args, texts[-1])
+        with self._live(len(requests), disable_tqdm) as live:
+            for call in _chunks(groups):
+                texts += self._texts(call, live)
+        return texts
+
+    def _live(self, requests: int, hidden: bool) -> Live:
+        return Live(self.engine, requests, requests, None, self._report, hidden)
+
+    def _texts(self, groups: Sequence[list[Instance]], live: Live) -> list[str]:
+        """From one call of the engine."""
+        planned = [(copies[0], *one) for copies in groups for one in self._requests(copies[0], len(copies))]
+        counts = [count for *_, count in planned]
+        sizes = iter(counts)  # of the results in their order, which is near enough for a bar
+        results = self.engine.generate(
+            [request for _, request, _ in planned], on_result=lambda _: live.finish_prompt(next(sizes))
+        )
+        live.finish_call()
+        asking, texts = [instance for instance, _, count in planned for _ in range(count)], []
+        for instance, (_, output) in zip(asking, search.taken(results, counts), strict=True):
+            whole = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
+            texts.append(postprocess_generated_text(whole, instance.args[1].get("until"), None))
+            self.cache_hook.add_partial("generate_until", instance.args, texts[-1])
         return texts
 
     def _requests(self, instance: Instance, copies: int) -> list[tuple[Request, int]]:
@@ -115,26 +133,35 @@ class DecodelabLM(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         texts = [self.tok_encode(instance.args[0]) for instance in requests]
         windows = [list(get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)) for ids in texts]
-        scores = iter(self._scores([make_disjoint_window(one) for own in windows for one in own], ranks=False))
+        pairs = [make_disjoint_window(one) for own in windows for one in own]
+        scores = iter(self._scores(pairs, ranks=False, hidden=disable_tqdm))
         totals = [math.fsum(total for total, _ in itertools.islice(scores, len(own))) for own in windows]
         for instance, total in zip(requests, totals, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", instance.args, total)
         return totals
 
-    def _loglikelihood_tokens(self, requests: list[tuple[Any, list[int], list[int]]], **_: Any) -> list[Any]:
-        scores = self._scores([(context, continuation) for _, context, continuation in requests], ranks=True)
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
+    ) -> list[Any]:
+        pairs = [(context, continuation) for _, context, continuation in requests]
+        scores = self._scores(pairs, ranks=True, hidden=disable_tqdm)
         for request, score in zip(requests, scores, strict=True):
             self.cache_hook.add_partial("loglikelihood", request[0], score)
         return scores
 
-    def _scores(self, pairs: Sequence[tuple[list[int], list[int]]], ranks: bool) -> list[tuple[float, bool]]:
+    def _scores(
+        self, pairs: Sequence[tuple[list[int], list[int]]], ranks: bool, hidden: bool
+    ) -> list[tuple[float, bool]]:
         """Each continuation's log-probability after its context and, with `ranks`, whether it is the greedy one."""
         scores = []
-        for call in _chunks(pairs):
-            contexts = [self._fitted(*pair) for pair in call]
-            results = self.engine.score(contexts, [ids for _, ids in call], logprobs=0 if ranks else None)
-            for _, output in search.taken(results, [1] * len(call)):
-                scores.append((output.logprob, all(one.rank == 1 for one in output.details or ())))
+        with self._live(len(pairs), hidden) as live:
+            for call in _chunks(pairs):
+                contexts = [self._fitted(*pair) for pair in call]
+                results = self.engine.score(contexts, [ids for _, ids in call], logprobs=0 if ranks else None)
+                for _, output in search.taken(results, [1] * len(call)):
+                    scores.append((output.logprob, all(one.rank == 1 for one in output.details or ())))
+                live.finish_prompt(len(call))
+                live.finish_call()
         return scores
 
     def _fitted(self, context: list[int], continuation: list[int]) -> list[int]:

@@ -13,7 +13,6 @@ from decodelab.experiments.config.errors import blaming_input
 from decodelab.experiments.config.settings import Invocation
 from decodelab.experiments.data.examples import Example
 from decodelab.experiments.decode import finalize
-from decodelab.experiments.decode.live import Live
 from decodelab.experiments.decode.plan import make_plan
 from decodelab.experiments.decode.run import DecodeRun, prepare
 from decodelab.experiments.metrics.cost import model_size
@@ -22,6 +21,7 @@ from decodelab.experiments.parity.verdicts import Parity
 from decodelab.experiments.runs import environment, resuming, traces
 from decodelab.experiments.runs.formats import Attempt, OutputLine, Provenance, RunMetrics
 from decodelab.experiments.runs.progress import Progress
+from decodelab.live import Live
 
 PROMPTS_IN_A_CALL = 4096  # the engine holds a call's requests and results, so this bounds the memory
 _MEDIA_IN_A_CALL = 128  # each has megabytes of vectors, and all are encoded before the first result

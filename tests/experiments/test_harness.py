@@ -1,12 +1,15 @@
 """Tasks of the real lm-evaluation-harness, from the command line."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 from decodelab.experiments.analysis import load_table, paired_test
 from decodelab.experiments.runs.folder import read_run
+from decodelab.experiments.runs.tracking import JobLog
 from tests.harness_tasks import write_tasks
+from tests.models import save_text_model
 
 pytest.importorskip("lm_eval")
 pytestmark = pytest.mark.extended
@@ -41,8 +44,41 @@ def test_without_a_strategy_the_task_decodes_as_it_says(harness):
     assert answers("own") != answers("asked", "+harness.gen_kwargs.num_beams=3") == beam
 
 
+def test_each_kind_of_request_shows_its_progress_and_reports_it(harness, monkeypatch):
+    rows = []
+    monkeypatch.setattr(JobLog, "progress", lambda _, row: rows.append(row))
+    status, printed = harness("harness.tasks=[sums,words]", "harness.limit=3")
+    assert status == 0, printed
+    for requests in 3, 11:  # the documents of one task, and the choices of the other
+        assert re.search(rf"{requests}/{requests} prompts \[[\d:]+, [\d,]+ tokens/s, 00:00 left\]", printed)
+        assert any(row["prompts"] == requests and row["tokens_per_second"] > 0 for row in rows)
+
+
+def test_the_chat_template_gets_its_arguments(harness, tmp_path):
+    model = save_text_model(tmp_path / "moody")
+    (model / "chat_template.jinja").write_text("{{ mood }}:{{ messages[-1].content }}")
+    chat = "harness.apply_chat_template=true", "+harness.chat_template_args.mood=calm"
+    status, printed = harness("harness.tasks=words", "harness.limit=1", f"model.name={model}", *chat, model=False)
+    assert status == 0, printed
+    assert [line["prompt"] for line in read_run("out").lines()] == ["calm:Word 0 is"]
+
+
+def test_a_task_that_runs_code_needs_consent(harness):
+    task = Path("tasks/words.yaml")
+    task.write_text(task.read_text() + "unsafe_code: true\n")
+    status, printed = harness("harness.tasks=words", "harness.limit=1")
+    assert (status != 0, "confirm_run_unsafe_code" in printed) == (True, True)
+    assert harness("harness.tasks=words", "harness.limit=1", "harness.confirm_run_unsafe_code=true")[0] == 0
+
+
 @pytest.mark.parametrize(
-    ("arguments", "message"), [((), "needs a task"), (("harness.tasks=sums", "data.limit=3"), "no use for data.limit")]
+    ("arguments", "message"),
+    [
+        ((), "needs a task"),
+        (("harness.tasks=sums", "data.limit=3"), "no use for data.limit"),
+        (("harness.tasks=sums", "model.chat_template=true"), "set harness.apply_chat_template"),
+        (("harness.tasks=sums", "+harness.chat_template_args.a=1"), "needs harness.apply_chat_template"),
+    ],
 )
 def test_a_wrong_key_is_named(harness, arguments, message):
     status, printed = harness(*arguments)

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from decodelab.experiments.decode import live
+from decodelab import live
 
 
 def dawdling(ids, scores):

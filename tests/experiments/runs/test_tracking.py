@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from decodelab.experiments.decode import live
+from decodelab import live
 from decodelab.experiments.runs import tracking
 from decodelab.experiments.runs.folder import read_run
 from tests import faults

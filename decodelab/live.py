@@ -9,6 +9,8 @@ from tqdm import tqdm
 
 from decodelab import Engine, Stats
 
+Report = Callable[[Mapping[str, float]], None]
+
 _EVERY = 1.0  # seconds
 
 
@@ -16,13 +18,13 @@ class Live:
     """A bar in the terminal, and rows for `report`. A token is one row of one step."""
 
     def __init__(
-        self, engine: Engine, total: int, left: int, most: int | None, report: Callable[[Mapping[str, float]], None]
+        self, engine: Engine, total: int, left: int, most: int | None, report: Report | None, hidden: bool = False
     ) -> None:
         """Of `total` prompts so many are `left`, and each takes at `most` so many tokens, if that is known."""
         self._engine, self._left, self._most, self._report = engine, left, most, report
         layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} prompts [{elapsed}{postfix}]"
-        self._bar = tqdm(total=total, initial=total - left, desc="decoding", bar_format=layout)
-        self._finished = self._earlier_tokens = 0
+        self._bar = tqdm(total=total, initial=total - left, desc="decoding", bar_format=layout, disable=hidden)
+        self._before, self._finished, self._earlier_tokens = total - left, 0, 0
         self._counted: Stats = engine.stats  # of the latest call whose tokens are among the earlier ones
         self._start, self._lock, self._over = time.perf_counter(), threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._tick, daemon=True)
@@ -38,9 +40,9 @@ class Live:
         self._show()
         self._bar.close()
 
-    def finish_prompt(self) -> None:
-        self._finished += 1
-        self._bar.update()
+    def finish_prompt(self, count: int = 1) -> None:
+        self._finished += count
+        self._bar.update(count)
 
     def finish_call(self) -> None:
         with self._lock:
@@ -57,7 +59,7 @@ class Live:
     def _show(self) -> None:
         with self._lock:
             tokens, seconds = self._tokens(), time.perf_counter() - self._start
-        row = {"prompts": self._bar.n, "tokens": tokens, "seconds": seconds}
+        row = {"prompts": self._before + self._finished, "tokens": tokens, "seconds": seconds}
         if tokens:
             row["tokens_per_second"] = rate = tokens / seconds
             text = f"{rate:,.0f} tokens/s"
@@ -65,7 +67,8 @@ class Live:
                 row["seconds_left"] = to_come / rate
                 text += f", {tqdm.format_interval(to_come / rate)} left"
             self._bar.set_postfix_str(text)
-        self._report(row)
+        if self._report:
+            self._report(row)
 
 
 def tokens_left(tokens: int, finished: int, prompts: int, most: int | None) -> float | None:
