@@ -14,7 +14,8 @@ from decodelab.engine.models import wrappers
 
 _ORIGINAL = "_decodelab_original"
 _SEEN = "_decodelab_seen"  # the original's settings, as the copy last took them
-_OWN = {*vars(nn.Module()), "config", "max_seq_len_cached"}  # what a copy has for itself
+_RECORDS = "_output_capturing_hooks_installed"  # HF's note on hooks of its own, which belongs with their tables
+_OWN = {*vars(nn.Module()), "config", "max_seq_len_cached", _RECORDS}  # what a copy has for itself
 _HOOK_TABLES = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 _lending = threading.RLock()
 
@@ -109,5 +110,5 @@ def _end_loan(original: Any, state: dict[str, Any], part: Any, lent: dict[str, A
         left |= {
             name: value.clone() for name, value in left.items() if isinstance(value, Tensor) and value.is_inference()
         }
-    state.update(left)
+    state.update({name: value for name, value in left.items() if name != _RECORDS})
     own.update(left | {_SEEN: own[_SEEN] | left})

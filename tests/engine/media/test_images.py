@@ -1,5 +1,7 @@
 """The forms in which images may come, and the families whose images do more than take the place of tokens."""
 
+import functools
+
 import pytest
 import torch
 import transformers as hf
@@ -55,6 +57,19 @@ def test_a_hook_on_the_tower_acts_anew_in_each_call():
     for shift[0] in (0.0, 3.0):
         expected = media.hf_beams(model, media.vision_inputs(processor, chat), BeamHF(2), max_new_tokens=5)
         assert_matches(engine.generate([chat], BeamHF(2), max_new_tokens=5, keep_cache=True)[0], expected)
+
+
+@pytest.mark.parametrize("engine_first", [True, False])
+def test_a_patched_model_keeps_the_hooks_that_hf_adds_to_its_tower(engine_first):
+    """Trainers wrap `forward`, and LLaVA reads its tower's states through hooks that come with its first pass."""
+    model, processor = media.vision_model("llava"), media.vision_processor("llava")
+    forward = model.forward
+    model.forward = functools.wraps(forward)(lambda *unnamed, **named: forward(*unnamed, **named))
+    engine = Engine(model, processor)
+    engine.generate([asking("What?", picture(0)) if engine_first else "Text"], Greedy(), max_new_tokens=1)
+    chat = asking("What?", picture(1))
+    expected = media.hf_beams(model, media.vision_inputs(processor, chat), BeamHF(2), max_new_tokens=3)
+    assert_matches(engine.generate([chat], BeamHF(2), max_new_tokens=3)[0], expected)
 
 
 def test_messages_without_images_go_through_the_processors_template_too(engine):
