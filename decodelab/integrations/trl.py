@@ -11,6 +11,8 @@ import torch
 from decodelab import Engine, Output, Request, Result, Sampling, Strategy
 from decodelab.engine.core.input_processor import checked_type
 from decodelab.engine.inputs.options import Options
+from decodelab.engine.text import chat
+from decodelab.hf.settings import FOR_IMAGES
 from decodelab.integrations import search
 
 Rollout = Callable[[Sequence[Any], Any], dict[str, list[Any]]]
@@ -60,15 +62,17 @@ def _rollouts(engine: Engine, strategy: Strategy | None, prompts: Sequence[Any],
     results = engine.generate([request for request, _ in planned], **options)
     taken = search.taken(results, [count for _, count in planned])
 
-    def logprobs(result: Result, output: Output) -> list[float]:
+    def logprobs(prompt: Any, result: Result, output: Output) -> list[float]:
         if drawn:
             return [one.logprob for one in output.details or ()]
-        return output.token_logprobs if temperature == 1 else _tempered(engine.model, result, output, temperature)
+        if temperature == 1:
+            return output.token_logprobs
+        return _tempered(engine.model, result, output, temperature, _images(prompt, trainer))
 
     return {
         "prompt_ids": [result.prompt_ids for result, _ in taken],
         "completion_ids": [output.token_ids for _, output in taken],
-        "logprobs": list(itertools.starmap(logprobs, taken)),
+        "logprobs": [logprobs(prompt, *one) for prompt, one in zip(prompts, taken, strict=True)],
         "env_mask": [[int(not given) for given in output.given] for _, output in taken],
     }
 
@@ -92,13 +96,23 @@ def _draws_from_it(strategy: Strategy, options: dict[str, Any], temperature: flo
     )
 
 
+def _images(prompt: Any, trainer: Any) -> dict[str, Any]:
+    """The arguments of the model's forward method for the images in `prompt`."""
+    if isinstance(prompt, str) or not chat.has_media(prompt):
+        return {}
+    inputs = trainer.processing_class.apply_chat_template(
+        [prompt], tokenize=True, return_dict=True, return_tensors="pt", **trainer.chat_template_kwargs
+    ).to(trainer.model.device, trainer.model.dtype)
+    return {name: inputs[name] for name in FOR_IMAGES if name in inputs and name != "mm_token_type_ids"}
+
+
 @torch.no_grad()
-def _tempered(model: Any, result: Result, output: Output, temperature: float) -> list[float]:
+def _tempered(model: Any, result: Result, output: Output, temperature: float, images: dict[str, Any]) -> list[float]:
     """From one more pass over the text, since a strategy keeps only the model's own log-probabilities."""
     ids = torch.tensor([result.prompt_ids + output.token_ids], device=model.device)
     training = model.training
     try:
-        logits = model.eval()(ids, use_cache=False).logits[0, len(result.prompt_ids) - 1 : -1]
+        logits = model.eval()(ids, **images, use_cache=False).logits[0, len(result.prompt_ids) - 1 : -1]
     finally:
         model.train(training)
     chosen = ids[0, len(result.prompt_ids) :, None]

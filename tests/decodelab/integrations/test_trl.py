@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 import decodelab
 from decodelab import Engine, Sampling, StochasticBeam
 from decodelab.integrations.trl import rollout
-from tests.models import byte_tokenizer, tiny
+from tests import media
+from tests.models import DEVICE, byte_tokenizer, tiny
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -89,6 +90,20 @@ def test_the_logprobs_are_the_trainers_and_given_tokens_are_masked(trainer_with,
     assert len(batch["completion_ids"].unique(dim=0)) > 12
     given = (batch["tool_mask"] == 0) & (batch["completion_mask"] == 1)
     assert batch["completion_ids"][given].tolist() == [70, 71] * 16 * (strategy == with_a_hint())
+
+
+def test_the_tempered_logprobs_of_a_prompt_with_an_image_depend_on_the_image(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    model, processor = media.vision_model("llava"), media.vision_processor("llava")
+    settings = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 3, "bf16": False}
+    config = trl.GRPOConfig(str(tmp_path), temperature=0.7, use_cpu=DEVICE.type == "cpu", report_to=[], **settings)
+    data = datasets.Dataset.from_dict({"prompt": ["unused"] * 2})
+    trainer = trl.GRPOTrainer(model, letters, config, data, processing_class=processor)
+    chats = [media.asking("What?", media.picture(seed)) for seed in (0, 1)]
+    # Without a truncation the engine says the log-probabilities itself. With one that cuts nothing, a pass does.
+    drawn, passed = (rollout(Sampling(temperature=0.7, seed=1, top_k=k))(chats, trainer) for k in (None, 10**6))
+    assert passed["completion_ids"] == drawn["completion_ids"]
+    assert passed["logprobs"] == [pytest.approx(row, abs=1e-4) for row in drawn["logprobs"]]
 
 
 def test_what_it_cannot_do_is_named(trainer_with):
