@@ -87,6 +87,7 @@ def test_it_replaces_the_shipped_search_and_keeps_the_shipped_rules(route):
         ({"guidance_scale": 2.0}, "Guidance.* which strategy= does not keep"),
         ({"logits_processor": [hf.PrefixConstrainedLogitsProcessor(lambda *_: [1], 1)]}, "depends on HF's rows"),
         ({"strategy": BeamHF}, "not its class"),
+        ({"strategy": best_steps(2)}, "until needs a tokenizer: give tokenizer= .* to decodelab.generate"),
     ],
 )
 def test_what_would_clash_is_refused(route, arguments, message):
@@ -150,6 +151,8 @@ def test_a_pipeline_runs_a_program_that_reads_text():
     assert run(return_tensors=True) == [{"generated_token_ids": expected.prompt_ids + expected.outputs[0].token_ids}]
     with pytest.raises(ValueError, match=r"^temperature cannot be used with strategy="):
         run(temperature=0.5)
+    with pytest.raises(ValueError, match=r"^do_sample, temperature cannot be used with strategy="):
+        run(do_sample=True, temperature=0.7)  # the pipeline's own defaults
 
     ids = torch.tensor([expected.prompt_ids], device=DEVICE)
     search = partial(decodelab.generate, strategy=strategy, tokenizer=tokenizer)
