@@ -35,7 +35,7 @@ class Backend:
     Attention: Callable[[Layout], Callable[..., Tensor]]
     store: Callable[[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None, Tensor, Tensor, bool], None]
     convolve: Callable[[Tensor, Convolution, Tensor, StateLayout], Tensor]
-    chunk_size: Callable[[torch.dtype], int]
+    chunk_size: Callable[[torch.dtype, int, int], int]
     scan: Callable[[ScanInputs, bool, Tensor, StateLayout], Tensor]
     delta_gates: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     rms_norm: Callable[..., Tensor]

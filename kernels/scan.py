@@ -27,7 +27,7 @@ class ScanInputs(NamedTuple):
     rate: Tensor
 
 
-def chunk_size(dtype: torch.dtype) -> int:
+def chunk_size(dtype: torch.dtype, value_size: int, key_size: int) -> int:
     """The most tokens in a chunk of a prefill."""
     return 64
 

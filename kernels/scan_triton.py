@@ -19,6 +19,7 @@ from decodelab.kernels.state_layout import Runs, StateLayout
 
 _EPS = tl.constexpr(LENGTH_EPS)
 _STEP_VALUES = 1024  # of a state, in one program. That is one warp, since several would each get a part of every line
+_LONG_CHUNK, _SHORT_CHUNK = 64, 16
 _FACTORS = tl.constexpr(4)  # see `_prepare`
 
 
@@ -226,9 +227,13 @@ def _run(
             tl.store(states + slot * (HEADS * VALUE * KEY) + place, state, held)
 
 
-def chunk_size(dtype: torch.dtype) -> int:
-    """Only bfloat16 is multiplied as it is. Operands in float32 would not fit the registers in longer chunks."""
-    return 64 if dtype == torch.bfloat16 else 16
+def chunk_size(dtype: torch.dtype, value_size: int, key_size: int) -> int:
+    """Long chunks are multiplied in bfloat16, and short ones in float32, which would not fit the registers otherwise.
+
+    On Hopper, ptxas 12.8 can give a matmul of 64 rows a wrong address if its operand lies where another's has lain
+    with another swizzle. Chunks are therefore long only in shapes whose loads are pipelined into buffers of their own.
+    """
+    return _LONG_CHUNK if dtype == torch.bfloat16 and key_size == 128 and value_size % 16 == 0 else _SHORT_CHUNK
 
 
 def scan(inputs: ScanInputs, delta: bool, states: Tensor, layout: StateLayout) -> Tensor:
@@ -258,11 +263,10 @@ def _by_token(heads: Tensor) -> Tensor:
 
 
 def _prefill(inputs: ScanInputs, states: Tensor, runs: Runs, target: Tensor, shape: dict[str, Any]) -> Tensor:
-    """float16 is widened, since a state may exceed its range."""
     query, key, value, decay, rate = inputs
     (tokens, heads, size), c, device = value.shape, runs.chunk_size, states.device
     has_tf32 = card(device).capability >= 80
-    operand = torch.bfloat16 if value.dtype == torch.bfloat16 and has_tf32 else torch.float32
+    operand = torch.bfloat16 if c == _LONG_CHUNK and has_tf32 else torch.float32
     common = shape | {"C": c, "PRECISION": "tf32" if value.dtype != torch.float32 and has_tf32 else "ieee"}
     reads, out = value.new_empty((tokens, heads, c), dtype=operand), value.new_zeros(value.shape)
     solves = torch.empty_like(reads) if shape["DELTA"] else None
@@ -277,7 +281,7 @@ def _prefill(inputs: ScanInputs, states: Tensor, runs: Runs, target: Tensor, sha
         **common,
         VALUE=size,
         V=v,
-        num_stages=2 if roomy(device) and operand == torch.bfloat16 and shape["K"] <= 128 else 1,
+        num_stages=2 if roomy(device) and operand == torch.bfloat16 else 1,
     )
     return out
 

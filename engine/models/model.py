@@ -45,6 +45,7 @@ from decodelab.kernels.sizes import power_of_two
 _PACKED_BYTES = 2**32  # a larger model is not held twice, even on a CPU
 _SHOWN_ROWS = 1024  # in a pass that the caller's code sees, since each has its logits computed
 _TOKENWISE = ("peft.", "bitsandbytes.", "torchao.")  # their modules treat every token alike, so prompts may be packed
+_WINDOW_CHUNK = 2**30  # a convolution alone needs no chunks
 _MOST_VERDICTS = 1024
 _verdicts: dict[Hashable, str | None] = {}  # of the trials that were passed, as `PagedModel._try` returns them
 
@@ -307,7 +308,8 @@ class PagedModel(Model):
         self.context = support.context_with([shape.window for shape in self.shapes], model.config)
         if not any(shape.index_dim for shape in self.shapes):
             self.backend = backend.choose(self.device)
-        self.scan_chunk = self.backend.chunk_size(self.dtype)
+        chunks = (self.backend.chunk_size(self.dtype, *spec.shape[1:]) for spec in self.states if spec.is_matrix)
+        self.scan_chunk = min(chunks, default=_WINDOW_CHUNK)
         self._build()
         self.fingerprint = fingerprint.Fingerprint(model, self.backend)
 

@@ -105,10 +105,10 @@ def recur(dtype):
     """The recurrent layers' kernels, in a step and in a prefill: Qwen3.5's shape, and Falcon-H1's."""
     kernels, index = backend.triton_backend(), torch.zeros(8, dtype=torch.int64)
     zeros = functools.partial(torch.zeros, dtype=dtype)
-    for prefill in None, Runs(index[:6].view(2, 3), index.view(4, 2), index, kernels.chunk_size(dtype)):
-        layout = StateLayout(index, index, index, prefill)
-        kernels.convolve(zeros(8, 6144), Convolution(zeros(6144, 4), None, silu=True), zeros(1, 3, 6144), layout)
-        for delta, key_size, value_size in (True, 128, 128), (False, 256, 64):
+    for delta, key_size, value_size in (True, 128, 128), (False, 256, 64):
+        runs = Runs(index[:6].view(2, 3), index.view(4, 2), index, kernels.chunk_size(dtype, value_size, key_size))
+        for layout in StateLayout(index, index, index), StateLayout(index, index, index, runs):
+            kernels.convolve(zeros(8, 6144), Convolution(zeros(6144, 4), None, silu=True), zeros(1, 3, 6144), layout)
             key, gates = zeros(8, 2, key_size), kernels.delta_gates(zeros(8, 4), zeros(8, 4), zeros(4), zeros(4))
             inputs = ScanInputs(key, key, zeros(8, 4, value_size), *gates)
             kernels.scan(inputs, delta, torch.zeros(1, 4, value_size, key_size), layout)

@@ -14,9 +14,9 @@ from decodelab.kernels.state_layout import step_layout
 from tests.models import DEVICE, DTYPES
 
 SLOTS = 12
-# Groups, heads, and the sizes of a key and a value. The last is Qwen3.5's, and its values take several programs.
+# Groups, heads, and the sizes of a key and a value. The last three are as in Falcon-H1, Nemotron-H and Qwen3.5.
 SHAPES = [(2, 4, 6, 10), pytest.param((1, 1, 24, 40), marks=pytest.mark.extended)]
-SHAPES += [pytest.param(shape, marks=pytest.mark.gpu) for shape in [(1, 8, 256, 64), (16, 32, 128, 128)]]
+SHAPES += [pytest.param(shape, marks=pytest.mark.gpu) for shape in [(1, 8, 256, 64), (2, 8, 128, 80), (16, 32, 128, 128)]]
 
 
 def rows():
@@ -35,9 +35,9 @@ def prompts(chunk):
     return layout_of(upload(packed_states(sources, targets, chunk, ends[-1] + 3), DEVICE), chunk), int(ends[-1])
 
 
-def made(kind, kernels, dtype):
+def made(kind, chunk=16):
     """A layout, and how many of its tokens are not padding."""
-    return (rows(), 7) if kind == "step" else prompts(kernels.chunk_size(dtype))
+    return (rows(), 7) if kind == "step" else prompts(chunk)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -76,7 +76,7 @@ def assert_near(ours, expected, dtype):
 @pytest.mark.parametrize("kind", ["step", "prefill"])
 def test_a_convolution_follows_each_tokens_path(kernels, kind, width, plain, dtype):
     torch.manual_seed(0)
-    (layout, real), channels = made(kind, kernels, dtype), 300 if width == 4 else 20
+    (layout, real), channels = made(kind), 300 if width == 4 else 20
     x, windows = randn(len(layout.target), channels + 5, dtype=dtype)[:, 5:], pool(width - 1, channels, dtype=dtype)
     weight, bias = randn(channels, width, dtype=dtype), None if plain else randn(channels, dtype=dtype)
 
@@ -109,7 +109,8 @@ def scan_inputs(tokens, shape, dtype):
 @pytest.mark.parametrize("kind", ["step", "prefill"])
 def test_a_scan_follows_each_tokens_path(kernels, kind, delta, shape, dtype):
     torch.manual_seed(0)
-    (layout, real), (groups, heads, key_size, value_size) = made(kind, kernels, dtype), shape
+    groups, heads, key_size, value_size = shape
+    layout, real = made(kind, kernels.chunk_size(dtype, value_size, key_size))
     inputs, states = scan_inputs(len(layout.target), shape, dtype), pool(heads, value_size, key_size)
 
     def advance(state, token):
@@ -135,7 +136,7 @@ def test_a_scan_follows_each_tokens_path(kernels, kind, delta, shape, dtype):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's
 @pytest.mark.parametrize(("kind", "spoiled", "reached"), [("step", 2, [0, 2]), ("prefill", 150, [150])])
 def test_a_nan_reaches_only_the_tokens_after_it(kernels, kind, spoiled, reached):
-    (layout, real), shape = made(kind, kernels, torch.float32), SHAPES[0]
+    (layout, real), shape = made(kind), SHAPES[0]
     inputs = scan_inputs(len(layout.target), shape, torch.float32)
     for part in inputs:
         part[spoiled] = torch.nan
