@@ -11,8 +11,8 @@ import importlib.util
 import pytest
 from hypothesis import settings
 
-from decodelab.engine.core import history
 from decodelab.engine.core.loop import Loop
+from decodelab.engine.records import history
 from decodelab.engine.scheduling import pool_sizing, roster
 from decodelab.kernels import backend
 from tests import interpreter, preemption, replayed_graphs

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LINKED = ["conf", "decoding", "engine", "experiments", "kernels"]
 ENGINE = "base text inputs results kv architectures fusion models runner state processors protocol scheduling step"
-ENGINE += " core programs parallel"
+ENGINE += " records core programs parallel"
 EXPERIMENTS = "config data runs hf metrics scoring parity measuring bench decode"
 
 # Each may import itself and those before it. A folder's own files come after its packages.

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lm_eval.api.instance import Instance
@@ -14,6 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from decodelab import Engine, Node, Request, Strategy, program
 from decodelab.engine.base import checks
 from decodelab.engine.core.input_processor import checked_type
+from decodelab.engine.results.deferred import replaced
 from decodelab.integrations import search
 from decodelab.live import Live, Report
 
@@ -63,7 +64,7 @@ class DecodelabLM(TemplateLM):
         self.max_length = max_length or resolve_max_length(config, self.tokenizer)
         checks.integer("max_length", self.max_length, 1)
         self._device, self._template_arguments = self.engine.model.device, chat_template_args or {}
-        self._report = report_progress
+        self._report, self._encoded = report_progress, dict[str, list[int]]()
 
     @property
     def eot_token_id(self) -> int:
@@ -78,9 +79,27 @@ class DecodelabLM(TemplateLM):
         return self.tokenizer.name_or_path.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:  # a chat template has written the BOS already
-            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        if add_special_tokens is None:
+            return (self._encoded.get(string) or self._encode_all([string])[string]).copy()
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _encode_all(self, strings: Iterable[str]) -> dict[str, list[int]]:
+        """Each distinct one once, and on all cores."""
+        bos, distinct, found = self.tokenizer.decode(self.prefix_token_id), set(strings), dict[str, list[int]]()
+        for has_bos in (False, True):  # a chat template has written it already
+            for alike in _chunks([one for one in distinct if one.startswith(bos) == has_bos]):
+                encoded = self.tokenizer(alike, add_special_tokens=not has_bos, verbose=False)
+                found.update(zip(alike, encoded["input_ids"], strict=True))
+        return found
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        """The harness encodes each context alone and with its continuation, which takes longer than scoring them."""
+        pairs = [instance.args for instance in requests]
+        self._encoded = self._encode_all(text for one, two in pairs for text in (one.rstrip(), one + two))
+        try:
+            return super().loglikelihood(requests, disable_tqdm)
+        finally:
+            self._encoded = {}
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
@@ -99,7 +118,12 @@ class DecodelabLM(TemplateLM):
 
     def _texts(self, groups: Sequence[list[Instance]], live: Live) -> list[str]:
         """From one call of the engine."""
-        planned = [(copies[0], *one) for copies in groups for one in self._requests(copies[0], len(copies))]
+        prompts = self._encode_all(copies[0].args[0] for copies in groups)
+        planned = [
+            (first, *one)
+            for first, *others in groups
+            for one in self._requests(first, prompts[first.args[0]], 1 + len(others))
+        ]
         counts = [count for *_, count in planned]
         sizes = iter(counts)  # of the results in their order, which is near enough for a bar
         results = self.engine.generate(
@@ -113,10 +137,9 @@ class DecodelabLM(TemplateLM):
             self.cache_hook.add_partial("generate_until", instance.args, texts[-1])
         return texts
 
-    def _requests(self, instance: Instance, copies: int) -> list[tuple[Request, int]]:
+    def _requests(self, instance: Instance, ids: list[int], copies: int) -> list[tuple[Request, int]]:
         """Each with the number of its outputs that count."""
-        context, given = instance.args
-        settings = dict(normalize_gen_kwargs(given, _NEW_TOKENS))
+        settings = dict(normalize_gen_kwargs(instance.args[1], _NEW_TOKENS))
         stops, limit = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
         stops += [self.tokenizer.eos_token] if self.tokenizer.eos_token else []
         if "max_length" in settings:
@@ -124,9 +147,8 @@ class DecodelabLM(TemplateLM):
         if (room := self.max_length - limit * (self.backend == "causal")) < 1:
             raise ValueError(f"max_gen_toks={limit} leaves no room for a prompt in the max_length of {self.max_length}")
         own, options = search.translated(self.engine.model, settings | {"max_new_tokens": limit})
-        prompt = self.tok_encode(context)[-room:]
         return [
-            (Request(prompt, _until(strategy, stops), record=instance.doc, **options), count)
+            (Request(ids[-room:], _until(strategy, stops), record=instance.doc, **options), count)
             for strategy, count in search.for_copies(self.strategy or own, copies, limit)
         ]
 
@@ -159,7 +181,8 @@ class DecodelabLM(TemplateLM):
                 contexts = [self._fitted(*pair) for pair in call]
                 results = self.engine.score(contexts, [ids for _, ids in call], logprobs=0 if ranks else None)
                 for _, output in search.taken(results, [1] * len(call)):
-                    scores.append((output.logprob, all(one.rank == 1 for one in output.details or ())))
+                    details = replaced(output).details or ()  # read from a copy, so that they are not all kept
+                    scores.append((output.logprob, all(one.rank == 1 for one in details)))
                 live.finish_prompt(len(call))
                 live.finish_call()
         return scores

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decodelab.engine.base.modes import running_on
-from decodelab.engine.core.token_tree import TokenTree, trace_of
 from decodelab.engine.kv.block_table import SequenceBlocks
 from decodelab.engine.kv.generated import Handle
 from decodelab.engine.protocol.strategy import Strategy, selects
+from decodelab.engine.records.token_tree import TokenTree, trace_of
 from decodelab.engine.results.compute import Compute, meter_of, metered
+from decodelab.engine.results.deferred import replaced
 from decodelab.engine.results.output_text import TextStream, finished, output_text_of
 from decodelab.engine.results.result import Event, Output, RequestStats, Result, Stats
 from decodelab.engine.results.trace import Trace
@@ -237,5 +238,5 @@ def selected(strategy: Strategy, request: OpenRequest, outputs: list[Output]) ->
     kept = strategy.select_outputs(outputs, request.request)
     if not isinstance(kept, Sequence) or not all(isinstance(one, Output) and one.id in places for one in kept):
         raise TypeError(f"{type(strategy).__name__}.select_outputs must return a list of those that it gets")
-    numbered = [replace(one, index=i, id=f"{i}_{request.id}") for i, one in enumerate(kept)]
+    numbered = [replaced(one, index=i, id=f"{i}_{request.id}") for i, one in enumerate(kept)]
     return numbered, [places[one.id] for one in kept]

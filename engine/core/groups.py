@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator
 
-from decodelab.engine.core.history import History
 from decodelab.engine.processors.params import ProcessorParams
+from decodelab.engine.records.history import History
 from decodelab.engine.results.result import Stats
 from decodelab.engine.scheduling.job import OpenRequest
 from decodelab.engine.scheduling.scheduler import Scheduler

@@ -10,10 +10,10 @@ import numpy as np
 from decodelab.engine.base.graphs import Graphs
 from decodelab.engine.core.call import Call, Outcome, Progress
 from decodelab.engine.core.groups import Groups
-from decodelab.engine.core.read_back import Transfer
 from decodelab.engine.core.turns import Turns
 from decodelab.engine.core.walks import Walks
 from decodelab.engine.kv import generated
+from decodelab.engine.records.read_back import Transfer
 from decodelab.engine.runner.prefill import Prefill
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import Job, OpenRequest

@@ -21,6 +21,7 @@ from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.compute import Compute, charge, metered
+from decodelab.engine.results.deferred import replaced
 from decodelab.engine.results.result import Output, Result
 from decodelab.engine.step.accounting import price_of
 from decodelab.engine.text.detokenizer import Detokenizer
@@ -163,7 +164,7 @@ def _scored(
         found = iter(result.outputs)
         for place in sharing:
             outputs = [
-                replace(output, id=f"{index}_{place}", index=index, score=output.logprob, finish_reason="length")
+                replaced(output, id=f"{index}_{place}", index=index, score=output.logprob, finish_reason="length")
                 for index, output in zip(range(len(continuations[place])), found, strict=False)
             ]
             longest = max((len(output.token_ids) for output in outputs), default=0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from decodelab.engine.base.staging import upload
 from decodelab.engine.core.call import Sight
-from decodelab.engine.core.read_back import Stepped
+from decodelab.engine.records.read_back import Stepped
 from decodelab.engine.scheduling.job import Job
 from decodelab.engine.scheduling.roster import Roster
 from decodelab.engine.step import details

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from decodelab.engine.base.constants import KEEP
-from decodelab.engine.core.token_tree import trace_of
 from decodelab.engine.inputs.request_spec import RequestSpec
 from decodelab.engine.protocol.search import PathOutput
+from decodelab.engine.records.token_tree import trace_of
 from decodelab.engine.results.path import Path
 from decodelab.engine.results.trace import Trace
 

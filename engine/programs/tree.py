@@ -21,7 +21,7 @@ from decodelab.engine.programs.spans import Spans, without_seed
 from decodelab.engine.programs.tracing import Traces
 from decodelab.engine.protocol.search import PathOutput, Place
 from decodelab.engine.protocol.strategy import selects
-from decodelab.engine.results.deferred import deferred
+from decodelab.engine.results.deferred import deferred, replaced
 from decodelab.engine.results.output_text import output_text_of
 from decodelab.engine.results.path import Path
 from decodelab.engine.results.result import Output, TokenDetails
@@ -94,7 +94,7 @@ class Tree:
             if seed == key:  # the nodes that this call returns take their keys from that, so those within it must not
                 seed += 1
             made = await main(replace(self, scope=scope, root=path, seed=seed, inside=(*self.inside, key)))
-            outputs: list[Output] = [replace(one, id=f"{i}_{scope.request.id}", index=i) for i, one in enumerate(made)]
+            outputs: list[Output] = [replaced(one, id=f"{i}_{scope.request.id}", index=i) for i, one in enumerate(made)]
             paths = [one.path for one in made]
         else:
             span = self.spans.generating(scope, path, strategy, seed)

@@ -26,6 +26,11 @@ def deferred(compute: Callable[[], T]) -> T:
     return cast(T, _Deferred(compute))
 
 
+def replaced(instance: T, **changes: object) -> T:
+    """As `dataclasses.replace`, which would read the deferred fields."""
+    return type(instance)(**vars(instance) | changes)
+
+
 def deferrable(name: str) -> Callable[[type[T]], type[T]]:
     """Above `@dataclass`: lets the field `name` be given a `deferred` value, which its first reading computes."""
 

@@ -158,7 +158,7 @@ def test_without_tracing_nothing_of_it_runs_and_a_trace_is_plain_data(monkeypatc
     trace = traced(BeamHF(2), tokenizer=byte_tokenizer()).trace
     assert pickle.loads(pickle.dumps(trace)).draw() == trace.draw()
     assert b"okenizer" not in pickle.dumps(trace)
-    monkeypatch.setattr("decodelab.engine.core.token_tree.TokenTree.trace", None)
+    monkeypatch.setattr("decodelab.engine.records.token_tree.TokenTree.trace", None)
     assert Engine(shared(), byte_tokenizer()).generate([[1]], BeamHF(2), max_new_tokens=2)[0].trace is None
 
 

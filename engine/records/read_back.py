@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base.constants import KEEP
-from decodelab.engine.core.history import History
 from decodelab.engine.kv.pool import Pool
 from decodelab.engine.processors.callbacks import NanCheck
+from decodelab.engine.records.history import History
 from decodelab.engine.scheduling.job import Job
 from decodelab.engine.scheduling.roster import LIVE, LONGEST, SHORTEST, Roster
 from decodelab.engine.step.fork import StepOutput

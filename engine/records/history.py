@@ -8,7 +8,7 @@ from torch import Tensor
 
 from decodelab.engine.base.lines import Lines
 from decodelab.engine.base.staging import Arrays
-from decodelab.engine.core.token_tree import Attachments, TokenTree
+from decodelab.engine.records.token_tree import Attachments, TokenTree
 
 _STAGED_STEPS = 8  # at least, and at least so many entries:
 _STAGED_ENTRIES = 256

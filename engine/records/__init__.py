@@ -1,0 +1,1 @@
+"""What the host reads back of each step, and keeps of it."""
