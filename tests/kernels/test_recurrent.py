@@ -16,7 +16,9 @@ from tests.models import DEVICE, DTYPES
 SLOTS = 12
 # Groups, heads, and the sizes of a key and a value. The last three are as in Falcon-H1, Nemotron-H and Qwen3.5.
 SHAPES = [(2, 4, 6, 10), pytest.param((1, 1, 24, 40), marks=pytest.mark.extended)]
-SHAPES += [pytest.param(shape, marks=pytest.mark.gpu) for shape in [(1, 8, 256, 64), (2, 8, 128, 80), (16, 32, 128, 128)]]
+SHAPES += [
+    pytest.param(shape, marks=pytest.mark.gpu) for shape in [(1, 8, 256, 64), (2, 8, 128, 80), (16, 32, 128, 128)]
+]
 
 
 def rows():

@@ -40,6 +40,7 @@ def whole(family="llama"):
         return tiny(family, hidden_size=64, d_kv=16, d_ff=128)
     if family == "bart":
         return tiny(family, hidden_size=64, encoder_ffn_dim=128, decoder_ffn_dim=128, init_std=0.15)
+    sizes |= {"linear_value_head_dim": 16} if family == "qwen3_5_text" else {}
     return tiny(family, **sizes, **{} if family == "gpt2" else {"intermediate_size": 128, "head_dim": 16})
 
 
@@ -86,7 +87,9 @@ def test_layers_that_look_for_outliers_see_each_prompt_whole_as_under_hf(tmp_pat
 
 
 @pytest.mark.parametrize("name", ["nf4", pytest.param("torchao int8", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", sweep(["qwen2", "phi3", "gemma2", "qwen3_moe", "gpt2", "t5", "bart"], ["phi3"]))
+@pytest.mark.parametrize(
+    "family", sweep(["qwen2", "phi3", "gemma2", "qwen3_moe", "qwen3_5_text", "gpt2", "t5", "bart"], ["phi3"])
+)
 def test_other_families(family, name, tmp_path):
     engine = load(tmp_path, FORMATS[name](), family)
     reused(engine)

@@ -1,6 +1,7 @@
 """The families with recurrent layers: against HF under greedy and beams, and else against the cache-free backend."""
 
 import functools
+import itertools
 import math
 import random
 
@@ -43,6 +44,10 @@ def ids(length, seed=0):
     return random.Random(seed).choices(range(1, VOCAB), k=length)
 
 
+def mostly_slow(cases, *quick):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow, id=str(case)) for case in cases]
+
+
 @functools.cache
 def workload(family):
     """Requests, and HF's outputs for them. The longest prompt has several of a scan's chunks."""
@@ -69,7 +74,7 @@ def test_greedy_and_beams_equal_hf_in_chunks_and_from_checkpoints(family, pace):
     assert bool(engine.stats.graphs) == (pace == "ahead")
 
 
-@pytest.mark.parametrize("family", sweep([one for one in RECURRENT if one != "mamba2"], quick=[QWEN]))
+@pytest.mark.parametrize("family", mostly_slow([one for one in RECURRENT if one != "mamba2"], QWEN))
 def test_a_pool_that_preempts_changes_nothing(family, pace):
     requests = [Request(ids(9, seed), BeamHF(3), max_new_tokens=20) for seed in range(4)]
     engine = Engine(shared(family), block_size=4, cache_tokens=64)
@@ -134,13 +139,18 @@ def test_no_shipped_strategy_is_left_out():
     }
 
 
+QUICK = {"in chunks": "ahead" if DEVICE.type == "cuda" else "in_step", "without reuse": "in_step", "preempted": "ahead"}
+
+
 @pytest.mark.parametrize(
-    ("family", "setting"),
+    ("family", "setting", "pace"),
     [
-        pytest.param(family, setting, marks=() if family == QWEN and setting != "roomy" else pytest.mark.slow)
-        for family in RECURRENT
-        for setting in ENGINES
+        pytest.param(
+            family, setting, pace, marks=() if (family, pace) == (QWEN, QUICK.get(setting)) else pytest.mark.slow
+        )
+        for family, setting, pace in itertools.product(RECURRENT, ENGINES, ["in_step", "ahead"])
     ],
+    indirect=["pace"],
 )
 def test_every_strategy_in_one_batch_equals_the_cache_free_backend(family, setting, pace, all_are_preempted):
     requests, expected = without_a_cache(family)
@@ -290,9 +300,7 @@ def test_in_half_precision_it_stays_near_float32(family, dtype):
 
 @pytest.mark.extended
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about padding rows
-@pytest.mark.parametrize(
-    "family", [one if one in (QWEN, "mamba2") else pytest.param(one, marks=pytest.mark.slow) for one in RECURRENT]
-)
+@pytest.mark.parametrize("family", mostly_slow(RECURRENT, QWEN))
 def test_the_triton_kernels_serve_it(family, triton, monkeypatch):
     """On a GPU, so they do in all the tests above."""
     monkeypatch.setattr(backend, "choose", lambda device: triton)
