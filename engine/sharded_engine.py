@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -35,9 +36,9 @@ class ShardedEngine(Engine):
     def _runner_maker(self, backend: str, block_size: int) -> Callable[[Any], Runner]:
         if backend != "paged":
             raise support.unshardable(f'it cannot run on backend="{backend}"')
-        runners = ShardedRunners(vars(self).pop("_sharded"), block_size, self._mirror)
-        self._address = runners.address
-        return runners
+        self._runners = ShardedRunners(self._sharded, block_size, self._mirror)
+        del self._sharded
+        return self._runners
 
     def generate(
         self,
@@ -109,9 +110,10 @@ class ShardedEngine(Engine):
 
     def close(self) -> None:
         for stream in list(self._shared_streams):
-            stream.close()
+            with suppress(ValueError):  # it is running
+                stream.close()
         super().close()
-        self._mirror.release(self._address)
+        self._runners.close()
 
     def _no_ranges(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("a sharded engine has no block ranges or imports, since each rank holds a part of every block")

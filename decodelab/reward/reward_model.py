@@ -159,6 +159,8 @@ def _checked_classifier(model: Any) -> Any:
             f"{model.__class__.__name__} is not a sequence- or token-classification model; load one with "
             "AutoModelForSequenceClassification or AutoModelForTokenClassification"
         )
+    if support.is_sharded(model):
+        raise ValueError("a reward model cannot be sharded; load it whole, and it runs on rank 0")
     return model
 
 

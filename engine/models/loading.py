@@ -24,6 +24,7 @@ from transformers import (
     BitsAndBytesConfig,
 )
 from transformers.utils import has_file
+from transformers.utils.logging import disable_progress_bar
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decodelab.engine.architectures import whisper
@@ -122,6 +123,11 @@ def check_launched(key: str, ranks: int) -> None:
         )
 
 
+def check_splittable(name: str, revision: str | None, trusted: bool, ranks: int, device: str | None) -> None:
+    """What loading with `tensor_parallel` would refuse before it reads any weight. One rank can ask that alone."""
+    _sharding(_load_config(name, {"revision": revision, "trust_remote_code": trusted}), ranks, resolve_device(device))
+
+
 def _sharding(config: Any, ranks: int, device: torch.device) -> dict[str, Any]:
     """The arguments for a model that is to be split. transformers puts each rank on the GPU of its number."""
     from transformers.distributed import DistributedConfig
@@ -133,6 +139,8 @@ def _sharding(config: Any, ranks: int, device: torch.device) -> dict[str, Any]:
         raise ValueError(f"with this build of torch, tensor_parallel={ranks} needs the device {kind}, not {device}")
     if kind == "cuda":
         resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    if int(os.environ.get("RANK", 0)):
+        disable_progress_bar()
     return {"distributed_config": DistributedConfig(tp_size=ranks)}
 
 

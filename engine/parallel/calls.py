@@ -21,6 +21,10 @@ T = TypeVar("T")
 _inside = ContextVar("inside a shared call", default=False)
 
 
+def is_within_a_call() -> bool:
+    return _inside.get()
+
+
 class Signature(NamedTuple):
     """What the ranks compare, to be sure that they mean the same call."""
 

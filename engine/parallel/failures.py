@@ -32,7 +32,7 @@ def portable(error: BaseException, note: str) -> BaseException:
 class Failures:
     """The first cause goes into the ranks' store. On each rank, a thread looks for it there and ends the process."""
 
-    def __init__(self, store: dist.Store, rank: int) -> None:
+    def __init__(self, store: "dist.Store", rank: int) -> None:
         self._store, self._rank = store, rank
         self._cause: str | None = None  # once this rank has raised it
         self._exiting = threading.Event()

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.hooks import RemovableHandle
 
 from decodelab.engine.models import fingerprint, support
 from decodelab.engine.models.hooks import hooked_modules
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.shallow_copy import shallow_copy, without_originals
+from decodelab.engine.parallel.calls import is_within_a_call
 from decodelab.engine.parallel.layers import ByInputs, ByOutputs, ByTokens, Span, Split, SplitEmbedding, SplitLinear
 from decodelab.engine.parallel.mirror import Address, Mirror
 
@@ -43,6 +45,8 @@ def local_model(model: Any, mirror: Mirror, address: Address) -> Any:
             raise support.unshardable(f"its plan splits {path} in the style {name!r}")
         if _is_transformers_wrapper(vars(module).get("forward")):
             del module.forward
+        for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _refuse_within_a_call]:
+            del module._forward_pre_hooks[key]
         if name in _STYLES:
             _split(module, path, _STYLES[name], mirror).join(mirror, (*address, path), model.device)
     if left := [name for name, weight in local.named_parameters() if isinstance(weight, DTensor)]:
@@ -51,6 +55,17 @@ def local_model(model: Any, mirror: Mirror, address: Address) -> Any:
     if own_code := own_code + [one.name for one in fingerprint.custom_code(local, Code(local))]:
         raise support.unshardable(f"it has {own_code[0]}, which would see only one rank's share of a pass")
     return local
+
+
+def guard_against_lone_calls(model: Any) -> list[RemovableHandle]:
+    """A callback that ran the sharded `model` itself would wait for the other ranks for ever."""
+    sharded = (part for part in model.modules() if any(isinstance(one, DTensor) for one in part._parameters.values()))
+    return [part.register_forward_pre_hook(_refuse_within_a_call) for part in sharded]
+
+
+def _refuse_within_a_call(*_: object) -> None:
+    if is_within_a_call():
+        raise RuntimeError("only rank 0 runs this code, so it cannot call the sharded model; call the engine instead")
 
 
 def _split(module: Any, path: str, style: _Style, mirror: Mirror) -> Split:

@@ -29,7 +29,7 @@ from decodelab.engine.parallel.ranks import Ranks
 F = TypeVar("F", bound=Callable[..., Any])
 
 Address = tuple[int | str, ...]
-"""Names an object on every rank. It starts with the address of the object's owner."""
+"""Names an object on every rank. It starts with the address of the object's `Owner`."""
 
 _ALIGNMENT = 16  # bytes; Triton would compile its kernels again for tensors that lack it
 
@@ -103,34 +103,26 @@ class Mirror:
         self.ranks, self.lock = Ranks(), FairLock()  # that lock keeps the orders in one sequence
         self.follows = self.ranks.rank > 0
         self.members = weakref.WeakValueDictionary[Address, "Member"]()
-        self.kept: dict[Address, object] = {}  # by a follower, for as long as rank 0 has its own
         self.letters: dict[int, Any] = {}
         self.engines, self.calls = itertools.count(), itertools.count()  # all ranks make them in the same order
         self._graph_numbers, self._released = itertools.count(), deque[Address]()
-        self._graphs: dict[torch.device, Graphs] = {}
         logging.getLogger("decodelab").disabled |= self.follows
 
-    def release_with(self, owner: object, address: Address) -> None:
-        """Once `owner` is gone, the followers let go of all that they keep under `address`."""
-        weakref.finalize(owner, self._released.append, address)
-
-    def release(self, address: Address) -> None:
-        """On this rank."""
-        for own in [own for own in self.kept if own[: len(address)] == address]:
-            del self.kept[own]
-        for graphs in self._graphs.values():
-            graphs.forget(lambda own: own[: len(address)] == address)
+    def release_with(self, own: object, address: Address) -> None:
+        """Once rank 0's `own` object is gone, the followers let go of what they keep under `address`."""
+        weakref.finalize(own, self._released.append, address)
 
     def send(self, order: _Call | _Capture | _Replay | Letter) -> None:
         with self.lock.held():
-            self.ranks.tell((order, self._take_released()))
+            self.ranks.tell((order, [self._released.popleft() for _ in range(len(self._released))]))
 
     def follow(self) -> None:
         """Wait for the next order, and carry it out."""
         order, released = self.ranks.tell()
         with self.ranks.failures.fatal():
-            for address in (*released, *self._take_released()):
-                self.release(address)
+            for address in released:
+                if owner := self._owner(address):
+                    owner.release(address)
             match order:
                 case Letter(number, contents):
                     self.letters[number] = contents
@@ -138,10 +130,8 @@ class Mirror:
                     with self._modes_of(order):
                         self._repeat(order)
                 case _Capture(graph, call):
-                    device = self.members[call.address].device
                     with self._modes_of(call):
-                        graphs = self._graphs.setdefault(device, Graphs(device))
-                        graphs.capture(call.method, graph, functools.partial(self._repeat, call))
+                        self._owner(graph).graphs.capture(call.method, graph, functools.partial(self._repeat, call))
                 case _Replay(graph):
                     self._replay(graph)
 
@@ -166,7 +156,7 @@ class Mirror:
                 yield
 
     def _repeat(self, call: _Call) -> None:
-        member = self.members[call.address]
+        member = self._member(call)
         packed = torch.empty(call.size, dtype=torch.uint8, device=member.device)
         if call.size:
             self.ranks.broadcast(packed)
@@ -174,18 +164,20 @@ class Mirror:
             getattr(member, call.method)(*tree_map_only(_Packed, lambda one: one.within(packed), call.arguments))
 
     def _replay(self, graph: Address) -> None:
-        for device, graphs in self._graphs.items():
-            with running_on(device):
-                if graphs.replay(graph):
-                    return
-        causes = [cause for graphs in self._graphs.values() for cause in graphs.refused.values()]
-        raise RuntimeError(f"it lacks a graph that rank 0 has captured: {causes[0] if causes else 'it is closed'}")
+        with running_on((owner := self._owner(graph)).device):
+            if not owner.graphs.replay(graph):
+                raise RuntimeError(f"it could not capture a graph that rank 0 has: {owner.graphs.refused}")
+
+    def _member(self, call: _Call) -> "Member":
+        if call.address not in self.members:
+            raise RuntimeError("it has closed or dropped an engine that rank 0 still uses")
+        return self.members[call.address]
 
     def _modes_of(self, call: _Call) -> Any:
-        return running_on(self.members[call.address].device) if call.in_engine else nullcontext()
+        return running_on(self._member(call).device) if call.in_engine else nullcontext()
 
-    def _take_released(self) -> list[Address]:
-        return [self._released.popleft() for _ in range(len(self._released))]
+    def _owner(self, address: Address) -> "Owner":
+        return cast(Owner, self.members.get(address[:1]))
 
 
 @dataclass(eq=False)
@@ -236,6 +228,23 @@ class Member:
     def join(self, mirror: Mirror, address: Address, device: torch.device) -> None:
         self.mirror, self.address, self.device = mirror, address, device
         mirror.members[address] = self
+
+
+class Owner(Member):
+    """Of an engine's members. On a follower it keeps them and their graphs, for as long as rank 0 has its own."""
+
+    def __init__(self, mirror: Mirror, device: torch.device) -> None:
+        self.join(mirror, (next(mirror.engines),), device)
+        self.kept: dict[Address, Member] = {}
+        self.graphs = Graphs(device)
+
+    def release(self, address: Address) -> None:
+        self.kept.pop(address, None)
+        self.graphs.forget(address.__eq__)
+
+    def close(self) -> None:
+        self.graphs.clear()
+        self.kept.clear()
 
 
 def mirrored(method: F) -> F:

@@ -37,7 +37,6 @@ def on_rank_0(program: Callable[[], T]) -> T | None:
     maker = _Maker(mirror)
     if mirror.follows:
         transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
     try:
         SharedCalls(mirror, maker.device).run(Signature("a program"), lambda: returned.append(program()))
     except RankFailed:

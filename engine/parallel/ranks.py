@@ -22,7 +22,7 @@ class Ranks:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._hosts = dist.new_group(backend="gloo", timeout=_IDLE)
-        self._has_nccl = "nccl" in dist.get_backend()
+        self._has_nccl = "cuda:nccl" in dist.get_backend_config()
         self.failures = Failures(self._hosts.get_group_store().clone(), self.rank)
 
     def tell(self, message: object = None) -> Any:
@@ -72,8 +72,10 @@ class Ranks:
             between_graphs(functools.partial(self._on_host, collective), *tensors)
 
     def _on_host(self, collective: Callable[..., object], *tensors: Tensor) -> bool:
-        with self.failures.fatal():
-            collective(*tensors)
+        """On plain copies, since gloo's own threads write to them. The first tensor takes the result."""
+        with self.failures.fatal(), torch.inference_mode(False):
+            collective(*(copies := [tensor.to("cpu", copy=True) for tensor in tensors]))
+        tensors[0].copy_(copies[0])
         return True
 
 

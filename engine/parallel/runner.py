@@ -16,21 +16,22 @@ from decodelab.engine.models import fingerprint, support
 from decodelab.engine.models.hooks import hooked_modules, hooks_made
 from decodelab.engine.models.model import PagedModel
 from decodelab.engine.models.patches import Code
-from decodelab.engine.parallel.local_model import local_model
-from decodelab.engine.parallel.mirror import Address, Member, Mirror, Mode, mirrored, mode, working
+from decodelab.engine.parallel.local_model import guard_against_lone_calls, local_model
+from decodelab.engine.parallel.mirror import Address, Member, Mirror, Mode, Owner, mirrored, mode, working
 from decodelab.engine.runner.input_embeddings import Fed
 from decodelab.engine.runner.runner import Batch, PagedRunner, Runner
 from decodelab.engine.scheduling.pool_sizing import free_bytes
 
 
-class ShardedRunners(Member):
+class ShardedRunners(Owner):
     """Makes the runners of one engine. A model that is not sharded, such as a draft, runs on rank 0 alone."""
 
     def __init__(self, model: Any, block_size: int, mirror: Mirror) -> None:
-        self.join(mirror, (next(mirror.engines),), model.device)
-        mirror.release_with(self, self.address)
+        super().__init__(mirror, model.device)
         self._model, self._block_size, self._numbers = model, block_size, itertools.count()
         self._has_first = False
+        for guard in guard_against_lone_calls(model):
+            weakref.finalize(self, guard.remove)
 
     def __call__(self, model: Any) -> Runner:
         if not support.is_sharded(model):
@@ -42,11 +43,16 @@ class ShardedRunners(Member):
             self._has_first, made = True, self._make()
         if isinstance(made, BaseException):
             raise made
-        return made
+        # A follower's own engine takes no step, and must not hold on to the pools.
+        return Runner(made.model, self._block_size) if self.mirror.follows else made
+
+    def close(self) -> None:
+        super().close()
+        self._model = None
 
     @mirrored
     def _make(self) -> Runner | BaseException:
-        mirror, address, made = self.mirror, (*self.address, next(self._numbers)), list[Runner]()
+        mirror, address, made = self.mirror, (*self.address, next(self._numbers)), list[_Runner]()
         with working(Mode.APART), torch.inference_mode(False):
             error = mirror.ranks.first_error(
                 lambda: made.append(_Runner(self._model, self._block_size, mirror, address))
@@ -54,7 +60,7 @@ class ShardedRunners(Member):
         if error:
             return error
         if mirror.follows:
-            mirror.kept[address] = made[0]
+            self.kept[address] = made[0]
         else:
             mirror.release_with(made[0], address)
         return made[0]
@@ -94,6 +100,7 @@ class _Runner(PagedRunner, Member):
         type(pool).copy(pool, source, target)
 
     def _resize(self, index: int, blocks: int, through_host: bool = False) -> None:
+        """Each rank sees for itself whether it must go through the host."""
         if error := self._resize_all(index, blocks):
             raise error
 
@@ -132,6 +139,8 @@ class _Model(PagedModel, Member):
         self.fingerprint.join(mirror, (*address, "#"), self.device)
         self._sharded, self._sharded_code = model, Code(model)
         self._as_made = self._as_it_is()
+        if any(path.endswith(".experts") for path, _ in model.named_modules()):
+            self.slow_paths.append("its experts: whole on every rank")
 
     def follows(self, model: Any) -> bool:
         """On every rank. A follower leaves it to rank 0 to ask."""

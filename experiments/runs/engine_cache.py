@@ -5,6 +5,7 @@ import gc
 from typing import Any
 
 from decodelab import Engine
+from decodelab.engine.models.loading import check_splittable
 from decodelab.engine.parallel.program import on_every_rank
 from decodelab.experiments.config.settings import EngineSettings, ModelSettings
 from decodelab.experiments.data.chat import stop_clock
@@ -33,13 +34,21 @@ def load(model: ModelSettings, pool: EngineSettings) -> Loaded:
     key = repr(dataclasses.replace(model, chat_template=True)), pool, *weights(model)
     if key not in _latest:
         unload()
-        engine = _engine(model, pool) if model.tensor_parallel == 1 else on_every_rank(_engine, model, pool)
+        engine = _engine(model, pool) if model.tensor_parallel == 1 else _sharded_engine(model, pool)
         if engine.tokenizer is None:
             raise ValueError(f"model.name: the folder {model.name} holds no tokenizer")
         stop_clock(engine.tokenizer)
         _latest[key] = Loaded(engine)
     _latest[key].jobs += 1
     return _latest[key]
+
+
+def _sharded_engine(model: ModelSettings, pool: EngineSettings) -> Engine:
+    """An error on all ranks would end a whole sweep, so rank 0 first looks for the likely ones."""
+    if model.adapter is not None or model.quantization_config is not None or pool.backend != "paged":
+        raise ValueError("model.tensor_parallel cannot go with model.adapter, quantization_config or engine.backend")
+    check_splittable(str(model.name), model.revision, model.trust_remote_code, model.tensor_parallel, model.device)
+    return on_every_rank(_engine, model, pool)
 
 
 def _engine(model: ModelSettings, pool: EngineSettings) -> Engine:

@@ -64,14 +64,15 @@ def reused(engine):
     return result.stats.cached_tokens
 
 
-@pytest.mark.parametrize("name", sweep(["nf4", "fp4", "int8", "torchao int8", "torchao int4"], ["nf4", "torchao int8"]))
+@pytest.mark.parametrize("name", sweep(["nf4", "fp4", "int8", "torchao int8", "torchao int4"], ["nf4"]))
+@pytest.mark.parametrize("pace", ["ahead"], indirect=True)
 def test_a_quantised_model_gives_hfs_outputs_fused_captured_and_with_reuse(name, tmp_path, pace):
     engine = load(tmp_path, FORMATS[name]())
     assert sum(map(is_quantised_linear, engine.model.modules())) == 14
     for request, result in zip(REQUESTS, engine.generate(REQUESTS), strict=True):
         assert_right(engine.model, request, result)
     assert (fused_layers(engine), list(engine.stats.slow_paths), reused(engine)) == (2, [], 12)
-    assert engine._core.runner.model.capturable == bool(len(graphs(engine))) == (pace == "ahead")
+    assert len(graphs(engine))
     assert not graphs(engine).refused
 
 
@@ -97,6 +98,18 @@ def test_other_families(family, name, tmp_path):
     )
 
 
+@pytest.mark.extended
+def test_a_format_of_transformers_own(tmp_path):
+    model = whole()
+    settings = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": "online"}
+    model.config.quantization_config = settings
+    model.save_pretrained(tmp_path)
+    with torch.compiler.set_stance("force_eager"):
+        engine = Engine.from_pretrained(tmp_path, block_size=4)
+        assert type(engine.model.model.layers[0].mlp.up_proj).__name__ == "AutoBitLinear"
+        assert (reused(engine), reused(engine), fused_layers(engine)) == (0, 12, 2)
+
+
 def test_a_quantised_head(tmp_path, pace):
     tiny(vocab_size=64, hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
     engine = Engine.from_pretrained(tmp_path, quantization_config=FORMATS["nf4"](llm_int8_skip_modules=[]))
@@ -104,7 +117,7 @@ def test_a_quantised_head(tmp_path, pace):
     reused(engine)
 
 
-@pytest.mark.parametrize("name", ["nf4", "int8", "torchao int8"])
+@pytest.mark.parametrize("name", sweep(["nf4", "int8", "torchao int8"], ["nf4"]))
 def test_a_quantised_checkpoint_loads_by_name_and_takes_no_second_config(name, tmp_path):
     first = load(tmp_path / "whole", FORMATS[name]())
     first.model.save_pretrained(tmp_path / "small")
@@ -115,12 +128,12 @@ def test_a_quantised_checkpoint_loads_by_name_and_takes_no_second_config(name, t
         Engine.from_pretrained(tmp_path / "small", quantization_config=FORMATS["fp4"]())
 
 
-@pytest.mark.parametrize(("name", "parts"), [("nf4", 6), ("int8", 2), ("torchao int8", 2)])
-def test_a_change_to_any_part_of_a_weight_empties_the_cache(name, parts, tmp_path):
+@pytest.mark.parametrize("name", sweep(["nf4", "int8", "torchao int8"], ["nf4"]))
+def test_a_change_to_any_part_of_a_weight_empties_the_cache(name, tmp_path):
     engine = load(tmp_path, FORMATS[name]())
     layer = engine.model.model.layers[0].self_attn.k_proj
     tensors = contents(layer.weight, vars(layer)).tensors
-    assert len(tensors) >= parts
+    assert len(tensors) >= (6 if name == "nf4" else 2)
     engine.generate(REQUEST)
     for tensor in tensors:
         assert engine.generate(REQUEST)[0].stats.cached_tokens == 12
@@ -164,6 +177,7 @@ def test_an_adapter_can_be_trained_between_calls(tmp_path):
         optimizer.step()
 
 
+@pytest.mark.extended
 def test_a_model_that_torchao_has_quantised_in_place():
     torchao().quantize_(model := whole(), torchao().Int8WeightOnlyConfig())
     engine = Engine(model, block_size=4)

@@ -2,14 +2,16 @@
 
 import asyncio
 import functools
+import gc
 import os
 import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.distributed import DistributedConfig
 
 import decodelab
@@ -28,7 +30,6 @@ from decodelab import (
 )
 from decodelab.engine.fusion.modules import FusedLayer
 from decodelab.engine.kv.pool import Pool
-from decodelab.engine.parallel.mirror import the_mirror
 from tests import preemption
 from tests.models import DEVICE, blurred
 from tests.programs import wandering
@@ -84,14 +85,18 @@ def decode_sharded(folder, name, pace, preempts):
         return decode(sharded(folder), folder, name, 64 if preempts else None)
 
 
+def runner_of(engine):
+    (runner,) = engine._runners.kept.values() or [engine._core.runner]
+    return runner
+
+
 def shares(folder, pace):
     """What this rank holds and does in a beam search, and whether its pools and graphs then go."""
-    mirror = the_mirror()
     with paced(pace):
         engine = Engine.from_pretrained(folder, tensor_parallel=dist.get_world_size(), block_size=4)
         results = [engine.generate(PROMPTS, BeamHF(3), max_new_tokens=8) for _ in range(2)][1]
-        graphs = sum(map(len, mirror._graphs.values())) if mirror.follows else engine.stats.graphs
-    runner = engine._core.runner
+        graphs = len(engine._runners.graphs) if dist.get_rank() else engine.stats.graphs
+    runner = runner_of(engine)
     found = {
         "results": results,
         "weights": sum(weight.numel() for weight in runner.model.plain.parameters()),
@@ -104,7 +109,9 @@ def shares(folder, pace):
     engine.clear_cache()
     assert not any(pool.bytes for pool in runner.cache.pools)
     engine.close()
-    assert not any(map(len, mirror._graphs.values()))
+    runner = weakref.ref(runner)
+    gc.collect()
+    assert (runner(), len(engine._runners.graphs)) == (None, 0)
     return found
 
 
@@ -188,6 +195,11 @@ def errors_that_all_ranks_get(folder):
         engine.generate(PROMPTS, Greedy(), max_new_tokens=-1)
     with pytest.raises(ValueError, match="a companion cannot be sharded"):
         engine.generate(PROMPTS, Speculative(sharded(folder)), max_new_tokens=3)
+    with pytest.raises(RuntimeError, match="cannot call the sharded model"):
+        engine.generate(PROMPTS, Greedy(), logits_processor=[lambda ids, _: model(ids).logits[:, -1]], max_new_tokens=3)
+    config = DistributedConfig(tp_size=2)
+    with pytest.raises(ValueError, match="a reward model cannot be sharded"):
+        decodelab.RewardModel(AutoModelForSequenceClassification.from_pretrained(folder, distributed_config=config))
     with pytest.raises(ValueError, match="has no block ranges"):
         engine.block_range("0")
     with pytest.raises(ValueError, match='cannot run on backend="reference"'):
@@ -227,7 +239,7 @@ def one_rank_short_of_memory(folder, blocks):
         patch.setattr("decodelab.engine.scheduling.pool_sizing._LEAST_BYTES", 0)
         engine = Engine(sharded(folder), block_size=4)
         results = engine.generate(PROMPTS, Sampling(3), seed=0, max_new_tokens=40)
-    return results, engine.stats.preemptions, engine._core.runner.cache.pools[0].blocks.size
+    return results, engine.stats.preemptions, runner_of(engine).cache.pools[0].blocks.size
 
 
 def too_few_heads(folder):
@@ -240,7 +252,8 @@ def too_few_heads(folder):
 def a_failure(folder, rank, how):
     """That rank fails in the middle of a pass. If it can, it then lives on, so that no connection closes."""
     engine, calls = Engine(sharded(folder)), iter(range(100))
-    forward = engine._core.runner.model.module.model.norm.forward
+    norm = runner_of(engine).model.module.model.norm
+    forward = norm.forward
 
     def failing(x):
         if next(calls) == 2:
@@ -250,7 +263,7 @@ def a_failure(folder, rank, how):
         return forward(x)
 
     if dist.get_rank() == rank:
-        engine._core.runner.model.module.model.norm.forward = failing
+        norm.forward = failing
     engine.generate(PROMPTS, Greedy(), max_new_tokens=8)
 
 

@@ -5,10 +5,10 @@ from tests.engine.parallel import cases
 from tests.models import tiny
 from tests.ranks import World
 from tests.references import assert_same
-from tests.sweeps import sweep
 
 pytest.importorskip("transformers.distributed.tensor_parallel", reason="this transformers shards in another way")
 
+FAMILIES = ["llama", "gemma2", "phi3", "olmo2", "qwen3_moe", "mixtral", "gpt_neox", "mistral", "qwen2"]
 ASKED_FOR = ["greedy", "beam", "legacy beam", "sampling", "draft", "program", "processor"]
 
 
@@ -44,26 +44,34 @@ def assert_as_in_one_process(world, folder, name, pace, preempts=False):
     return each[-1][1]
 
 
-@pytest.mark.parametrize("name", sweep(cases.CALLS, ["beam", "draft", "program", "processor"]))
-@pytest.mark.parametrize("pace", ["in_step", "ahead"])
+def usually(cases, quick=(), extended=()):
+    """Ranks take turns on a test machine's few cores, so the other cases count as slow."""
+    marks = dict.fromkeys(quick, ()) | dict.fromkeys(extended, pytest.mark.extended)
+    return [pytest.param(case, marks=marks.get(case, pytest.mark.slow)) for case in cases]
+
+
+@pytest.mark.parametrize(
+    "name", usually(cases.CALLS, ["beam"], [*ASKED_FOR, "fed embeddings", "itself as a companion"])
+)
+@pytest.mark.parametrize("pace", usually(["in_step", "ahead"], ["ahead"]))
 def test_two_ranks_give_a_single_processes_results(two, folder, name, pace):
     stats = assert_as_in_one_process(two, folder, name, pace)
     assert bool(stats.graphs) == (pace == "ahead")
 
 
-@pytest.mark.parametrize("name", ASKED_FOR)
+@pytest.mark.parametrize("name", usually(ASKED_FOR, extended=["beam", "draft", "program"]))
 def test_four_ranks_do_so_under_preemption(four, folder, name):
     assert assert_as_in_one_process(four, folder, name, "in_step", preempts=True).preemptions
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "olmo2", "qwen3_moe", "gpt_neox", "mistral"])
+@pytest.mark.parametrize("family", usually(FAMILIES, extended=["llama", "phi3"]))
 def test_other_families(two, tmp_path, family):
     assert_as_in_one_process(
         two, saved(tmp_path, family, **{"head_dim": 4, "tie_word_embeddings": family == "llama"}), "beam", "in_step"
     )
 
 
-@pytest.mark.parametrize("pace", ["in_step", "ahead"])
+@pytest.mark.parametrize("pace", usually(["in_step", "ahead"], ["ahead"]))
 def test_each_rank_has_its_share_with_fused_layers_and_graphs(two, folder, pace):
     model = cases.whole(folder)
     expected = Engine(model).generate(cases.PROMPTS, BeamHF(3), max_new_tokens=8)
@@ -86,6 +94,7 @@ def test_callbacks_programs_and_their_tools_run_on_rank_0_alone(two, folder):
     assert copies[-1].outputs[0].extras["process"] == two.processes[0].pid
 
 
+@pytest.mark.extended
 def test_tasks_scores_streams_embeddings_a_next_turn_and_the_drop_in(two, folder):
     expected, ids = cases.other_calls(cases.whole(folder))
     for found, own_ids in two.run(cases.other_calls_sharded, folder):
@@ -112,6 +121,7 @@ def test_a_change_to_one_ranks_weights_empties_the_cache(two, folder):
         assert_same(after, Engine(model).generate(cases.PROMPTS[:1], Greedy(), max_new_tokens=4))
 
 
+@pytest.mark.slow
 def test_no_pool_grows_beyond_what_every_rank_has_room_for(two, folder):
     expected = Engine(cases.whole(folder)).generate(cases.PROMPTS, Sampling(3), seed=0, max_new_tokens=40)
     each = two.run(cases.one_rank_short_of_memory, folder, 64)
@@ -121,11 +131,12 @@ def test_no_pool_grows_beyond_what_every_rank_has_room_for(two, folder):
         assert blocks == each[0][2] <= 64
 
 
+@pytest.mark.extended
 def test_fewer_kv_heads_than_ranks_are_refused_by_name(four, tmp_path):
     four.run(cases.too_few_heads, saved(tmp_path, num_key_value_heads=2))
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", usually([0, 1], extended=[1]))
 def test_a_rank_that_fails_ends_the_others_with_its_cause(folder, tmp_path, rank):
     with World(2, tmp_path) as world:
         found = world.outcomes(cases.a_failure, folder, rank, "raises")
@@ -134,6 +145,7 @@ def test_a_rank_that_fails_ends_the_others_with_its_cause(folder, tmp_path, rank
     assert all("ZeroDivisionError: the cause" in said for _, said in found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_is_killed_hangs_no_other(folder, tmp_path, rank):
     with World(2, tmp_path) as world:
@@ -141,10 +153,18 @@ def test_a_rank_that_is_killed_hangs_no_other(folder, tmp_path, rank):
     assert (found[rank][0], found[1 - rank][0]) == ("ended", "raised")
 
 
+@pytest.mark.extended
 def test_ranks_that_are_given_other_prompts_are_told_so(folder, tmp_path):
     with World(2, tmp_path) as world:
         found = world.outcomes(cases.other_prompts, folder)
     assert all("rank 1 called generate with other arguments" in said for _, said in found)
+
+
+@pytest.mark.gpu
+def test_two_ranks_that_share_a_card_replay_their_graphs_around_gloo(two, folder):
+    for name in ASKED_FOR:
+        stats = assert_as_in_one_process(two, folder, name, "ahead")
+        assert (stats.graphs > 0, stats.slow_paths) == (True, [])
 
 
 def test_what_cannot_be_split_is_refused_before_it_is_loaded(folder, tmp_path):
@@ -158,7 +178,7 @@ def test_what_cannot_be_split_is_refused_before_it_is_loaded(folder, tmp_path):
             Engine.from_pretrained(tmp_path / family, tensor_parallel=2)
 
 
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", [*usually(["gloo"]), pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_the_sharded_path_on_one_rank_has_nccls_calls_in_its_graphs(folder, tmp_path, backend):
     with World(1, tmp_path, backend) as world:
         for name in "beam", "draft":

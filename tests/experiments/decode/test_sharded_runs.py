@@ -11,6 +11,7 @@ import torch
 
 from tests.experiments.commands import assert_same_lines
 from tests.experiments.decode import sharded_runs
+from tests.harness_tasks import write_tasks
 from tests.ranks import World, free_port
 
 ROOT = Path(__file__).parents[3]
@@ -44,6 +45,7 @@ def test_a_killed_rank_ends_the_run_which_then_resumes(command, model_folder, tm
         for wrong, cause in [
             ("parity.limit=2", "is not checked against HF"),
             ("model.tensor_parallel=1", "the number of processes is 2"),
+            (f"model.name={tmp_path}", "holds no usable config.json"),
             ("experiment=parity", "is for experiment=decode or harness"),
         ]:
             assert world.run(sharded_runs.command, tmp_path, sharded(model_folder, wrong, "output_dir=no")) == [2, 0]
@@ -60,6 +62,17 @@ def test_a_sweep_loads_its_models_on_every_rank(command, model_folder, tmp_path)
     assert command(*RUN, "parity.limit=0", output_dir="single")[0] == 0
     for job in "02":
         assert_same_lines(tmp_path / "0/out" / job, "single")
+
+
+@pytest.mark.slow
+def test_a_task_of_the_harness(command, model_folder, tmp_path):
+    pytest.importorskip("lm_eval")
+    task = ["experiment=harness", f"harness.include_path={write_tasks(tmp_path / 'tasks')}", "harness.tasks=sums"]
+    with World(2, tmp_path) as world:
+        arguments = [*task, f"model.name={model_folder}", "model.tensor_parallel=2", "output_dir=out"]
+        assert world.run(sharded_runs.command, tmp_path, arguments) == [0, 0]
+    assert command(*task, output_dir="single")[0] == 0
+    assert_same_lines(tmp_path / "0/out", "single")
 
 
 @pytest.mark.slow
