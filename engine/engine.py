@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial, wraps
-from typing import Any, Self
+from functools import partial, update_wrapper
+from typing import Any, Self, cast
 
 import torch
 
@@ -98,14 +98,15 @@ class Engine:
             cause = "Sparse attention has no Triton kernel" if sparse else "Triton is not installed"
             logger.warning("%s, so the engine runs on torch alone, without CUDA graphs", cause)
 
-    @wraps(__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, model: Any = None, *_: Any, **__: Any) -> Self:
         """A model that transformers has sharded gets a subclass."""
         if cls is Engine and isinstance(model, torch.nn.Module) and is_sharded(model):
             from decodelab.engine.sharded_engine import ShardedEngine  # a single process has no use for all that
 
-            return object.__new__(ShardedEngine)
+            return cast(Self, object.__new__(ShardedEngine))
         return object.__new__(cls)
+
+    update_wrapper(__new__, __init__, assigned=())  # so that `help` shows the arguments
 
     @classmethod
     def from_pretrained(

@@ -84,6 +84,8 @@ def _serve(rank, size, port, backend, pipe, log):
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size), MASTER_PORT=str(port))
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # or, with few cores, gloo's thread would displace the one whose lock it spins on
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group(backend)
     while True:
         function, arguments = pipe.recv()

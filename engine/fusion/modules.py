@@ -91,13 +91,29 @@ def _halves(layer: Linear) -> list[Linear]:
     return [Linear(weight, bias) for weight, bias in zip(layer.weight.chunk(2), biases, strict=True)]
 
 
+class _ThreeProjections:
+    """Of one input. Plain ones take one launch."""
+
+    def __init__(self, layers: Sequence[Projection], fusion: FusionContext) -> None:
+        self._layers, self._linears, self._fusion = layers, _linears(layers), fusion
+        self._adapters = {place: layer.adapter for place, layer in enumerate(layers) if layer.adapter}
+
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        if not self._linears:
+            return [layer.project(x) for layer in self._layers]
+        (backend, packed), (first, second, third) = self._fusion, self._linears
+        projected = backend.project_qkv(x, first, second, third, packed)
+        if self._adapters:
+            backend.adapt(x, [projected[place] for place in self._adapters], list(self._adapters.values()))
+        return projected
+
+
 class FusedAttention(Replacement):
     def __init__(self, structure: Attention, fusion: FusionContext) -> None:
         super().__init__()
         self._fusion, self._structure = fusion, structure
         self._layers, out = [Projection(layer, fusion) for layer in structure.layers], Projection(structure.out, fusion)
-        self._linears = _linears(self._layers)
-        self._adapters = {place: layer.adapter for place, layer in enumerate(self._layers) if layer.adapter}
+        self._three = _ThreeProjections(self._layers, fusion)
         self._norms = {place: one.norm for place, one in enumerate(structure.norms) if one}
         self._out, self._query_size = out.project, out.inputs
 
@@ -126,13 +142,7 @@ class FusedAttention(Replacement):
             joined = self._layers[0].project(x)
             key_size = (joined.shape[1] - self._query_size) // 2
             return joined.split_with_sizes((self._query_size, key_size, key_size), 1)
-        if not self._linears:
-            return [layer.project(x) for layer in self._layers]
-        (backend, packed), (query, key, value) = self._fusion, self._linears
-        projected = backend.project_qkv(x, query, key, value, packed)
-        if self._adapters:
-            backend.adapt(x, [projected[place] for place in self._adapters], list(self._adapters.values()))
-        return projected
+        return self._three.project(x)
 
 
 class FusedDeltaRule(Replacement):
@@ -140,8 +150,7 @@ class FusedDeltaRule(Replacement):
         super().__init__()
         self._fusion, self._structure = fusion, structure
         *first, last = (Projection(layer, fusion) for layer in structure.layers)
-        self._linears, self._decays = [layer.linear for layer in first], last.project
-        self._adapters = {place: layer.adapter for place, layer in enumerate(first) if layer.adapter}
+        self._three, self._decays = _ThreeProjections(first, fusion), last.project
         self._convolution = convolution_of(structure.convolution, silu=True)
         self._out = Projection(structure.out, fusion).project
 
@@ -150,10 +159,8 @@ class FusedDeltaRule(Replacement):
 
     def run(self, x: Tensor, residual: Tensor | None, rotary: _Rotary, paged: Any) -> Tensor:
         """As `FusedMLP.run`."""
-        (backend, packed), own, rows, (mixing, gating, rating) = self._fusion, self._structure, len(x), self._linears
-        mixed, gate, b = projected = backend.project_qkv(x, mixing, gating, rating, packed)
-        if self._adapters:
-            backend.adapt(x, [projected[place] for place in self._adapters], list(self._adapters.values()))
+        backend, own, rows = self._fusion.backend, self._structure, len(x)
+        mixed, gate, b = self._three.project(x)
         decay, rate = backend.delta_gates(self._decays(x), b, own.log_scale, own.bias)
         keys = (mixed.shape[1] - gate.shape[1]) // 2
         query, key, value = paged.convolve(mixed, self._convolution).split_with_sizes((keys, keys, gate.shape[1]), 1)

@@ -110,6 +110,14 @@ def test_a_format_of_transformers_own(tmp_path):
         assert (reused(engine), reused(engine), fused_layers(engine)) == (0, 12, 2)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_a_model_with_recurrent_layers(family):
+    torchao().quantize_(model := tiny(family), torchao().Int8WeightOnlyConfig())
+    engine = Engine(model, block_size=4)
+    assert (reused(engine), reused(engine), fused_layers(engine)) == (0, 12, fused_layers(Engine(tiny(family))))
+
+
 def test_a_quantised_head(tmp_path, pace):
     tiny(vocab_size=64, hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
     engine = Engine.from_pretrained(tmp_path, quantization_config=FORMATS["nf4"](llm_int8_skip_modules=[]))

@@ -29,7 +29,7 @@ from decodelab import (
     Speculative,
 )
 from decodelab.engine.fusion.modules import FusedLayer
-from decodelab.engine.kv.pool import Pool
+from decodelab.engine.kv.pool import KeyPool
 from tests import preemption
 from tests.models import DEVICE, blurred
 from tests.programs import wandering
@@ -227,7 +227,7 @@ def a_change_on_one_rank(folder):
 
 def one_rank_short_of_memory(folder, blocks):
     """Rank 1 has room for so many. Returns the results and the size of this rank's pool."""
-    resize = Pool.resize
+    resize = KeyPool.resize
 
     def limited(pool, wanted, through_host=False):
         if dist.get_rank() == 1 and wanted > blocks:
@@ -235,7 +235,7 @@ def one_rank_short_of_memory(folder, blocks):
         resize(pool, wanted, through_host)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pool, "resize", limited)
+        patch.setattr(KeyPool, "resize", limited)
         patch.setattr("decodelab.engine.scheduling.pool_sizing._LEAST_BYTES", 0)
         engine = Engine(sharded(folder), block_size=4)
         results = engine.generate(PROMPTS, Sampling(3), seed=0, max_new_tokens=40)
@@ -249,6 +249,7 @@ def too_few_heads(folder):
         Engine(sharded(folder))
 
 
+@paced("in_step")
 def a_failure(folder, rank, how):
     """That rank fails in the middle of a pass. If it can, it then lives on, so that no connection closes."""
     engine, calls = Engine(sharded(folder)), iter(range(100))
