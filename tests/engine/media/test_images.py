@@ -1,5 +1,7 @@
 """The forms in which images may come, and the families whose images do more than take the place of tokens."""
 
+import functools
+
 import pytest
 import torch
 import transformers as hf
@@ -57,6 +59,19 @@ def test_a_hook_on_the_tower_acts_anew_in_each_call():
         assert_matches(engine.generate([chat], BeamHF(2), max_new_tokens=5, keep_cache=True)[0], expected)
 
 
+@pytest.mark.parametrize("engine_first", [True, False])
+def test_a_patched_model_keeps_the_hooks_that_hf_adds_to_its_tower(engine_first):
+    """Trainers wrap `forward`, and LLaVA reads its tower's states through hooks that come with its first pass."""
+    model, processor = media.vision_model("llava"), media.vision_processor("llava")
+    forward = model.forward
+    model.forward = functools.wraps(forward)(lambda *unnamed, **named: forward(*unnamed, **named))
+    engine = Engine(model, processor)
+    engine.generate([asking("What?", picture(0)) if engine_first else "Text"], Greedy(), max_new_tokens=1)
+    chat = asking("What?", picture(1))
+    expected = media.hf_beams(model, media.vision_inputs(processor, chat), BeamHF(2), max_new_tokens=3)
+    assert_matches(engine.generate([chat], BeamHF(2), max_new_tokens=3)[0], expected)
+
+
 def test_messages_without_images_go_through_the_processors_template_too(engine):
     (result,) = engine.generate([[{"role": "user", "content": "Hi"}]], Greedy(), max_new_tokens=1)
     assert engine.tokenizer.decode(result.prompt_ids) == "[user]Hi[bot]"
@@ -94,6 +109,22 @@ def test_a_fault_fails_only_its_own_request(engine, given, cause):
 def test_an_animation_is_refused(engine, tmp_path):
     picture(0).save(path := tmp_path / "moving.gif", save_all=True, append_images=[picture(1)])
     assert "video is not supported" in engine.generate([asking("?", path)], Greedy())[0].error
+
+
+def test_a_transparent_background_is_white(engine, tmp_path):
+    paths = {tmp_path / "clear.png": (0, 0, 0, 0), tmp_path / "white.png": "white"}
+    for path, background in paths.items():
+        drawing = Image.new("RGBA", (16, 16), background)
+        drawing.paste("black", (2, 2, 9, 9))
+        drawing.save(path)
+    clear, white = engine.generate([asking("?", path) for path in paths], BeamHF(2), max_new_tokens=3)
+    assert_same([clear], [white])
+
+
+@pytest.mark.parametrize(("mode", "name"), [("I;16", "scan.png"), ("F", "scan.tif")])
+def test_pixels_that_would_be_clipped_are_refused(engine, tmp_path, mode, name):
+    Image.new(mode, (8, 8), 4000).save(path := tmp_path / name)
+    assert "more than 8 bits" in engine.generate([asking("?", path)], Greedy())[0].error
 
 
 def gemma3():
