@@ -192,7 +192,9 @@ def _load_config(name: str | os.PathLike[str], source: Mapping[str, Any], remedy
 
 def _load_weights(kind: Any, name: str | os.PathLike[str], config: Any, dtype: Any, source: Mapping[str, Any]) -> Any:
     with _reading("weights", name):
-        model, report = kind.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True, **source)
+        # With the package `kernels`, transformers would fetch code from the Hub, which the engine could not fuse.
+        settings = {"config": config, "dtype": dtype, "use_kernels": False, "output_loading_info": True}
+        model, report = kind.from_pretrained(name, **settings, **source)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"the model {str(name)!r} lacks weights, which would be random: {', '.join(missing):.200}")
     return model

@@ -39,12 +39,12 @@ PROMPTS = [[1, 2, 3, 4, 5] * 3, [1, 2, 3, 4, 5] * 2 + [18, 9], [17], [12, 6, 16,
 
 
 def whole(folder):
-    return AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False).to(DEVICE)
 
 
-def sharded(folder, **more):
+def sharded(folder, kind=AutoModelForCausalLM, **more):
     config = DistributedConfig(tp_size=dist.get_world_size(), **more)
-    return AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
+    return kind.from_pretrained(folder, distributed_config=config, use_kernels=False)
 
 
 def no_repeats(input_ids, scores):
@@ -197,9 +197,8 @@ def errors_that_all_ranks_get(folder):
         engine.generate(PROMPTS, Speculative(sharded(folder)), max_new_tokens=3)
     with pytest.raises(RuntimeError, match="cannot call the sharded model"):
         engine.generate(PROMPTS, Greedy(), logits_processor=[lambda ids, _: model(ids).logits[:, -1]], max_new_tokens=3)
-    config = DistributedConfig(tp_size=2)
     with pytest.raises(ValueError, match="a reward model cannot be sharded"):
-        decodelab.RewardModel(AutoModelForSequenceClassification.from_pretrained(folder, distributed_config=config))
+        decodelab.RewardModel(sharded(folder, AutoModelForSequenceClassification))
     with pytest.raises(ValueError, match="has no block ranges"):
         engine.block_range("0")
     with pytest.raises(ValueError, match='cannot run on backend="reference"'):
