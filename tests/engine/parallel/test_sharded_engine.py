@@ -162,7 +162,7 @@ def test_ranks_that_are_given_other_prompts_are_told_so(folder, tmp_path):
 
 @pytest.mark.gpu
 def test_two_ranks_that_share_a_card_replay_their_graphs_around_gloo(two, folder):
-    for name in ASKED_FOR:
+    for name in "beam", "draft", "processor":
         stats = assert_as_in_one_process(two, folder, name, "ahead")
         assert (stats.graphs > 0, stats.slow_paths) == (True, [])
 
@@ -172,7 +172,8 @@ def test_what_cannot_be_split_is_refused_before_it_is_loaded(folder, tmp_path):
         Engine.from_pretrained(folder, tensor_parallel=2)
     with pytest.raises(ValueError, match="it has an adapter"):
         Engine.from_pretrained(folder, tensor_parallel=2, adapter=folder)
-    for family, cause in ("t5", "it has an encoder"), ("gpt2", "transformers has no plan"):
+    causes = {"t5": "it has an encoder", "gpt2": "transformers has no plan", "qwen3_5_text": "it has recurrent layers"}
+    for family, cause in causes.items():
         tiny(family).config.save_pretrained(tmp_path / family)
         with pytest.raises(ValueError, match=cause):
             Engine.from_pretrained(tmp_path / family, tensor_parallel=2)
