@@ -23,7 +23,7 @@ class Ranks:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._hosts = dist.new_group(backend="gloo", timeout=_IDLE)
         self._has_nccl = "cuda:nccl" in dist.get_backend_config()
-        self.failures = Failures(self._hosts.get_group_store().clone(), self.rank)
+        self.failures = Failures(dist.distributed_c10d._get_default_store(), self.rank)
 
     def tell(self, message: object = None) -> Any:
         """Rank 0's `message`."""
