@@ -53,7 +53,9 @@ def local_model(model: Any, mirror: Mirror, address: Address) -> Any:
         raise support.unshardable(f"{left[0]} is sharded, but not by its tensor-parallel plan")
     own_code = [f"a hook on {path or 'the model'}" for path in hooked_modules(local)]
     if own_code := own_code + [one.name for one in fingerprint.custom_code(local, Code(local))]:
-        raise support.unshardable(f"it has {own_code[0]}, which would see only one rank's share of a pass")
+        kernels = any("_kernel_repo" in vars(module) for module in local.modules())
+        remedy = ". Load it with use_kernels=False, to leave out the Hub's kernels" if kernels else ""
+        raise support.unshardable(f"it has {own_code[0]}, which would see only one rank's share of a pass{remedy}")
     return local
 
 

@@ -186,3 +186,30 @@ def test_a_model_that_is_spread_over_devices_is_told_how_to_run():
     model.model.layers[1].to("meta")  # as a second GPU would
     with pytest.raises(ValueError, match=r"not on \S+, meta\. Load it whole, .* in 4 bits with .*quantization_config="):
         Engine(model)
+
+
+class _HubNorm(torch.nn.Module):
+    def forward(self, hidden_states):
+        return 0.7 * self.weight * torch.nn.functional.rms_norm(hidden_states, hidden_states.shape[-1:])
+
+
+class _HubRotary(torch.nn.Module):
+    def forward(self, q, k, cos, sin, unsqueeze_dim=1):
+        return q * cos.unsqueeze(1), k * cos.unsqueeze(1)
+
+
+@pytest.mark.parametrize(("name", "layer"), [("RMSNorm", _HubNorm), ("rotary_pos_emb", _HubRotary)])
+def test_kernels_that_transformers_has_put_into_a_model_run(name, layer):
+    """These compute something else than the model's own code, which shows whose has run."""
+    kernels, model = pytest.importorskip("kernels"), tiny()
+    if not hasattr(kernels, "kernelize"):  # it is our own folder of that name
+        pytest.skip("the package kernels is not installed")
+    (before,) = Engine(model).generate(REQUEST)
+    repository = type("Local", (), {"layer_name": layer.__name__, "load": lambda _: layer})()
+    with kernels.use_kernel_mapping({name: {DEVICE.type: repository}}, inherit_mapping=False):
+        kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device=DEVICE.type)
+    engine = Engine(model)
+    (result,) = engine.generate(REQUEST)
+    assert_right(model, REQUEST, result)
+    assert engine.stats.slow_paths
+    assert result.outputs[0].logprob != pytest.approx(before.outputs[0].logprob, abs=1e-3)

@@ -8,8 +8,8 @@ from decodelab import BeamHF, Engine, Greedy, Request
 from decodelab.engine.fusion.modules import FusedLayer
 from decodelab.engine.fusion.quantised import contents, is_quantised_linear
 from decodelab.experiments.hf.reference import Rescorer
-from tests.models import DEVICE, tiny
 from tests import references
+from tests.models import DEVICE, tiny
 from tests.sweeps import sweep
 
 bitsandbytes = pytest.importorskip("bitsandbytes", reason="bitsandbytes is not installed")
