@@ -170,11 +170,16 @@ def random_model(name: str, device: torch.device) -> Any:
 
 
 def _in_4_bits(model: Any) -> Any:
-    """By transformers' own quantiser, as if the weights came from a checkpoint."""
+    """By transformers' own quantiser, as if the weights came from a checkpoint.
+
+    Those that stay as they are come from the host, so that they fill the block which transformers reserves for a model.
+    """
+    weights = {name: weight if "_proj" in name else weight.cpu() for name, weight in model.state_dict().items()}
     return type(model).from_pretrained(
         None,
         config=model.config,
-        state_dict=model.state_dict(),
+        state_dict=weights,
+        use_kernels=False,
         dtype=model.dtype,
         device_map={"": model.device},
         quantization_config=resolve_quantization("nf4", model.dtype),
