@@ -45,7 +45,7 @@ def choose_torch_but(monkeypatch, **kernels):
         *((family, {}, LAYERS, []) for family in ("llama", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "olmo2")),
         *((family, {}, MIXTURES, []) for family in ("mixtral", "qwen3_moe")),
         ("qwen3_moe", {"norm_topk_prob": True, "hidden_act": "gelu_pytorch_tanh"}, MIXTURES, []),
-        ("qwen2_moe", {}, MIXTURES | {"MLP"}, ["Qwen2MoeSparseMoeBlock: it calls sigmoid"]),
+        ("qwen2_moe", {}, MIXTURES | {"MLP"}, ["Qwen2MoeSparseMoeBlock: no fused kernel has its structure"]),
         ("granite", {"residual_multiplier": 0.5}, LAYERS, []),
         ("llama", {"hidden_act": "gelu"}, LAYERS, ["LlamaMLP: no fused kernel has its structure"]),
         # Llama's code, around another rotary embedding.
