@@ -21,8 +21,8 @@ def shifted_position(monkeypatch):
     """Generated tokens stand one place too far from the prompt."""
     forward = PagedModel.__call__
 
-    def shifted(self, tokens, positions, views, keep, *more):
-        return forward(self, tokens, positions + int(keep is None), views, keep, *more)
+    def shifted(self, tokens, positions, views, states, keep, *more):
+        return forward(self, tokens, positions + int(keep is None), views, states, keep, *more)
 
     monkeypatch.setattr(PagedModel, "__call__", shifted)
 
@@ -85,8 +85,8 @@ def every_draft_accepted(monkeypatch):
 def nan_late_in_long_prompts(monkeypatch):
     forward = PagedModel.__call__
 
-    def spoiled(self, tokens, positions, views, keep, *more):
-        out = forward(self, tokens, positions, views, keep, *more)
+    def spoiled(self, tokens, positions, views, states, keep, *more):
+        out = forward(self, tokens, positions, views, states, keep, *more)
         return out.masked_fill(positions[:, None] > 48, math.nan) if keep is None else out
 
     monkeypatch.setattr(PagedModel, "__call__", spoiled)
