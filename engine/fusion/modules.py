@@ -91,11 +91,11 @@ def _halves(layer: Linear) -> list[Linear]:
     return [Linear(weight, bias) for weight, bias in zip(layer.weight.chunk(2), biases, strict=True)]
 
 
-class _ThreeProjections:
-    """Of one input. Plain ones take one launch."""
+class _ThreeLayers:
+    """Projections of one input, in one launch where their weights allow that."""
 
     def __init__(self, layers: Sequence[Projection], fusion: FusionContext) -> None:
-        self._layers, self._linears, self._fusion = layers, _linears(layers), fusion
+        self._layers, self._fusion, self._linears = layers, fusion, _linears(layers)
         self._adapters = {place: layer.adapter for place, layer in enumerate(layers) if layer.adapter}
 
     def project(self, x: Tensor) -> Sequence[Tensor]:
@@ -113,7 +113,7 @@ class FusedAttention(Replacement):
         super().__init__()
         self._fusion, self._structure = fusion, structure
         self._layers, out = [Projection(layer, fusion) for layer in structure.layers], Projection(structure.out, fusion)
-        self._three = _ThreeProjections(self._layers, fusion)
+        self._apart = _ThreeLayers(self._layers, fusion)
         self._norms = {place: one.norm for place, one in enumerate(structure.norms) if one}
         self._out, self._query_size = out.project, out.inputs
 
@@ -142,15 +142,15 @@ class FusedAttention(Replacement):
             joined = self._layers[0].project(x)
             key_size = (joined.shape[1] - self._query_size) // 2
             return joined.split_with_sizes((self._query_size, key_size, key_size), 1)
-        return self._three.project(x)
+        return self._apart.project(x)
 
 
 class FusedDeltaRule(Replacement):
     def __init__(self, structure: DeltaRule, fusion: FusionContext) -> None:
         super().__init__()
-        self._fusion, self._structure = fusion, structure
+        self._backend, self._structure = fusion.backend, structure
         *first, last = (Projection(layer, fusion) for layer in structure.layers)
-        self._three, self._decays = _ThreeProjections(first, fusion), last.project
+        self._project, self._decays = _ThreeLayers(first, fusion).project, last.project
         self._convolution = convolution_of(structure.convolution, silu=True)
         self._out = Projection(structure.out, fusion).project
 
@@ -159,8 +159,8 @@ class FusedDeltaRule(Replacement):
 
     def run(self, x: Tensor, residual: Tensor | None, rotary: _Rotary, paged: Any) -> Tensor:
         """As `FusedMLP.run`."""
-        backend, own, rows = self._fusion.backend, self._structure, len(x)
-        mixed, gate, b = self._three.project(x)
+        backend, own, rows = self._backend, self._structure, len(x)
+        mixed, gate, b = self._project(x)
         decay, rate = backend.delta_gates(self._decays(x), b, own.log_scale, own.bias)
         keys = (mixed.shape[1] - gate.shape[1]) // 2
         query, key, value = paged.convolve(mixed, self._convolution).split_with_sizes((keys, keys, gate.shape[1]), 1)
