@@ -15,7 +15,7 @@ from decodelab.experiments.data.examples import Example
 from decodelab.experiments.hf.reference import Rescorer
 from decodelab.experiments.measuring.report import Cells, number_cell, outputs_cell
 from decodelab.experiments.measuring.workloads import grown, random_model
-from decodelab.experiments.runs.timing import Timing, time_calls, timed
+from decodelab.experiments.runs.timing import Timing, time_calls
 
 _MODEL, _RESCORED = "Q1.5", 8
 _DOCUMENTS, _SHOTS, _NEW_TOKENS, _CHOICES = 256, 5, 256, 4
@@ -128,12 +128,9 @@ def run(
     ]
     for name, (_, method, arguments) in WORKLOADS.items():
         if name in chosen:
-            requests, warm_up = (
-                [Instance(method, {}, one, 0) for one in arguments(documents, new)]
-                for new in (_NEW_TOKENS // shorten, 2)
-            )
+            requests = [Instance(method, {}, one, 0) for one in arguments(documents, _NEW_TOKENS // shorten)]
             ours, right = _time_ours(model, tokenizer, method, requests, repeats)
-            theirs = _time_hflm(model, tokenizer, method, requests, warm_up, len(documents)) if with_hf else {}
+            theirs = _time_hflm(model, tokenizer, method, requests, len(documents)) if with_hf else {}
             yield HarnessRow(name, ours, theirs, right)
 
 
@@ -148,18 +145,15 @@ def _time_ours(model: Any, tokenizer: Any, method: str, requests: list[Any], rep
     return timing, all(rescore(prompt, one.token_ids).excess(one.token_logprobs) <= 1 for prompt, one in sample)
 
 
-def _time_hflm(
-    model: Any, tokenizer: Any, method: str, requests: list[Any], warm_up: list[Any], size: int
-) -> dict[int, float]:
-    """Once at each batch size, from `size` down, until halving it gains nothing."""
+def _time_hflm(model: Any, tokenizer: Any, method: str, requests: list[Any], size: int) -> dict[int, float]:
+    """One warm call at each batch size, from `size` down, until halving it gains nothing."""
     from lm_eval.models.huggingface import HFLM
 
     seconds: dict[int, float] = {}
     while size:
-        call = partial(getattr(HFLM(model, tokenizer=tokenizer, batch_size=size), method), disable_tqdm=True)
+        call = partial(getattr(HFLM(model, tokenizer=tokenizer, batch_size=size), method), requests, disable_tqdm=True)
         try:
-            call(warm_up)
-            seconds[size] = timed(model.device, partial(call, requests)).seconds
+            seconds[size] = time_calls(model.device, [call], repeats=1)[0].seconds
         except torch.OutOfMemoryError:
             pass  # a smaller batch may fit
         if size in seconds and seconds[size] > min(seconds.values()):
