@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -152,10 +153,8 @@ def _time_hflm(model: Any, tokenizer: Any, method: str, requests: list[Any], siz
     seconds: dict[int, float] = {}
     while size:
         call = partial(getattr(HFLM(model, tokenizer=tokenizer, batch_size=size), method), requests, disable_tqdm=True)
-        try:
+        with suppress(torch.OutOfMemoryError):  # a smaller batch may fit
             seconds[size] = time_calls(model.device, [call], repeats=1)[0].seconds
-        except torch.OutOfMemoryError:
-            pass  # a smaller batch may fit
         if size in seconds and seconds[size] > min(seconds.values()):
             break
         size //= 2
