@@ -84,6 +84,7 @@ def test_processors_and_stop_strings_are_checked_against_hf(command):
 @pytest.mark.parametrize("decoding", [["sampling", "n=3", "top_p=0.9"], ["beam_sampling", "sampling.temperature=2"]])
 def test_sampling_runs_repeat_with_their_seed_and_are_rescored(command, decoding, monkeypatch):
     arguments = f"decoding={decoding[0]}", *(f"decoding.{key}" for key in decoding[1:]), *SHORT, "generation.logprobs=2"
+    arguments += ("engine.reuse=false",)  # the runs share an engine, and a reused prefix may round differently
     for folder, seed in ("a", 0), ("b", 0), ("c", 1):
         status, printed = command(*arguments, f"seed={seed}", f"output_dir={folder}")
         assert status == 0
