@@ -13,7 +13,7 @@ import numpy as np
 from decodelab import Compute
 from decodelab.engine.base import checks
 from decodelab.engine.results.compute import metered
-from decodelab.experiments.config.errors import blaming_input
+from decodelab.experiments.config.errors import UsageError, blaming_input
 from decodelab.experiments.config.settings import EngineSettings, Invocation, ModelSettings, build_strategy
 from decodelab.experiments.metrics import Flops, RowsComputed, TokensForwarded
 from decodelab.experiments.runs import engine_cache, environment, fingerprint
@@ -22,6 +22,7 @@ from decodelab.experiments.runs.identity import without_later_defaults
 from decodelab.experiments.scoring import bootstrap, scorer, scores
 from decodelab.experiments.scoring.bootstrap import Estimate
 from decodelab.experiments.scoring.scores import Score
+from decodelab.integrations.search import BadSettings
 
 _KEYS = ("harness", "decoding", "model", "engine", "seed")
 _COSTS = {"rows": RowsComputed, "tokens_forwarded": TokensForwarded, "flops": Flops}
@@ -46,6 +47,9 @@ class HarnessSettings:
             raise ValueError("experiment=harness needs a task, as in harness.tasks=gsm8k")
         checks.boolean("harness.apply_chat_template", self.apply_chat_template)
         checks.boolean("harness.confirm_run_unsafe_code", self.confirm_run_unsafe_code)
+        for name in "gen_kwargs", "chat_template_args":
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise TypeError(f"harness.{name} is a group of keys; set one of them, as in +harness.{name}.KEY=VALUE")
         if self.chat_template_args and not self.apply_chat_template:
             raise ValueError("harness.chat_template_args needs harness.apply_chat_template=true")
         for name, least in {"num_fewshot": 0, "limit": 1, "max_length": 1}.items():
@@ -81,14 +85,17 @@ def run(invocation: Invocation) -> bool:
     arguments = {name: value for name, value in vars(settings).items() if name != "include_path"}
     for_model = {name: arguments.pop(name) for name in ("max_length", "chat_template_args")}
     start = time.perf_counter()
-    with metered() as meter:
-        found = evaluate(
-            model_class(engine, strategy, report_progress=invocation.report_progress, **for_model),
-            **arguments | {"tasks": settings.names},
-            task_manager=tasks,
-            torch_random_seed=seed,  # the examples of a few-shot prompt keep the harness's own seed
-            bootstrap_iters=0,
-        )
+    try:
+        with metered() as meter:
+            found = evaluate(
+                model_class(engine, strategy, report_progress=invocation.report_progress, **for_model),
+                **arguments | {"tasks": settings.names},
+                task_manager=tasks,
+                torch_random_seed=seed,  # the examples of a few-shot prompt keep the harness's own seed
+                bootstrap_iters=0,
+            )
+    except BadSettings as error:
+        raise UsageError(f"in harness.gen_kwargs or the task's generation_kwargs: {error}") from error
     seconds, lines = time.perf_counter() - start, list(_lines(found["samples"]))
     documents = list(dict.fromkeys((line["task"], line["id"]) for line in lines))
     every_score = dict(_scores(found["results"], lines, documents)) | _costs(meter.total, len(documents))

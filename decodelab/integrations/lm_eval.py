@@ -14,6 +14,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from decodelab import Engine, Node, Request, Strategy, program
 from decodelab.engine.base import checks
 from decodelab.engine.core.input_processor import checked_type
+from decodelab.engine.core.resolve_options import Resolver
+from decodelab.engine.models import support
 from decodelab.engine.results.deferred import replaced
 from decodelab.integrations import search
 from decodelab.live import Live, Report
@@ -119,11 +121,17 @@ class DecodelabLM(TemplateLM):
     def _texts(self, groups: Sequence[list[Instance]], live: Live) -> list[str]:
         """From one call of the engine."""
         prompts = self._encode_all(copies[0].args[0] for copies in groups)
-        planned = [
-            (first, *one)
-            for first, *others in groups
-            for one in self._requests(first, prompts[first.args[0]], 1 + len(others))
-        ]
+        try:
+            planned = [
+                (first, *one)
+                for first, *others in groups
+                for one in self._requests(first, prompts[first.args[0]], 1 + len(others))
+            ]
+            resolve = Resolver(support.unwrapped(self.engine.model), self.tokenizer)
+            for _, request, _ in planned:
+                resolve(request.options)  # the engine's own refusal could not be told from a strategy's exception
+        except (TypeError, ValueError) as error:
+            raise search.BadSettings(str(error)) from error
         counts = [count for *_, count in planned]
         sizes = iter(counts)  # of the results in their order, which is near enough for a bar
         results = self.engine.generate(
@@ -141,6 +149,8 @@ class DecodelabLM(TemplateLM):
         """Each with the number of its outputs that count."""
         settings = dict(normalize_gen_kwargs(instance.args[1], _NEW_TOKENS))
         stops, limit = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
+        if not all(isinstance(stop, str) for stop in stops):
+            raise TypeError(f"until must be a string or a list of strings, not {stops!r}")
         stops += [self.tokenizer.eos_token] if self.tokenizer.eos_token else []
         if "max_length" in settings:
             raise ValueError("the task's generation_kwargs have max_length; give max_gen_toks instead")

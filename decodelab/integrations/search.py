@@ -17,6 +17,10 @@ _SEARCH = ("do_sample", *hf_settings.WARPERS, *hf_settings.BEAM)
 _IDLE = ("pad_token_id", "bos_token_id", "decoder_start_token_id", "max_length", *hf_settings.WITHOUT_EFFECT)
 
 
+class BadSettings(ValueError):
+    """The engine cannot decode as a tool's generation settings say."""
+
+
 def translated(model: Any, arguments: Mapping[str, Any]) -> tuple[Strategy, dict[str, Any]]:
     """The strategy and the options that do what `model.generate(**arguments)` would, for one output."""
     inner = support.unwrapped(model)

@@ -83,3 +83,21 @@ def test_a_task_that_runs_code_needs_consent(harness):
 def test_a_wrong_key_is_named(harness, arguments, message):
     status, printed = harness(*arguments)
     assert (status, message in printed) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("harness.gen_kwargs=fast", "+harness.gen_kwargs.KEY=VALUE"),
+        ("+harness.gen_kwargs.beams=2", "beams"),
+        ("+harness.gen_kwargs.max_gen_toks=many", "'many'"),
+        ("+harness.gen_kwargs.max_gen_toks=0", "max_new_tokens"),
+        ("+harness.gen_kwargs.repetition_penalty=-1", "repetition_penalty"),
+        ("+harness.gen_kwargs.eos_token_id=99999", "eos_token_id"),
+        ("+harness.gen_kwargs.until=3", "until must be a string"),
+    ],
+)
+def test_a_wrong_generation_setting_is_a_plain_error(harness, setting, message):
+    status, printed = harness("harness.tasks=sums", "harness.limit=1", setting)
+    error = printed.splitlines()[-1]
+    assert (status, "harness.gen_kwargs" in error, message in error) == (2, True, True), printed
