@@ -82,7 +82,8 @@ class Engine:
         trusted = checks.boolean("trust_remote_code", trust_remote_code)
         companions = partial(Companions, tokenizer, make_runner, paged, trusted)
         inputs = InputProcessor(tokenizer, MediaPrompts(tokenizer, processor, trusted))
-        self._core = EngineCore(model, make_runner, companions, inputs, Sizing(blocks), self._reuse, chunk_size)
+        self._sizing = Sizing(blocks)
+        self._core = EngineCore(model, make_runner, companions, inputs, self._sizing, self._reuse, chunk_size)
         runner = self._core.runner
         assert runner is not None
         each = sum(pool.block_bytes for pool in runner.cache.key_pools)

@@ -1,5 +1,6 @@
 """What `Engine` makes of a model that transformers has sharded. docs/larger-models.md says how to use it."""
 
+import atexit
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -12,11 +13,13 @@ from decodelab.engine.engine import Engine
 from decodelab.engine.inputs.request import Prompt
 from decodelab.engine.models import support
 from decodelab.engine.parallel.calls import SharedCalls, Signature
+from decodelab.engine.parallel.failures import Failures
 from decodelab.engine.parallel.mirror import Mode, mode, the_mirror
 from decodelab.engine.parallel.runner import ShardedRunners
 from decodelab.engine.protocol.strategy import Strategy
 from decodelab.engine.results.result import Event, Result, Stats
 from decodelab.engine.runner.runner import Runner
+from decodelab.engine.scheduling.pool_sizing import Sizing
 
 T = TypeVar("T")
 
@@ -32,6 +35,8 @@ class ShardedEngine(Engine):
         self._shared_streams: weakref.WeakSet[Generator] = weakref.WeakSet()
         super().__init__(model, *arguments, **settings)
         self._core.lock = self._mirror.lock  # a replay's order and its collectives must not be parted
+        self._sizing.graphs.add(self._runners.graphs)
+        atexit.register(_drop_graphs, self._sizing, self._mirror.ranks.failures)
 
     def _runner_maker(self, backend: str, block_size: int) -> Callable[[Any], Runner]:
         if backend != "paged":
@@ -112,6 +117,8 @@ class ShardedEngine(Engine):
         for stream in list(self._shared_streams):
             with suppress(ValueError):  # it is running
                 stream.close()
+        with self._core.lock.held():
+            _drop_graphs(self._sizing, self._mirror.ranks.failures)
         super().close()
         self._runners.close()
 
@@ -127,6 +134,15 @@ class ShardedEngine(Engine):
         if self._mirror.follows:
             self._show(stats)
         return value
+
+
+def _drop_graphs(sizing: Sizing, failures: Failures) -> None:
+    """NCCL cannot shut down while a graph holds its calls, so this is not left to the garbage collector.
+
+    It waits for the device, which after a failure may never finish.
+    """
+    if not failures.has_failed:
+        sizing.drop_graphs()
 
 
 def _kept(given: Any) -> Any:

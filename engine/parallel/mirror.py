@@ -4,6 +4,7 @@ A follower decides nothing, so it cannot disagree. It gets an order for each cal
 broadcast on the device. What rank 0 captures in a CUDA graph, a follower captures too, and replays when it is told to.
 """
 
+import datetime
 import functools
 import itertools
 import logging
@@ -32,6 +33,7 @@ Address = tuple[int | str, ...]
 """Names an object on every rank. It starts with the address of the object's `Owner`."""
 
 _ALIGNMENT = 16  # bytes; Triton would compile its kernels again for tensors that lack it
+_PATIENCE = datetime.timedelta(hours=2)  # transformers' own, since one rank may load its weights far later than another
 
 
 class Mode(Enum):
@@ -213,7 +215,7 @@ def _packed(arguments: tuple) -> tuple[tuple, Tensor | None]:
 def the_mirror() -> Mirror:
     """Making it is a collective. It starts torch.distributed from torchrun's variables, unless the caller has."""
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
     return _mirror_of(dist.group.WORLD)
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,10 @@ class Ranks:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._hosts = dist.new_group(backend="gloo", timeout=_IDLE)
         self._has_nccl = "cuda:nccl" in dist.get_backend_config()
-        self.failures = Failures(dist.distributed_c10d._get_default_store(), self.rank)
+        # torchrun keeps its store when it starts the ranks again, and with it the failure that ended the last ones.
+        attempt = [uuid.uuid4().hex]
+        dist.broadcast_object_list(attempt, 0, self._hosts, torch.device("cpu"))
+        self.failures = Failures(dist.PrefixStore(attempt[0], dist.distributed_c10d._get_default_store()), self.rank)
 
     def tell(self, message: object = None) -> Any:
         """Rank 0's `message`."""

@@ -1,10 +1,12 @@
 """What the ranks run. Each function is a script of the kind that torchrun would start."""
 
 import asyncio
+import atexit
 import functools
 import gc
 import os
 import signal
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,6 +32,7 @@ from decodelab import (
 )
 from decodelab.engine.fusion.modules import FusedLayer
 from decodelab.engine.kv.pool import KeyPool
+from decodelab.engine.parallel.ranks import Ranks
 from tests import preemption
 from tests.models import DEVICE, blurred
 from tests.programs import wandering
@@ -113,6 +116,30 @@ def shares(folder, pace):
     gc.collect()
     assert (runner(), len(engine._runners.graphs)) == (None, 0)
     return found
+
+
+def graphs_at_the_end(folder, closes):
+    """How many this rank has before and after the engine is closed, or else the process's exit handlers have run."""
+    at_exit = []
+    with paced("ahead"), pytest.MonkeyPatch.context() as patch:
+        model = sharded(folder)
+        patch.setattr(atexit, "register", lambda *call: at_exit.append(functools.partial(*call)))
+        engine = Engine(model)
+        engine.generate(PROMPTS, Greedy(), max_new_tokens=4)
+        graphs = engine._runners.graphs if dist.get_rank() else engine._core.loops[0].buffers.graphs
+        before = len(graphs)
+        for end in [engine.close] if closes else [one for one in at_exit if "sharded" in one.func.__module__]:
+            end()
+        return before, len(graphs)
+
+
+def a_start_after_a_failure():
+    """On the same store, as after torchrun's restart."""
+    with pytest.raises(ZeroDivisionError), Ranks().failures.fatal():
+        raise ZeroDivisionError
+    ranks = Ranks()
+    time.sleep(0.5)  # for its watcher to look
+    return ranks.tell("still running")
 
 
 def unseeded(folder):

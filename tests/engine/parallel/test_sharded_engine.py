@@ -83,6 +83,12 @@ def test_each_rank_has_its_share_with_fused_layers_and_graphs(two, folder, pace)
         assert bool(found["graphs"]) == (pace == "ahead")
 
 
+@pytest.mark.parametrize("closes", [True, False])
+def test_no_graph_outlives_the_engines_close_or_the_script(two, folder, closes):
+    for before, after in two.run(cases.graphs_at_the_end, folder, closes):
+        assert before > after == 0
+
+
 def test_ranks_that_are_not_seeded_alike_get_the_same_samples(two, folder):
     assert_same(*two.run(cases.unseeded, folder))
 
@@ -151,6 +157,12 @@ def test_a_rank_that_is_killed_hangs_no_other(folder, tmp_path, rank):
     with World(2, tmp_path) as world:
         found = world.outcomes(cases.a_failure, folder, rank, "killed")
     assert (found[rank][0], found[1 - rank][0]) == ("ended", "raised")
+
+
+@pytest.mark.extended
+def test_a_failure_does_not_end_the_ranks_that_start_after_it(tmp_path):
+    with World(1, tmp_path) as world:
+        assert world.run(cases.a_start_after_a_failure) == ["still running"]
 
 
 @pytest.mark.extended
