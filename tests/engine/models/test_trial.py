@@ -11,7 +11,7 @@ from decodelab import Engine, Greedy, Request
 from decodelab.engine.architectures import masks, positions, recurrent
 from decodelab.engine.architectures.masks import Rule
 from decodelab.engine.base.widening import Widened
-from decodelab.engine.models import attention
+from decodelab.engine.models import attention, row_model
 from decodelab.engine.models import model as paged_model
 from decodelab.engine.models.trial import Trial
 from tests.any_model import any_model
@@ -140,14 +140,14 @@ def test_a_patch_that_adds_noise_is_no_fault():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_wrong_fused_copy_gives_way_to_the_models_own_layers(dtype, monkeypatch):
     """By less than bfloat16's rounding."""
-    fuse = paged_model.fuse
+    fuse = row_model.fuse
 
     def wrongly(module, *args):
         left_slow = fuse(module, *args)
         module.model.norm.register_forward_hook(lambda _, __, out: out * 1.002)
         return left_slow
 
-    monkeypatch.setattr(paged_model, "fuse", wrongly)
+    monkeypatch.setattr(row_model, "fuse", wrongly)
     engine, request = Engine(tiny().to(dtype)), Request([3, 1, 4], Greedy(), max_new_tokens=5)
     (result,) = engine.generate(request)
     (slow,) = engine.stats.slow_paths
@@ -159,7 +159,7 @@ def test_a_wrong_fused_copy_gives_way_to_the_models_own_layers(dtype, monkeypatc
 
 
 def test_a_fused_copy_that_raises_gives_way_too(monkeypatch):
-    monkeypatch.setattr(paged_model, "fuse", lambda *_: torch.zeros(2) @ torch.zeros(3))
+    monkeypatch.setattr(row_model, "fuse", lambda *_: torch.zeros(2) @ torch.zeros(3))
     engine, request = Engine(tiny()), Request([3, 1, 4], Greedy(), max_new_tokens=5)
     assert_right(engine.model, request, engine.generate(request)[0])
     assert "a trial of its fused layers raised RuntimeError" in engine.stats.slow_paths[0]
