@@ -15,12 +15,16 @@ from decodelab import BeamHF, BeamLegacy, Engine, Greedy, PhraseBan, Request, Sp
 from decodelab.engine.core.resolve_options import Resolver
 from decodelab.engine.inputs.options import checked_options
 from decodelab.experiments.config.settings import DataSettings
-from decodelab.experiments.data.examples import read_prompts
+from decodelab.experiments.data.examples import read_examples
 from decodelab.experiments.parity.verdicts import Parity
 from tests.models import DEVICE
 from tests.references import assert_matches, assert_same, close, hf_outputs, shrinking_beam
 
 pytestmark = pytest.mark.hub
+
+
+def shipped_prompts(count):
+    return [one.text for one in read_examples(DataSettings(None, None, count))]
 
 
 def load(name, kind=AutoModelForCausalLM):
@@ -61,7 +65,7 @@ def verdicts(parity, results):
 )
 def test_real_prompts_give_hfs_tokens_and_scores(name, eos):
     model, tokenizer = load(name)
-    texts = [*read_prompts(DataSettings(None, None, 2)), "Thank you for reading. All rights reserved."]
+    texts = [*shipped_prompts(2), "Thank you for reading. All rights reserved."]
     prompts = as_prompts(texts, tokenizer)
     strategies = [Greedy(), BeamHF(4, num_return_sequences=4), BeamHF(3, 2.0, "never", 2)]
     requests = [Request(prompt, strategy) for prompt in prompts for strategy in strategies]
@@ -111,7 +115,7 @@ PROCESSORS = {"repetition_penalty": 1.1, "no_repeat_ngram_size": 5, "bad_words":
 )
 def test_greedy_speculation_gives_plain_greedys_tokens_and_hfs(name, draft_name):
     (model, tokenizer), (draft, _) = load(name), load(draft_name)
-    prompts = as_prompts([*REPEATING, *read_prompts(DataSettings(None, None, 12))], tokenizer)
+    prompts = as_prompts([*REPEATING, *shipped_prompts(12)], tokenizer)
     engine, found, texts = Engine(model, tokenizer), Counter(), []
     assert len(prompts) == 16
 

@@ -71,10 +71,6 @@ class Example:
         return _as_messages(self.text) if chat and (self.text or self.images) else self.text
 
 
-def read_prompts(data: DataSettings) -> list[Text]:
-    return [example.text for example in read_examples(data)]
-
-
 def read_examples(data: DataSettings) -> list[Example]:
     reader = _Reader(data)
     source, records = reader.open()

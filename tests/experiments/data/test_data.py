@@ -51,7 +51,7 @@ HEADER = list(RECORDS[0])
 
 
 def test_a_dozen_prompts_are_shipped():
-    assert len(set(data.read_prompts(DataSettings(None, None, None)))) == 12
+    assert len({one.text for one in data.read_examples(DataSettings(None, None, None))}) == 12
 
 
 @pytest.mark.parametrize("start", ["", "\ufeff", "\n \n"])
@@ -133,12 +133,13 @@ def test_a_hugging_face_data_set_is_read_by_its_split(tmp_path, monkeypatch):
     for name, split in splits.items():
         split.to_parquet(f"repository/{name}.parquet")
     for folder in ("saved", "repository"):
-        assert data.read_prompts(DataSettings(None, None, 5, dataset=folder, split="test")) == TEXTS[:5]
+        examples = data.read_examples(DataSettings(None, None, 5, dataset=folder, split="test"))
+        assert [one.text for one in examples] == TEXTS[:5]
         with pytest.raises(ValueError, match=r"data.split must be one of (test, train|train, test)"):
-            data.read_prompts(DataSettings(None, None, None, dataset=folder))
+            data.read_examples(DataSettings(None, None, None, dataset=folder))
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(ValueError, match="needs the extra"):
-        data.read_prompts(DataSettings(None, None, None, dataset="saved"))
+        data.read_examples(DataSettings(None, None, None, dataset="saved"))
 
 
 @pytest.mark.parametrize(
