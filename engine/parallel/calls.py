@@ -157,7 +157,7 @@ def _outcome(signature: Signature, value: object) -> _Outcome:
 def _plain(value: object) -> object:
     """Of any other object only its class counts. It may have a state, which changes on rank 0 alone."""
     if isinstance(value, Request):
-        return _plain(value.prompt)
+        return _plain([value.prompt, value.strategy, value.options])
     if isinstance(value, list | tuple):
         return [_plain(one) for one in value]
     if isinstance(value, Mapping):

@@ -1,6 +1,7 @@
 import pytest
 
-from decodelab import BeamHF, Engine, Greedy, Sampling
+from decodelab import BeamHF, Engine, Greedy, Request, Sampling
+from decodelab.engine.parallel.calls import Signature
 from tests.engine.parallel import cases
 from tests.models import tiny
 from tests.ranks import World
@@ -200,3 +201,8 @@ def test_the_sharded_path_on_one_rank_has_nccls_calls_in_its_graphs(folder, tmp_
             assert (first["plain"] > 0, first["captured"] > 0, stats.slow_paths) == (True, backend == "nccl", [])
             # Once all is captured, the host calls NCCL no more.
             assert (last["plain"] == 0, last["captured"]) == (backend == "nccl", 0)
+
+
+def test_ranks_compare_a_requests_own_options_too():
+    short, same, long = (Signature.of("generate", [Request([1], max_new_tokens=limit)]) for limit in (2, 2, 3))
+    assert short == same != long
