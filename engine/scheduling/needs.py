@@ -80,13 +80,13 @@ class Needs:
         return wanted
 
     def tail_blocks(self, job: Job, least: bool = False) -> list[int]:
-        """What it needs in each pool to start, or to be computed again. A sliding pool is quicker with more."""
+        """What it needs in each pool to start, or to be computed again. The latter is quicker with more."""
         roster = self._rosters[job.request]
         if not roster.has_stepped(job):
             return [1] * len(roster.pools)
         counts, wanted = roster["counts"][job.line], []
         for pool, slots, window in zip(roster.pools, counts[IN_USE].tolist(), roster.windows, strict=True):
-            if isinstance(pool, StatePool):
+            if isinstance(pool, StatePool) and not least:
                 slots += min(slots, roster.width) - 1  # for the nodes at which its paths part
             elif window and not least:
                 slots = max(slots, roster.width * min(counts.item(LONGEST) + 1, window + _REFILL_DEPTH))

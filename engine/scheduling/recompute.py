@@ -90,6 +90,7 @@ def _rounds(
     Equal tokens are distinct nodes if their embeddings lie in different `lines`.
 
     A model with recurrent layers has no such pool. `states` [rows, span] marks the nodes whose states its rows keep.
+    A path then goes on from the latest state that it shares, even if it must compute some shared nodes again.
     """
     depth, row = np.arange(extent.max()), np.arange(len(tokens))[:, None]
     wanted = depth < extent[:, None]
@@ -108,33 +109,34 @@ def _rounds(
             own = slots[:, pool, levels]
             own[made] = spare[: made.sum()]
             own[:] = np.take_along_axis(own, owner[:, levels], 0) * wanted[:, levels]
+        ends = np.minimum(extent, stop)
+        firsts = ends - made.sum(1)
         if states is not None:
             slots[:, -1, levels] = _state_slots(states[:, levels], owner, new, free[-1]) * wanted
-        ends = np.minimum(extent, stop).tolist()
+            firsts = ((slots[:, -1, levels] != 0) * (depth < firsts[:, None]) * (depth + 1)).max(1)
         yield [
-            Stretch(prompt, tokens[row], slots[row, :, :stop].copy(), ends[row] - count, ends[row], lines[row])
-            for row, count in enumerate(made.sum(1).tolist())
-            if count
+            Stretch(prompt, tokens[row], slots[row, :, :stop].copy(), firsts.item(row), ends.item(row), lines[row])
+            for row in np.flatnonzero(made.any(1)).tolist()
         ]
         if states is not None:
             slots[:, -1] *= states
         for pool, window in enumerate(windows[: len(keys)]):
             if window:
-                slots[:, pool, : len(depth)] *= depth >= np.array(ends)[:, None] - window
+                slots[:, pool, : len(depth)] *= depth >= ends[:, None] - window
         start = stop
 
 
 def _state_slots(kept: np.ndarray, owner: np.ndarray, new: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """[rows, depth]: a slot for each node that some row has `kept`, or from which another row's `new` nodes go on."""
-    needed = kept.copy()
-    needed[:, :-1] |= new[:, 1:] & ~new[:, :-1]
-    row, level = needed.nonzero()
-    slots = np.zeros(owner.shape, np.int64)
-    slots[owner[row, level], level] = 1
-    if (count := int(slots.sum())) > len(free):
+    """[rows, depth]: a slot for each node that some row has `kept` and, given room, for those at which paths part."""
+    parting = np.pad(new[:, 1:] & ~new[:, :-1], ((0, 0), (0, 1)))
+    node = owner + len(owner) * np.arange(owner.shape[1])  # numbered level by level
+    needed = np.unique(node[kept])
+    if len(needed) > len(free):
         raise _NoRoom
-    slots[slots != 0] = free[:count]
-    return np.take_along_axis(slots, owner, 0)
+    chosen = np.append(needed, np.setdiff1d(node[parting], needed))[: len(free)]
+    slots = np.zeros(owner.size, np.int64)
+    slots[chosen] = free[: len(chosen)]
+    return slots[node]
 
 
 def _owners(tokens: np.ndarray) -> np.ndarray:

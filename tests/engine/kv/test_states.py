@@ -126,6 +126,14 @@ def test_requests_wait_for_states_and_fail_only_if_they_do_not_fit_alone(family,
     assert narrow.error is None
 
 
+@pytest.mark.parametrize("family", [QWEN, "mamba2"])
+def test_a_request_that_fits_alone_also_does_after_a_preemption(family, room_for_14_states, all_are_preempted):
+    all_are_preempted()
+    engine, request = Engine(shared(family), chunk_size=16), Request(ids(9), BeamHF(6), max_new_tokens=16)
+    assert_right(engine.model, request, engine.generate(request)[0])
+    assert engine.stats.preemptions
+
+
 def test_a_model_without_keys_refuses_cache_tokens():
     with pytest.raises(ValueError, match="has no keys, so it has no use for cache_tokens"):
         Engine(shared("mamba2"), cache_tokens=64)
