@@ -36,20 +36,27 @@ class Sizing:
         """Let each pool have so many available blocks. Returns those that cannot.
 
         A pool that would be full grows to twice its use, or by half if it holds states. With `early` it does so a
-        little before, and also for the paths that programs hold on to.
+        little before, and also for the paths that programs hold on to. It may then also empty other pools, so nothing
+        may have been planned on their cached blocks.
         """
         self._pools.update(wanted)
         use = {pool: pool.blocks.held + count for pool, count in wanted.items()}
         kept = {pool: pool.blocks.kept_tokens // pool.block_size for pool in use if early}
         wished = {pool: max(blocks, kept.get(pool, 0)) for pool, blocks in use.items()}
         for pool, blocks in wished.items():
-            fixed = isinstance(pool, KeyPool) and self.fixed
+            fixed = self._fixed_size(pool)
             if fixed and pool.blocks.size < fixed:
                 self._resize(pool, fixed)
             elif not fixed and blocks * (_SLACK if early else 1) > pool.blocks.size:
                 self._grow(pool, use, blocks)
             pool.return_to_device()  # after a failure to grow, now or in an earlier call
-        return [pool for pool, blocks in use.items() if blocks > pool.blocks.size]
+        short = [pool for pool, blocks in use.items() if blocks > pool.blocks.size]
+        if early and (hoarding := self._hoarding(use, short)):
+            for pool in hoarding:
+                pool.blocks.reset_prefix_cache()
+            self.shrink(hoarding)
+            return self.provide(wanted)
+        return short
 
     def shrink(self, pools: Iterable[Pool]) -> None:
         """Give back all but the blocks that are held. The prefix caches are empty."""
@@ -63,7 +70,7 @@ class Sizing:
 
     def shortage(self, needs: str, pool: Pool, own_blocks: int) -> str:
         """Why a request fails that has all of `pool` to itself."""
-        remedy = "raise cache_tokens" if self.fixed and isinstance(pool, KeyPool) else "free some memory"
+        remedy = "raise cache_tokens" if self._fixed_size(pool) else "free some memory, or call engine.clear_cache()"
         pinned = pool.blocks.held - own_blocks
         others = ", beside the open ranges and kept requests" if pinned > 0 else ""
         if isinstance(pool, StatePool):
@@ -71,20 +78,33 @@ class Sizing:
             return f"the request needs more recurrent states than the {held} that their pool holds{others}; {remedy}"
         return f"{needs}, and the whole pool holds {(pool.blocks.size - pinned) * pool.block_size}{others}; {remedy}"
 
+    def _fixed_size(self, pool: Pool) -> int | None:
+        return self.fixed if isinstance(pool, KeyPool) else None
+
+    def _share(self, pool: Pool, use: Mapping[Pool, int]) -> float:
+        """In blocks. Where memory is short, each pool gets its share by use, and so leaves the others theirs."""
+        budget = _MEMORY_SHARE * (free_bytes(pool.device) + sum(one.bytes for one in self._pools))
+        return budget * use[pool] / sum(use.get(one, one.blocks.held) * one.block_bytes for one in self._pools)
+
+    def _hoarding(self, use: Mapping[Pool, int], short: Iterable[Pool]) -> list[Pool]:
+        """The unused pools that earlier calls have left above their share, if a `short` one has under half of its."""
+        if not any(not self._fixed_size(pool) and 2 * pool.blocks.size < self._share(pool, use) for pool in short):
+            return []
+        unused = [pool for pool in use if not (self._fixed_size(pool) or pool.blocks.held or pool.blocks.kept_tokens)]
+        return [pool for pool in unused if pool.blocks.size > self._share(pool, use)]
+
     def _grow(self, pool: Pool, use: Mapping[Pool, int], wished: int) -> None:
         device, size = pool.device, pool.blocks.size
         least = min(_LEAST_TOKENS[device.type] // pool.block_size, _LEAST_BYTES // pool.block_bytes)
         free, have = free_bytes(device), sum(one.bytes for one in self._pools)
         budget = _MEMORY_SHARE * (free + have)
-        # Where memory is short, each pool gets its share by use, and so leaves the others theirs.
-        share = budget * use[pool] / sum(use.get(one, one.blocks.held) * one.block_bytes for one in self._pools)
         if isinstance(pool, StatePool):
             growth, room = 1.5, _STATE_SHARE * budget
         else:
             # The way through the host takes seconds, so a smaller step that fits beside the old tensors comes first.
             fits_beside = 0.9 * free >= max(1.25 * size, use[pool]) * pool.block_bytes
             growth, room = 2, 0.9 * (free if fits_beside or not _host_has_room(pool) else free + pool.bytes)
-        most = min(share, size + (budget - have) / pool.block_bytes, room / pool.block_bytes)
+        most = min(self._share(pool, use), size + (budget - have) / pool.block_bytes, room / pool.block_bytes)
         blocks = int(min(max(growth * wished, least), most))
         if blocks > 1.05 * size or size < use[pool] <= blocks:  # a copy must be worth its time
             with suppress(torch.OutOfMemoryError):

@@ -47,7 +47,7 @@ class Scheduler:
 
     def add(self, request: OpenRequest, roster: Roster) -> None:
         if not self.rosters:
-            self._forecast = Forecast()
+            self._forecast, self._short = Forecast(), set()
         request.jobs = {Job(request, sample, self._serials + 1 + sample): None for sample in range(request.samples)}
         self._serials += request.samples
         self.rosters[request], self._replan_in = roster, 0

@@ -98,10 +98,32 @@ def test_evicted_checkpoints_only_cost_time(small_steps):
     assert cached(engine, ids(9, 11)) + cached(engine, ids(9, 0)) == [8, 0]
 
 
-def test_states_leave_the_keys_room_to_grow(monkeypatch, small_steps):
+def with_memory_for(states, monkeypatch):
+    """An engine, and the bytes that its pools share with the activations."""
     engine = Engine(shared(QWEN), block_size=4)
-    cache, memory = engine._core.runner.cache, 100 * pool_of(engine).block_bytes
+    cache, memory = engine._core.runner.cache, states * pool_of(engine).block_bytes
     monkeypatch.setattr(pool_sizing, "free_bytes", lambda _: memory - sum(pool.bytes for pool in cache.pools))
+    return engine, memory
+
+
+def test_many_samples_take_turns_in_the_states_that_fit(monkeypatch, small_steps):
+    expected = Engine(shared(QWEN)).generate([ids(5)], Sampling(n=64), max_new_tokens=3, seed=0)
+    engine, memory = with_memory_for(40, monkeypatch)
+    assert_same(engine.generate([ids(5)], Sampling(n=64), max_new_tokens=3, seed=0), expected)
+    assert sum(pool.bytes for pool in engine._core.runner.cache.pools) <= 0.7 * memory
+
+
+def test_an_idle_pool_gives_back_the_memory_that_another_needs(monkeypatch, small_steps, pace):
+    engine, _ = with_memory_for(40, monkeypatch)
+    long, wide = Request(ids(250), Greedy(), max_new_tokens=2), Request(ids(5), BeamHF(9), max_new_tokens=6)
+    for request in (long, wide, long):
+        assert_right(engine.model, request, engine.generate(request)[0])
+    assert engine.generate(long)[0].stats.cached_tokens == 248
+    programs.assert_idle(engine)
+
+
+def test_states_leave_the_keys_room_to_grow(monkeypatch, small_steps):
+    engine, memory = with_memory_for(100, monkeypatch)
     results = engine.generate([ids(2, seed) for seed in range(12)], BeamHF(4), max_new_tokens=40)
     assert [result.error for result in results] == [None] * 12
     assert 0.4 * memory < pool_of(engine).bytes < 0.55 * memory
