@@ -7,10 +7,10 @@ import threading
 import pytest
 
 import decodelab
-from decodelab import Engine, Greedy, Sampling
+from decodelab import Engine, Greedy, Request, Sampling
 from decodelab.engine.programs import spans
 from decodelab.engine.scheduling import scheduler
-from tests.models import shared
+from tests.models import shared, spoiled, tiny
 from tests.programs import assert_idle, inspected
 from tests.references import close, next_logprobs, random_prompt, token_logprobs
 
@@ -113,4 +113,34 @@ def test_another_threads_steps_only_cut_it_short():
     results = engine.generate(PROMPTS, runner_up(), **OPTIONS)
     other.join()
     assert [result.outputs[0].token_ids for result in results] == [runners_up(shared(), one) for one in PROMPTS]
+    assert_idle(engine)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_cancelled_look_can_be_repeated_and_an_open_one_left_behind(family):
+    @decodelab.program
+    async def impatient(node):
+        while not node.finished:
+            look = asyncio.create_task(node.next_logprobs(top=2))
+            for _ in range(node.random.choice([1, 14, 40])):  # before its step, about then, and after it
+                await asyncio.sleep(0)
+            top = await node.next_logprobs(top=2) if look.cancel() else look.result()
+            node = await node.extend([top[1][0]])
+        await node.next_logprobs(top=3)
+        await node[:2].next_logprobs(top=2)
+        return node
+
+    engine = Engine(shared(family), block_size=4)
+    results = engine.generate(PROMPTS[2:], impatient(), **OPTIONS)
+    assert [one.outputs[0].token_ids for one in results] == [runners_up(shared(family), one) for one in PROMPTS[2:]]
+    assert_idle(engine)
+
+
+def test_nan_logits_in_a_walk_fail_only_its_request():
+    model, tokens = tiny(), runners_up(shared(), PROMPTS[3])
+    engine = Engine(spoiled(model, tokens[2]))
+    requests = [Request(PROMPTS[3], max_new_tokens=limit) for limit in (14, tokens.index(tokens[2]) + 1)]
+    failed, short = engine.generate(requests, runner_up(), ignore_eos=True)
+    assert "NaN" in failed.error
+    assert short.outputs[0].token_ids == tokens[: tokens.index(tokens[2]) + 1]
     assert_idle(engine)
