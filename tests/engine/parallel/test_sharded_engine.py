@@ -175,9 +175,10 @@ def test_ranks_that_are_given_other_prompts_are_told_so(folder, tmp_path):
 
 @pytest.mark.gpu
 def test_two_ranks_that_share_a_card_replay_their_graphs_around_gloo(two, folder):
+    called = "logits_processor calls Python in every step"
     for name in "beam", "draft", "processor":
         stats = assert_as_in_one_process(two, folder, name, "ahead")
-        assert (stats.graphs > 0, stats.slow_paths) == (True, [])
+        assert (stats.graphs > 0, stats.slow_paths) == (True, [called] if name == "processor" else [])
 
 
 def test_what_cannot_be_split_is_refused_before_it_is_loaded(folder, tmp_path):
