@@ -34,9 +34,19 @@ def _context(document: _Document, shots: Sequence[_Document] = ()) -> str:
 
 
 def _generation(documents: Sequence[_Document], new: int) -> list[tuple]:
-    """As in GSM8K, each document has examples of its own. Random weights write no stop string."""
-    rng, settings = random.Random(0), {"until": _STOPS, "max_gen_toks": new, "do_sample": False}
-    return [(_context(one, rng.choices(documents, k=_SHOTS)), settings) for one in documents]
+    """As in GSM8K, each document has examples of its own."""
+    rng = random.Random(0)
+    return [(_context(one, rng.choices(documents, k=_SHOTS)), _greedy(new)) for one in documents]
+
+
+def _generation_after_the_same(documents: Sequence[_Document], new: int) -> list[tuple]:
+    """As in GSM8K's chain-of-thought task, all documents have the same examples."""
+    return [(_context(one, documents[:_SHOTS]), _greedy(new)) for one in documents]
+
+
+def _greedy(new: int) -> dict[str, object]:
+    """Random weights write no stop string."""
+    return {"until": _STOPS, "max_gen_toks": new, "do_sample": False}
 
 
 def _long_choices(documents: Sequence[_Document], new: int) -> list[tuple]:
@@ -59,6 +69,7 @@ WORKLOADS = {
     "H1": _Workload("5-shot generation with stop strings", "generate_until", _generation),
     "H2": _Workload("log-likelihoods of four answers", "loglikelihood", _long_choices),
     "H3": _Workload("5-shot log-likelihoods of four letters", "loglikelihood", _letters),
+    "H4": _Workload("5-shot generation after the same examples", "generate_until", _generation_after_the_same),
 }
 
 

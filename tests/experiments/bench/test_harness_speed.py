@@ -14,9 +14,9 @@ def words(tmp_path):
 
 
 def test_each_kind_of_request_stands_beside_hflms_best_batch_size(shortened, words):
-    status, printed, rows = shortened("H1,H2,H3", *words)
+    status, printed, rows = shortened("H1,H2,H3,H4", *words)
     assert status == 0, printed
-    assert list(rows) == ["H1", "H2", "H3"]
+    assert list(rows) == ["H1", "H2", "H3", "H4"]
     for row in rows.values():
         assert list(row["hflm_seconds"]) == ["2", "1"]
         assert row["speedup"] == min(row["hflm_seconds"].values()) / row["ours"]["seconds"]
