@@ -91,7 +91,7 @@ def every_strategy(model):
     )
     few = Sampling(n=3)
     shipped = [
-        *(Greedy(), BeamHF(3), decodelab.BeamLegacy(3), few, decodelab.SoftThinking(3, end_of_thinking="a")),
+        *(Greedy(), BeamHF(3), decodelab.BeamLegacy(3), few),
         *(Speculative(), Speculative(draft, 3, branching=[2]), Speculative(other, 2, Sampling(n=2))),
         *(decodelab.DiverseBeam(), decodelab.StochasticBeam(3), decodelab.ConstrainedBeam(2, constraints=[[7, 8]])),
         *(
@@ -117,6 +117,8 @@ def every_strategy(model):
         programs.in_spans(),
     ]
     plans = [(one, 8) for one in shipped] + [(one, 14) for one in own] + [(decodelab.BestFirst(40, 3), 3)]
+    # A concept feeds its probabilities back, so each step multiplies the rounding of those before it.
+    plans.insert(4, (decodelab.SoftThinking(3, end_of_thinking="a"), 5))
     return [
         Request(ids(6) + ids(1 + place % 9, place), strategy, max_new_tokens=limit, min_new_tokens=2)
         for place, (strategy, limit) in enumerate(plans)
