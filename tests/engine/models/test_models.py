@@ -250,7 +250,7 @@ def test_a_model_made_in_inference_mode_runs():
         (lambda: tiny("gpt2", add_cross_attention=True), ValueError, "cross-attention"),
         (lambda: AutoModel.from_config(tiny_config()), ValueError, "LlamaModel has no language-model head"),
         (lambda: tiny().double(), ValueError, "float64"),
-        (lambda: tiny().to("meta"), ValueError, "CPU or one GPU, not meta"),
+        (lambda: tiny().to("meta"), ValueError, "CPU or one GPU, not on meta"),
         (lambda: "gpt2", TypeError, "expected a transformers model, not str"),
     ],
 )
