@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
@@ -15,6 +15,7 @@ from decodelab import Engine, Node, Request, Strategy, program
 from decodelab.engine.base import checks
 from decodelab.engine.core.input_processor import checked_type
 from decodelab.engine.core.resolve_options import Resolver
+from decodelab.engine.inputs.options import checked_options
 from decodelab.engine.models import support
 from decodelab.engine.results.deferred import replaced
 from decodelab.integrations import search
@@ -28,6 +29,14 @@ _IN_A_CALL = 4096  # requests; the engine holds a call's results
 async def _until(root: Node, strategy: Strategy, stops: list[str]) -> list[Node]:
     """The harness seeks its stop strings in the output alone, whereas the engine's own may begin in the prompt."""
     return await root.generate(strategy, until=stops or None)
+
+
+class _Plan(NamedTuple):
+    """How to decode the documents that have the same settings and repeats."""
+
+    room: int  # for a prompt's tokens
+    options: dict[str, Any]
+    programs: list[tuple[Strategy, int]]  # of a document's requests, each with the number of its outputs that count
 
 
 @register_model("decodelab")
@@ -120,47 +129,46 @@ class DecodelabLM(TemplateLM):
 
     def _texts(self, groups: Sequence[list[Instance]], live: Live) -> list[str]:
         """From one call of the engine."""
-        prompts = self._encode_all(copies[0].args[0] for copies in groups)
-        try:
-            planned = [
-                (first, *one)
-                for first, *others in groups
-                for one in self._requests(first, prompts[first.args[0]], 1 + len(others))
-            ]
-            resolve = Resolver(support.unwrapped(self.engine.model), self.tokenizer)
-            for _, request, _ in planned:
-                resolve(request.options)  # the engine's own refusal could not be told from a strategy's exception
-        except (TypeError, ValueError) as error:
-            raise search.BadSettings(str(error)) from error
-        counts = [count for *_, count in planned]
+        prompts, plans = self._encode_all(copies[0].args[0] for copies in groups), dict[tuple[str, int], _Plan]()
+        requests, counts = [], []
+        for copies in groups:
+            prompt, settings = copies[0].args[:2]
+            if (key := (repr(settings), len(copies))) not in plans:
+                plans[key] = self._plan(settings, len(copies))
+            room, options, programs = plans[key]
+            for one, count in programs:
+                requests.append(Request(prompts[prompt][-room:], one, record=copies[0].doc, **options))
+                counts.append(count)
         sizes = iter(counts)  # of the results in their order, which is near enough for a bar
-        results = self.engine.generate(
-            [request for _, request, _ in planned], on_result=lambda _: live.finish_prompt(next(sizes))
-        )
+        results = self.engine.generate(requests, on_result=lambda _: live.finish_prompt(next(sizes)))
         live.finish_call()
-        asking, texts = [instance for instance, _, count in planned for _ in range(count)], []
-        for instance, (_, output) in zip(asking, search.taken(results, counts), strict=True):
+        texts = []
+        for instance, (_, output) in zip(itertools.chain(*groups), search.taken(results, counts), strict=True):
             whole = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
             texts.append(postprocess_generated_text(whole, instance.args[1].get("until"), None))
             self.cache_hook.add_partial("generate_until", instance.args, texts[-1])
         return texts
 
-    def _requests(self, instance: Instance, ids: list[int], copies: int) -> list[tuple[Request, int]]:
-        """Each with the number of its outputs that count."""
-        settings = dict(normalize_gen_kwargs(instance.args[1], _NEW_TOKENS))
-        stops, limit = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
-        if not all(isinstance(stop, str) for stop in stops):
-            raise TypeError(f"until must be a string or a list of strings, not {stops!r}")
-        stops += [self.tokenizer.eos_token] if self.tokenizer.eos_token else []
-        if "max_length" in settings:
-            raise ValueError("the task's generation_kwargs have max_length; give max_gen_toks instead")
-        if (room := self.max_length - limit * (self.backend == "causal")) < 1:
-            raise ValueError(f"max_gen_toks={limit} leaves no room for a prompt in the max_length of {self.max_length}")
-        own, options = search.translated(self.engine.model, settings | {"max_new_tokens": limit})
-        return [
-            (Request(ids[-room:], _until(strategy, stops), record=instance.doc, **options), count)
-            for strategy, count in search.for_copies(self.strategy or own, copies, limit)
-        ]
+    def _plan(self, generation_kwargs: Mapping[str, Any], copies: int) -> _Plan:
+        """The settings are checked here, since the engine's refusal could not be told from a strategy's exception."""
+        try:
+            settings = dict(normalize_gen_kwargs(generation_kwargs, _NEW_TOKENS))
+            stops, limit = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
+            if not all(isinstance(stop, str) for stop in stops):
+                raise TypeError(f"until must be a string or a list of strings, not {stops!r}")
+            stops += [self.tokenizer.eos_token] if self.tokenizer.eos_token else []
+            if "max_length" in settings:
+                raise ValueError("the task's generation_kwargs have max_length; give max_gen_toks instead")
+            if (room := self.max_length - limit * (self.backend == "causal")) < 1:
+                raise ValueError(
+                    f"max_gen_toks={limit} leaves no room for a prompt in the max_length of {self.max_length}"
+                )
+            own, options = search.translated(self.engine.model, settings | {"max_new_tokens": limit})
+            Resolver(support.unwrapped(self.engine.model), self.tokenizer)(checked_options(options))
+            searches = search.for_copies(self.strategy or own, copies, limit)
+            return _Plan(room, options, [(_until(strategy, stops), count) for strategy, count in searches])
+        except (TypeError, ValueError) as error:
+            raise search.BadSettings(str(error)) from error
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         texts = [self.tok_encode(instance.args[0]) for instance in requests]
