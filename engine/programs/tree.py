@@ -59,7 +59,7 @@ class Tree:
     def text(self, place: Place) -> str | None:
         if (reader := output_text_of(self.scope.request)) is None:
             return None
-        if reader.stops and place.finish_reason:
+        if place.finish_reason:  # nothing will be read on from here
             return reader.final(place.path.ids())[0]
         cursor, settled = place.path.fold(Cursor, 0, lambda: (reader.start, ""), _read_on)
         return settled + cursor.rest()

@@ -68,6 +68,7 @@ _SPECIAL: dict[str, Callable[[torch.device], Iterable[SpecialRow]]] = {
 _SHORTENABLE = [*long_outputs.WORKLOADS, *overheads.NAMES, *harness.WORKLOADS]
 _OWN_TABLES = [*_SPECIAL, *step_times.FAMILIES, *_SHORTENABLE]
 _TABLE_KEYS = [*_SPECIAL, "families", "long_outputs", "overheads", "harness"]
+_RANDOM_MODELS = {size for workload in WORKLOADS.values() for size in workload.sizes}
 _MOST_SHORTENED = 128  # leaves P0 one new token
 
 
@@ -119,7 +120,7 @@ class BenchmarkSettings:
         plan: dict[str | None, list[str]] = {}
         for name in (name for name in names if name not in _OWN_TABLES):
             workload = WORKLOADS[name]
-            sizes = [size for size in (*_names(self.sizes), HYBRID) if size in workload.sizes]
+            sizes = [size for size in workload.sizes if size in _names(self.sizes) or size not in SIZES]
             if workload.sizes and not on_gpu:
                 raise ValueError(f"the workload {name} needs a GPU")
             if workload.sizes and not sizes and self.workloads:
@@ -144,7 +145,7 @@ def run(invocation: Invocation) -> bool:
         device = resolve_device(model.device)
         plan, special = settings.plan(device), settings.special(device)
         keys_read = ["benchmark", "model.device"]
-        if plan.keys() - {*SIZES, HYBRID}:  # a real model, on text
+        if plan.keys() - _RANDOM_MODELS:  # a real model, on text
             keys_read += ["data", "model.dtype"]
         if None in plan:
             keys_read.append("model")
@@ -247,7 +248,7 @@ def _measure_model(
     invocation: Invocation, settings: BenchmarkSettings, label: str | None, names: Sequence[str], device: torch.device
 ) -> Iterator[StoredRow]:
     tokenizer: Any = None
-    if label in (*SIZES, HYBRID):
+    if label and label in _RANDOM_MODELS:
         model = random_model(label, device)
         stream = random_stream(model)
     else:

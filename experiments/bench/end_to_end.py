@@ -145,16 +145,17 @@ def check_outputs(task: Task, results: Sequence[Result], rescore: Rescorer, coun
     error = next((result.error for result in results if result.error), None)
     if not (all(result.outputs for result in results) and _long_enough(task, _best_tokens(results))):
         return OutputCheck(error, error_over_tolerance=None, right=False)
-
-    def error_over_tolerance(prompt: list[int], output: Output) -> float:
-        return rescore(prompt, output.token_ids).excess(output.token_logprobs)
-
     outputs = [
         (prompt, output) for prompt, result in zip(task.prompts, results, strict=True) for output in result.outputs
     ]
-    sample = random.Random(0).sample(outputs, min(count, len(outputs)))
-    worst = max(itertools.starmap(error_over_tolerance, sample))
+    worst = worst_error(outputs, rescore, count)
     return OutputCheck(error, error_over_tolerance=worst, right=worst <= 1)
+
+
+def worst_error(outputs: Sequence[tuple[list[int], Output]], rescore: Rescorer, count: int) -> float:
+    """Over the tolerance, among `count` of these prompts' outputs."""
+    sample = random.Random(0).sample(outputs, min(count, len(outputs)))
+    return max(rescore(prompt, output.token_ids).excess(output.token_logprobs) for prompt, output in sample)
 
 
 def check_samples(task: Task, results: Sequence[Result], count: int) -> OutputCheck:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from decodelab import Engine, Output
+from decodelab.experiments.bench.end_to_end import worst_error
 from decodelab.experiments.data.examples import Example
 from decodelab.experiments.hf.reference import Rescorer
 from decodelab.experiments.measuring.report import Cells, number_cell, outputs_cell
@@ -153,8 +154,7 @@ def _time_ours(model: Any, tokenizer: Any, method: str, requests: list[Any], rep
         call = partial(getattr(DecodelabLM(engine), method), requests, disable_tqdm=True)
         empty = partial(engine.clear_cache, keep_memory=True)
         (timing,) = time_calls(model.device, [call], repeats, before_round=empty)
-    rescore, sample = Rescorer(model), random.Random(0).sample(engine.latest, min(_RESCORED, len(engine.latest)))
-    return timing, all(rescore(prompt, one.token_ids).excess(one.token_logprobs) <= 1 for prompt, one in sample)
+    return timing, worst_error(engine.latest, Rescorer(model), _RESCORED) <= 1
 
 
 def _time_hflm(model: Any, tokenizer: Any, method: str, requests: list[Any], size: int) -> dict[int, float]:

@@ -17,11 +17,10 @@ from decodelab.experiments.measuring.workloads import (
     TEMPERATURE,
     TOP_P,
     Task,
-    cache_entry_bytes,
+    cache_bytes,
     floor_seconds,
     random_model,
     random_task,
-    state_bytes,
     uniform,
 )
 from decodelab.experiments.runs.timing import DeviceLimits, Timing, device_limits, time_calls
@@ -218,7 +217,7 @@ def _time_on_one_engine(tasks: Sequence[Task], pool_share: float | None) -> list
                 continue
             # A CPU has no allocator to ask, so there only the pool counts.
             stats = timing.result.stats
-            pool_bytes = stats.cache_tokens * cache_entry_bytes(model) + stats.peak_states * state_bytes(model)
+            pool_bytes = cache_bytes(model, stats.cache_tokens, stats.peak_states)
             outcomes.append(_Timed(timing, _reserved_bytes(model.device) - before if on_gpu else pool_bytes))
     return outcomes
 
@@ -233,7 +232,7 @@ def _reserved_bytes(device: torch.device) -> int:
 def _figures(task: Task, timed: _Timed, limits: DeviceLimits) -> Figures:
     results, stats = timed.timing.result
     lengths = [[len(output.token_ids) for output in result.outputs] for result in results]
-    peak_bytes = stats.peak_cache_tokens * cache_entry_bytes(task.model) + stats.peak_states * state_bytes(task.model)
+    peak_bytes = cache_bytes(task.model, stats.peak_cache_tokens, stats.peak_states)
     return Figures(
         seconds=timed.timing.seconds,
         floor_seconds=floor_seconds(task.workload, task.model, limits, lengths),

@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,6 @@ from decodelab.experiments.measuring.workloads import grown, random_model
 from decodelab.experiments.runs.timing import SetUp, Timing, time_calls, timed
 
 _MODEL, _RESCORED = "Q1.5", 8
-_WARM_UP_TOKENS = 2  # of HF, where it stands beside the baseline
 
 WORKLOADS = comparisons.WORKLOADS | programs.WORKLOADS
 READ_TEXT = comparisons.READ_TEXT | programs.READ_TEXT
@@ -138,12 +137,8 @@ def _check(comparison: Comparison, results: Sequence[Result]) -> OutputCheck:
 
 
 def _hf_seconds(comparison: Comparison) -> float | None:
-    """HF is slow, so it is timed once, after a short call."""
+    """HF is slow, so it is timed once. Its warm-up is a whole call, since cuDNN plans attention for each new length."""
     if comparison.hf is None:
         return None
-    task = comparison.task
-    short = [request._replace(new_tokens=_WARM_UP_TOKENS) for request in task.workload.requests]
-    with comparison.hf(replace(task, workload=replace(task.workload, requests=short))) as warm_up:
-        warm_up()
-    with comparison.hf(task) as call:
-        return timed(task.model.device, call).seconds
+    with comparison.hf(comparison.task) as call:
+        return time_calls(comparison.task.model.device, [call], repeats=1)[0].seconds

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from decodelab import Engine, Greedy, Result
+from decodelab.experiments.bench.end_to_end import worst_error
 from decodelab.experiments.hf.reference import Rescorer
 from decodelab.experiments.measuring.report import Cells, outputs_cell
 from decodelab.experiments.measuring.workloads import random_model
@@ -53,19 +54,14 @@ def measure_reuse(label: str, model: Any, count: int, length: int) -> ReuseRow:
     first, second = time_calls(
         model.device, [call, call], _REPEATS, before_round=lambda: engine.clear_cache(keep_memory=True)
     )
-    rescore = Rescorer(model)
-
-    def is_right(result: Result) -> bool:
-        (output,) = result.outputs
-        return rescore(result.prompt_ids, output.token_ids).excess(output.token_logprobs) <= 1
-
+    outputs = [(result.prompt_ids, result.outputs[0]) for result in second.result]
     return ReuseRow(
         model=label,
         description=f"{count} x {length}",
         first_seconds=_time_to_first_tokens(first),
         second_seconds=_time_to_first_tokens(second),
         cached_tokens=sum(result.stats.cached_tokens for result in second.result),
-        right=all(map(is_right, second.result[:_RESCORED])),
+        right=worst_error(outputs, Rescorer(model), _RESCORED) <= 1,
     )
 
 

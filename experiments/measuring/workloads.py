@@ -260,14 +260,10 @@ def _delta_state(config: Any, dtype: torch.dtype) -> int:
     return matrices + (config.linear_conv_kernel_dim - 1) * (2 * keys + values)
 
 
-def cache_entry_bytes(model: Any) -> int:
-    """The keys and values of one token."""
-    return _sizes(model).cache_entry * model.dtype.itemsize
-
-
-def state_bytes(model: Any) -> int:
-    """The recurrent state of one row."""
-    return _sizes(model).state * model.dtype.itemsize
+def cache_bytes(model: Any, tokens: int, states: int = 0) -> int:
+    """The keys and values of so many tokens, and the recurrent states of so many rows."""
+    sizes = _sizes(model)
+    return (tokens * sizes.cache_entry + states * sizes.state) * model.dtype.itemsize
 
 
 class _Step(NamedTuple):
