@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from decodelab.engine.kv.generated import Generated
 
 _COPY_BYTES = 2**28  # in transit at once
+_REFILL_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
+_ALL = 2**31
 
 
 class Pool:
@@ -25,6 +27,8 @@ class Pool:
     device: torch.device
     block_bytes: int
     is_source = False
+    slides = False  # whether a prompt lets go of its blocks as its rows grow
+    slots_per_path = _ALL  # at most; they are those of its last tokens, even while it is being computed
 
     def __init__(self, block_size: int) -> None:
         self.block_size, self.blocks = block_size, BlockAllocator()
@@ -45,6 +49,21 @@ class Pool:
         """The fewest blocks in which a prompt of so many tokens can be computed, and then used."""
         raise NotImplementedError
 
+    def starting_blocks(self, rows: int) -> int:
+        """What to provide for a new job that may have so many `rows`."""
+        raise NotImplementedError
+
+    def slots_for_runs(self, lengths: Sequence[int]) -> int:
+        """Enough for adding so many known tokens to each of some paths."""
+        raise NotImplementedError
+
+    def slots_to_recompute(self, in_use: int, rows: int, longest: int, kept: int | None) -> int:
+        """With so many, a preempted job is computed again quickly. `kept` is its `kept_window`.
+
+        It had `in_use` slots, for `rows` rows of up to `longest` tokens.
+        """
+        raise NotImplementedError
+
     def resize(self, blocks: int, through_host: bool = False) -> None:
         """Keeps what it holds. With `through_host`, there is no room for the old tensors beside the new ones."""
         raise NotImplementedError
@@ -61,6 +80,7 @@ class KeyPool(Pool):
         self.shape = shape
         self.is_source = shape.window == SOURCE
         self.window = shape.window if isinstance(shape.window, int) else None
+        self.slides = self.window is not None
         self.entries = torch.empty((shape.layers, 2, 0, shape.kv_heads, shape.dim), dtype=dtype, device=device)
         self.index_keys = torch.empty((shape.layers, 0, shape.index_dim), dtype=dtype, device=device)
         self.device = self.entries.device
@@ -84,6 +104,15 @@ class KeyPool(Pool):
     def prompt_blocks(self, tokens: int) -> int:
         count = blocks_for(tokens, self.block_size)
         return count if self.window is None else min(count, blocks_for(self.window - 1, self.block_size) + 1)
+
+    def starting_blocks(self, rows: int) -> int:
+        return blocks_for(1 + rows, self.block_size)
+
+    def slots_for_runs(self, lengths: Sequence[int]) -> int:
+        return sum(lengths)
+
+    def slots_to_recompute(self, in_use: int, rows: int, longest: int, kept: int | None) -> int:
+        return max(in_use, rows * min(longest + 1, kept + _REFILL_DEPTH)) if kept else in_use
 
     def resize(self, blocks: int, through_host: bool = False) -> None:
         """If the way `through_host` fails, the old tensors wait there for `return_to_device`."""
@@ -124,6 +153,7 @@ class StatePool(Pool):
     """
 
     WINDOW = 2
+    slots_per_path = WINDOW
 
     def __init__(self, specs: Sequence[StateSpec], dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(block_size=1)
@@ -137,6 +167,17 @@ class StatePool(Pool):
     def prompt_blocks(self, tokens: int) -> int:
         """The state that it goes on from, and that at its end."""
         return 2 * bool(tokens)
+
+    def starting_blocks(self, rows: int) -> int:
+        """Nearly every job soon has all its states, and the pool should not grow twice."""
+        return self.WINDOW * rows
+
+    def slots_for_runs(self, lengths: Sequence[int]) -> int:
+        return self.WINDOW * len(lengths)
+
+    def slots_to_recompute(self, in_use: int, rows: int, longest: int, kept: int | None) -> int:
+        """The nodes at which its paths part get one too."""
+        return in_use + min(in_use, rows) - 1
 
     def resize(self, blocks: int, through_host: bool = False) -> None:
         """A layer at a time, so it needs little more room than its new size and never the host."""

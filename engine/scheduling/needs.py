@@ -17,8 +17,6 @@ from decodelab.engine.scheduling.forecast import Demand
 from decodelab.engine.scheduling.job import Job, OpenRequest
 from decodelab.engine.scheduling.roster import IN_USE, LONGEST, Roster
 
-_REFILL_DEPTH = 16  # tokens of each row in one pass, when a sliding pool is filled again after a preemption
-
 
 class Needs:
     def __init__(self, rosters: Mapping[OpenRequest, Roster], reuse: bool) -> None:
@@ -72,10 +70,8 @@ class Needs:
             if not request.prompts:
                 wanted.update(self.prompt_blocks(request, counted))
             roster = self._rosters[request]
-            # Nearly every job soon has all its states, and their pool should not grow twice.
-            slots = np.where(roster.has_states, StatePool.WINDOW * roster.bounds.rows, 1 + roster.bounds.rows)
-            first_steps = (-(-slots // roster.block_sizes)).tolist()
-            tails = [self.tail_blocks(job) if job.line else first_steps for job in jobs]
+            starting = [pool.starting_blocks(roster.bounds.rows) for pool in roster.pools]
+            tails = [self.tail_blocks(job) if job.line else starting for job in jobs]
             wanted.update(dict(zip(roster.pools, map(sum, zip(*tails, strict=True)), strict=True)))
         return wanted
 
@@ -86,10 +82,8 @@ class Needs:
             return [1] * len(roster.pools)
         counts, wanted = roster["counts"][job.line], []
         for pool, slots, window in zip(roster.pools, counts[IN_USE].tolist(), roster.windows, strict=True):
-            if isinstance(pool, StatePool) and not least:
-                slots += min(slots, roster.width) - 1  # for the nodes at which its paths part
-            elif window and not least:
-                slots = max(slots, roster.width * min(counts.item(LONGEST) + 1, window + _REFILL_DEPTH))
+            if not least:
+                slots = pool.slots_to_recompute(slots, roster.width, counts.item(LONGEST), window)
             wanted.append(blocks_for(max(1, slots), pool.block_size))
         return wanted
 
@@ -102,10 +96,8 @@ class Needs:
         if roster.has_stepped(job):
             age, in_use = roster["counts"].item(job.line, LONGEST), roster["counts"][job.line, IN_USE].item(index)
         owned = roster["owned"].item(job.line, index) if job.tails else 0
-        if isinstance(
-            pool, StatePool
-        ):  # its use does not grow with the job's age, so nothing is to be gained by pacing
-            states = max(in_use, owned, StatePool.WINDOW * roster.bounds.rows)
+        if isinstance(pool, StatePool):  # its use does not grow with the job's age, so pacing would gain nothing
+            states = max(in_use, owned, pool.starting_blocks(roster.bounds.rows))
             return Demand(age, UNLIMITED, states, states, owned, prompt_blocks)
         ceiling = roster.width * (roster.windows[index] or math.inf)
         return Demand(age, limit, in_use, ceiling, owned * size, prompt_blocks * size)

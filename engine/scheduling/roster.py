@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from decodelab.engine.base.lines import Lines
-from decodelab.engine.kv.pool import Pool, StatePool
+from decodelab.engine.kv.pool import Pool
 from decodelab.engine.protocol.strategy import batches
 from decodelab.engine.scheduling.job import Job, OpenRequest
 from decodelab.kernels.sizes import power_of_two
@@ -35,15 +35,19 @@ class Roster:
         self.width = self.bounds.rows + self.bounds.parked * batches(request.stepper)
         self.pools: list[Pool] = [pool for runner in request.runners for pool in runner.cache.tails]
         self.own_pools = len(request.runner.cache.tails)
-        self.block_sizes = np.array([pool.block_size for pool in self.pools], np.int64)
-        self.has_states = np.array([isinstance(pool, StatePool) for pool in self.pools], bool)
-        self._any_states = bool(self.has_states.any())
+        self._block_sizes = np.array([pool.block_size for pool in self.pools], np.int64)
         self._companion = np.arange(len(self.pools)) >= self.own_pools
+        held = self.bounds.rows + self.bounds.parked
         self.windows = [
-            pool.kept_window(self.bounds.rows + self.bounds.parked, 0 if companion else room_for_reuse)
+            pool.kept_window(held, 0 if companion else room_for_reuse)
             for pool, companion in zip(self.pools, self._companion, strict=True)
         ]
-        self.slides = any(window and not states for window, states in zip(self.windows, self.has_states, strict=True))
+        self.slides = any(pool.slides for pool in self.pools)
+        # A fork frees the states that it leaves behind before it hands out new ones, which bounds their number.
+        self._most_slots: np.ndarray | None = None
+        if any(runner.cache.states for runner in request.runners):
+            per_row = np.array([pool.slots_per_path for pool in self.pools], np.int64)
+            self._most_slots = per_row * held + self.bounds.rows * self._companion
         self.table, self.jobs = Lines(), dict[int, Job]()
         self._free: list[int] = []
         self._running: set[int] = set()
@@ -69,12 +73,9 @@ class Roster:
         self.table.fit(len(self.jobs) + len(self._free) + 1)
         limit = np.array([job.request.options.max_new_tokens for job in jobs])
         nodes = np.array([2**62 if (most := job.request.bounds.nodes) is None else min(most, 2**62) for job in jobs])
+        on_paths = 1 + np.minimum((self.bounds.rows + self.bounds.parked) * limit, nodes)
         # A companion scores the next nodes while the present ones are still held.
-        slots = (
-            1
-            + np.minimum((self.bounds.rows + self.bounds.parked) * limit, nodes)[:, None]
-            + self.bounds.rows * self._companion
-        )
+        slots = on_paths[:, None] + self.bounds.rows * self._companion
         for name, values in {
             "serial": np.array([job.serial for job in jobs]),
             "request": np.array([job.serial - job.sample for job in jobs]),
@@ -82,7 +83,7 @@ class Roster:
             "counts": zeros[:, None] + [1, 0, 0, 0, *[1] * len(self.pools)],
             "prompt": np.array([len(job.request.ids) for job in jobs]),
             "limit": limit,
-            "most": -(-slots // self.block_sizes),
+            "most": -(-slots // self._block_sizes),
             "owned": np.zeros(slots.shape, np.int64),
         }.items():
             self.table.put(name, lines, values)
@@ -134,7 +135,7 @@ class Roster:
 
     def blocks(self, lines: np.ndarray, pool: int, span: int) -> np.ndarray:
         """[lines, width]: their tail blocks. The width seldom changes within a `span`, so steps share their graphs."""
-        span = StatePool.WINDOW if self.has_states[pool] else span
+        span = min(span, self.pools[pool].slots_per_path)
         likely = min(128, (self.width * span + 4 * self.bounds.rows) // self.pools[pool].block_size + 1)
         width = power_of_two(max(likely, int(self["owned"][lines, pool].max())))
         return self._blocks(pool, width)[lines, :width]
@@ -149,10 +150,9 @@ class Roster:
         if self.own_pools < len(self.pools):  # a companion catches up on the present rows as well
             each = np.where(self._companion, 2 * self.bounds.rows, each)
         slots = self["counts"][lines, IN_USE] + (self["in_flight"][lines, None] + 1) * each
-        if self._any_states:  # a fork frees the states that it leaves behind before it hands out new ones
-            most = StatePool.WINDOW * (self.bounds.rows + self.bounds.parked) + self.bounds.rows * self._companion
-            slots = np.where(self.has_states, np.minimum(slots, most), slots)
-        blocks = -(-(slots + more_slots) // self.block_sizes)
+        if self._most_slots is not None:
+            slots = np.minimum(slots, self._most_slots)
+        blocks = -(-(slots + more_slots) // self._block_sizes)
         return np.maximum(0, np.minimum(blocks, self["most"][lines]) - self["owned"][lines])
 
     def span(self, lines: np.ndarray, more: int = 0) -> int:

@@ -14,7 +14,6 @@ import torch
 from decodelab.engine.base.constants import KEEP
 from decodelab.engine.base.staging import upload
 from decodelab.engine.inputs.options import Options
-from decodelab.engine.kv.pool import StatePool
 from decodelab.engine.processors.stop_strings import first_stop_string
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows, context_of
@@ -92,9 +91,8 @@ def skip_ahead(
     if not wishes:
         return []
     lines = np.array([job.line for job in wishes])
-    slots = [sum(min(len(tokens), steps) for tokens in job.given.values()) for job, steps in wishes.items()]
-    states = [StatePool.WINDOW * len(job.given) for job in wishes]
-    scheduler.offer(roster, lines, np.where(roster.has_states, *np.array([states, slots])[..., None]))
+    runs = [[min(len(tokens), steps) for tokens in job.given.values()] for job, steps in wishes.items()]
+    scheduler.offer(roster, lines, np.array([[pool.slots_for_runs(own) for pool in roster.pools] for own in runs]))
     span = roster.span(lines, more=max(wishes.values()))
     buffers.fit_table(span=span)
     table, device = buffers.table.narrow(len(roster.pools), span), buffers.model.device
@@ -140,7 +138,7 @@ def _most_steps(roster: Roster, job: Job) -> int:
     if sees_steps or too_early or not roster.pools:
         return 0
     steps = min(options.max_new_tokens, max(map(len, job.given.values()))) - 1
-    windows = (window for window, states in zip(roster.windows, roster.has_states, strict=True) if not states)
+    windows = (window for pool, window in zip(roster.pools, roster.windows, strict=True) if pool.slides)
     return min([steps, *(max(window, _LEAST_SLIDE) for window in windows if window)])
 
 
@@ -162,19 +160,20 @@ def _planned(roster: Roster, job: Job, rows: _HostRows, steps: int) -> _Skip | N
     for tail in job.tails:
         pools.append(slice(len(free), len(free) + len(tail.blocks)))
         free += free_slots(tail, rows.slots[:, pools[-1]])
-    room = np.array(list(map(len, free)))
-    needed = (given[:, :steps] != KEEP).sum(0).cumsum()
-    steps = int(needed.searchsorted(room[~roster.has_states].min(initial=given.size), "right"))
-    counts = (given[:, :steps] != KEEP).sum(1)
-    if steps < _LEAST_SKIP or (room[roster.has_states] < counts.clip(max=StatePool.WINDOW).sum()).any():
+    added = (given != KEEP).cumsum(1)  # [rows, steps]: each one's tokens up to that step
+    for pool, spare in zip(roster.pools, free, strict=True):
+        needed = np.minimum(added, pool.slots_per_path).sum(0)
+        steps = min(steps, int(needed.searchsorted(len(spare), "right")))
+    if steps < _LEAST_SKIP:
         return None
 
+    counts = added[:, steps - 1]
     skip = _Skip(job, rows, given[:, :steps], np.zeros((len(given), steps, len(free)), np.int64), [[] for _ in pools])
     for row, ((start, _), count) in enumerate(zip(ends, counts.tolist(), strict=True)):
         new, stop = np.zeros((len(free), count), np.int64), start + count
-        for pool, has_states in enumerate(roster.has_states):  # only the last tokens keep their states
-            taken = min(count, StatePool.WINDOW) if has_states else count
-            new[pool, count - taken :], free[pool] = free[pool][:taken], free[pool][taken:]
+        for index, pool in enumerate(roster.pools):
+            taken = min(count, pool.slots_per_path)
+            new[index, count - taken :], free[index] = free[index][:taken], free[index][taken:]
         rows.tokens[row, start + 1 : stop + 1], rows.length[row] = given[row, :count], stop
         for number, (runner, own) in enumerate(zip(request.runners, pools, strict=True)):
             tokens = request.paths_for(runner, rows.tokens[row])
