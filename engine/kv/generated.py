@@ -22,8 +22,11 @@ from decodelab.kernels.layout import SCRATCH
 _SHORT_SPAN = 64  # tokens; most such spans are dropped, and a later prompt can as well compute the last one again
 _KEPT_STATE_BYTES = 2**32  # of the states that programs hold on to, for which a pool grows at most
 
-Path = tuple[np.ndarray, Callable[[], list[list[int]]]]
-"""The tokens from the prompt's last one on, and what gives their slots [pools, tokens], or SCRATCH for none."""
+Path = tuple[np.ndarray, Callable[[Sequence[int], int], list[list[int]]]]
+"""The tokens from the prompt's last one on, and a function of some tail pools and a place among those tokens.
+
+It gives their slots [pools, tokens] from that place on, with SCRATCH for none.
+"""
 
 
 class Copy(NamedTuple):
@@ -58,7 +61,8 @@ class Generated:
         """In each tail pool of keys, those of the tokens from `start` to `stop`; SCRATCH where their keys are gone."""
         found, size = [], cache.block_size
         skipped, unfilled = start - self.start, len(self._prefix.tokens) % size
-        for pool, last, own in zip(cache.key_tails, self._last_blocks, self._slots(), strict=False):
+        in_pools = self._slots(range(len(cache.key_tails)), 0)
+        for pool, last, own in zip(cache.key_tails, self._last_blocks, in_pools, strict=True):
             cached = pool.blocks.by_hash
             if gone := {block for block in {slot // size for slot in own} if (self._key, block) not in cached}:
                 own = [SCRATCH if slot // size in gone else slot for slot in own]
@@ -71,8 +75,10 @@ class Generated:
     def keep_states(self, prompt: SequenceBlocks, outputs: Sequence["Generated"], for_program: bool) -> None:
         """Put the states at its end into the prefix cache and, for a program that may go back, that at its start."""
         assert prompt.states is not None
-        blocks, first, own = prompt.states.pool.blocks, len(self._prefix.tokens) + 1, self._slots()[-1]
-        slots = dict(list(enumerate(own, first))[-StatePool.WINDOW :])
+        blocks, first = prompt.states.pool.blocks, len(self._prefix.tokens) + 1
+        skipped = max(0, len(self._tokens) - StatePool.WINDOW)
+        (latest,) = self._slots([len(prompt.cache.key_tails)], skipped)
+        slots = dict(enumerate(latest, first + skipped))
         if prompt.prefix.last is not None:  # the path's first token was computed with the prompt, and not as a row
             slots.pop(first, None)
         if for_program:

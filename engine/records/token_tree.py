@@ -1,5 +1,6 @@
 """A job's tree of tokens, as the host keeps it: a table with a node for every branch of every step."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -205,17 +206,21 @@ def _lengths(parent: np.ndarray, grows: np.ndarray) -> np.ndarray:
     return length[:-1]
 
 
-def _slots(links: np.ndarray, end: int, first_slots: Sequence[int]) -> list[list[int]]:
-    """[pools, tokens]: of the path to `end`, from the prompt's last token on. A slot belongs to its latest node."""
+def _slots(
+    links: np.ndarray, end: int, first_slots: Sequence[int], pools: Sequence[int], start: int
+) -> list[list[int]]:
+    """As in `Path`, for the path to the node `end`. A slot belongs to the latest node that has had it."""
     nodes = [0, *(_ancestry(links[:, 0], end) + 1).tolist()]  # 0 is the prompt's token
     grows = [False, *(links[:, 1] != KEEP).tolist()]  # a parked row gets its slot by a later KEEP
     places = list(itertools.accumulate(map(grows.__getitem__, nodes)))
+    skipped = bisect.bisect_left(places, start)
+    del nodes[:skipped], places[:skipped]
     found = []
-    for pool, first in enumerate(first_slots):
-        slots, own = [first, *links[:, 3 + pool].tolist()], [SCRATCH] * (places[-1] + 1)
-        latest = dict(zip(slots, itertools.count()))
+    for pool in pools:
+        slots, own = [first_slots[pool], *links[:, 3 + pool].tolist()], [SCRATCH] * (places[-1] + 1)
+        latest = dict(zip(slots[nodes[0] :], itertools.count(nodes[0])))
         for node, place in zip(nodes, places, strict=True):
             if (slot := slots[node]) != SCRATCH and latest[slot] == node:
                 own[place] = slot
-        found.append(own)
+        found.append(own[start:])
     return found
