@@ -10,6 +10,11 @@ def no_tokenizer(what: str) -> ValueError:
     return ValueError(f"{what} needs a tokenizer: give tokenizer= to the Engine, or to decodelab.generate")
 
 
+def raised(who: str, error: Exception) -> str:
+    """An exception of somebody else's code, as a clause of one line."""
+    return f"{who} raised {type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+
+
 class SearchFailed(Exception):
     """A program raises it to fail only its own request, with this cause."""
 

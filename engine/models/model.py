@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.architectures.recurrent import Unserved
+from decodelab.engine.base.errors import raised
 from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.fusion import quantised
 from decodelab.engine.fusion.projection import FusionContext
@@ -28,7 +29,7 @@ from decodelab.engine.models.patches import Code
 from decodelab.engine.models.row_model import Paging, RowModel
 from decodelab.engine.models.seq2seq import source_arguments
 from decodelab.engine.models.shallow_copy import at_rest, caller, refresh, shallow_copy
-from decodelab.engine.models.trial import Trial
+from decodelab.engine.models.trial import Trial, VerdictCache
 from decodelab.engine.results.model_size import ModelSize
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
@@ -39,8 +40,7 @@ _PACKED_BYTES = 2**32  # a larger model is not held twice, even on a CPU
 _SHOWN_ROWS = 1024  # in a pass that the caller's code sees, since each has its logits computed
 _TOKENWISE = ("peft.", "bitsandbytes.", "torchao.")  # their modules treat every token alike, so prompts may be packed
 _WINDOW_CHUNK = 2**30  # a convolution alone needs no chunks
-_MOST_VERDICTS = 1024
-_verdicts: dict[Hashable, str | None] = {}  # of the trials that were passed, as `PagedModel._try` returns them
+_verdicts = VerdictCache[str | None]()  # of the trials that were passed, as `PagedModel._try` returns them
 
 
 class Model:
@@ -373,7 +373,7 @@ class PagedModel(Model):
             except RuntimeError as error:
                 if not fused or isinstance(error, torch.OutOfMemoryError):
                     raise
-                return _raised("its fused layers", error)
+                return raised("a trial of its fused layers", error)
 
         # Hooks make a model run partly unfused, and in rows of one token, so each copy is tried in one of the shapes.
         with self._refusing(callers_code):
@@ -384,9 +384,7 @@ class PagedModel(Model):
         if cause:
             raise support.unsupported(f"{self.name} has {callers_code[0].name}, and {cause}" if callers_code else cause)
         if trial.telling:
-            if len(_verdicts) >= _MOST_VERDICTS:
-                _verdicts.clear()
-            _verdicts[key] = fusion_fault
+            _verdicts.keep(key, fusion_fault)
         return fusion_fault
 
     @contextmanager
@@ -399,8 +397,4 @@ class PagedModel(Model):
         except Exception as error:
             if callers_code or isinstance(error, support.UnsupportedModel | torch.OutOfMemoryError | Warning):
                 raise
-            raise support.unsupported(_raised(self.name, error)) from error
-
-
-def _raised(what: str, error: Exception) -> str:
-    return f"a trial of {what} raised {type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+            raise support.unsupported(raised(f"a trial of {self.name}", error)) from error

@@ -7,9 +7,9 @@ show any way from token to token besides the pools, however small its weights. S
 The arithmetic is float32 wherever it can be, since the rounding of half precision would hide many faults.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +30,8 @@ from decodelab.engine.models.shallow_copy import caller, shallow_copy
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.state_layout import step_layout
 
+T = TypeVar("T")
+
 _LENGTH = 8  # of a path
 _STEPS = 3  # of a path that goes token by token
 _SOURCES = 6, 5  # their lengths, close enough to be encoded together
@@ -38,6 +40,17 @@ _ATTEMPTS = 4  # rounding may send a token to another expert, but a fault shows 
 _LEAST_TOLERANCE = 2e-4  # as a share of the spread of a token's logits
 _MARGIN = 4  # times what rounding explains
 _MOST_GAIN = 2500  # of a rounding error; more is a token that went to another expert, which must excuse no fault
+_MOST_VERDICTS = 1024
+
+
+class VerdictCache(dict[Hashable, T]):
+    """What one kind of trial has found, by the models' architectures."""
+
+    def keep(self, architecture: Hashable, verdict: T) -> None:
+        """Only that of a `telling` trial also holds for other weights."""
+        if len(self) >= _MOST_VERDICTS:
+            self.clear()
+        self[architecture] = verdict
 
 
 class Path(NamedTuple):

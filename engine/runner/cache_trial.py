@@ -15,12 +15,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from decodelab.engine.architectures.positions import takes
+from decodelab.engine.base.errors import raised
 from decodelab.engine.base.widening import Widened
 from decodelab.engine.models import support
 from decodelab.engine.models.hooks import detach
 from decodelab.engine.models.model import Model
 from decodelab.engine.models.shallow_copy import caller, shallow_copy
-from decodelab.engine.models.trial import ordinary_ids, relative_errors, rounding
+from decodelab.engine.models.trial import VerdictCache, ordinary_ids, relative_errors, rounding
 from decodelab.engine.runner import hf_cache
 from decodelab.engine.runner.cached_passes import Batching, CachedPasses, Extras, Family, Wanted, cache_name, key_of
 
@@ -39,7 +40,6 @@ _ATTEMPTS = 2  # rounding may send a token to another expert, but a fault shows 
 _LEAST_TOLERANCE = 5e-4  # as a share of the spread of a token's logits
 _MARGIN = 4  # times what rounding explains
 _PLAIN = Extras(lambda lines: nullcontext(), lambda rows: None)
-_MOST_VERDICTS = 1024
 
 
 class Verdict(NamedTuple):
@@ -50,7 +50,7 @@ class Verdict(NamedTuple):
     token_bytes: int = 0  # and for each of its tokens
 
 
-_verdicts: dict[Hashable, Verdict] = {}
+_verdicts = VerdictCache[Verdict]()
 
 
 def verdict_on(model: Model) -> Verdict:
@@ -66,9 +66,7 @@ def verdict_on(model: Model) -> Verdict:
     with torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
         verdict = trial.verdict()
     if trial.telling:
-        if len(_verdicts) >= _MOST_VERDICTS:
-            _verdicts.clear()
-        _verdicts[key] = verdict
+        _verdicts.keep(key, verdict)
     return verdict
 
 
@@ -130,7 +128,7 @@ class _Trial:
                 return self._fault(batching)
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            return f"a trial raised {type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+            return raised("a trial", error)
 
     def _attempt(self, batching: Batching, seed: int) -> str | None:
         config, random = self._module.config, np.random.default_rng(seed)

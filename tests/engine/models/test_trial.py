@@ -13,7 +13,7 @@ from decodelab.engine.architectures.masks import Rule
 from decodelab.engine.base.widening import Widened
 from decodelab.engine.models import attention, row_model
 from decodelab.engine.models import model as paged_model
-from decodelab.engine.models.trial import Trial
+from decodelab.engine.models.trial import Trial, VerdictCache
 from tests.any_model import any_model
 from tests.models import DEVICE, tiny, tiny_config
 from tests.references import assert_right, needs_pinned_rules
@@ -26,7 +26,7 @@ REAL_LLAMA_4 = {"attention_chunk_size": 8192, "floor_scale": 8192, "max_position
 
 @pytest.fixture(autouse=True)
 def no_earlier_verdicts(monkeypatch):
-    monkeypatch.setattr(paged_model, "_verdicts", {})
+    monkeypatch.setattr(paged_model, "_verdicts", VerdictCache())
 
 
 def changing_attend(monkeypatch, change):

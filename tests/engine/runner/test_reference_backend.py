@@ -5,6 +5,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from decodelab import BeamHF, BeamLegacy, DoLa, Engine, Greedy, Request, Sampling, Speculative, program
+from decodelab.engine.models.trial import VerdictCache
 from decodelab.engine.runner import cache_trial, hf_cache
 from decodelab.engine.runner.cached_passes import CachedPasses
 from decodelab.engine.scheduling import scheduler
@@ -221,7 +222,7 @@ def test_the_trial_sees_states_that_do_not_follow_their_rows(dtype, monkeypatch)
         return found.flip(0) if isinstance(found, torch.Tensor) else found
 
     monkeypatch.setattr(hf_cache, "_states", reversed_rows)
-    monkeypatch.setattr(cache_trial, "_verdicts", {})
+    monkeypatch.setattr(cache_trial, "_verdicts", VerdictCache())
     engine = Engine(model, backend="reference")
     engine.generate(PROMPTS, Greedy(), max_new_tokens=2)
     assert "each row has a pass of its own: in a trial" in engine.stats.slow_paths[0]
