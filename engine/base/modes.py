@@ -10,8 +10,14 @@ from types import FrameType
 import torch
 
 _YOUNG_OBJECTS = 50_000  # more than the open spans of a full batch have
-_thresholds: list[int] = []  # the caller's own, once for each open `fewer_collections`
-_thresholds_lock = threading.RLock()
+
+
+class _Collector:
+    """What all open `fewer_collections` share. The first raises the threshold, and the last restores it."""
+
+    lock = threading.RLock()
+    users = 0
+    callers_threshold = 0
 
 
 @contextmanager
@@ -29,15 +35,18 @@ def fewer_collections() -> Iterator[None]:
     A span's objects would otherwise live just long enough to count as old, and every thousand spans the garbage
     collector would walk all of torch and transformers, which takes as long as fifty steps.
     """
-    with _thresholds_lock:
-        _thresholds.append(own := _thresholds[0] if _thresholds else gc.get_threshold()[0])
-        gc.set_threshold(own and max(own, _YOUNG_OBJECTS))
+    with _Collector.lock:
+        if not _Collector.users:
+            _Collector.callers_threshold = gc.get_threshold()[0]
+        _Collector.users += 1
+        own = _Collector.callers_threshold
+        gc.set_threshold(own and max(own, _YOUNG_OBJECTS))  # 0 turns collections off
     try:
         yield
     finally:
-        with _thresholds_lock:
-            _thresholds.pop()
-            if not _thresholds:
+        with _Collector.lock:
+            _Collector.users -= 1
+            if not _Collector.users:
                 gc.set_threshold(own)
 
 
