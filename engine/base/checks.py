@@ -7,13 +7,13 @@ from numbers import Integral, Real
 
 
 def integer(name: str, value: object, least: int, most: int | None = None) -> int:
-    is_integer = isinstance(value, (int, Integral)) and not isinstance(value, bool)  # an ABC alone is slow to test
-    if is_integer and least <= (number := int(value)) and (most is None or number <= most):  # type: ignore[call-overload]
-        return number
     allowed = f"an integer of at least {least}" if most is None else f"an integer from {least} to {most}"
-    if is_integer:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be {allowed}, not {value!r}")
+    number = int(value)
+    if number < least or (most is not None and number > most):
         raise ValueError(f"{name} must be {allowed}, not {value}")
-    raise TypeError(f"{name} must be {allowed}, not {value!r}")
+    return number
 
 
 def finite(name: str, value: object) -> float:
