@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 from decodelab.engine.core.call import Outcome, Sight
 from decodelab.engine.programs.rules import RuleBook
@@ -20,6 +19,9 @@ from decodelab.engine.results.trace import Trace
 from decodelab.engine.runner.runner import Runner
 from decodelab.engine.scheduling.job import OpenRequest, Walk
 from decodelab.engine.step.accounting import root_prices
+
+News = Outcome | Sight | None
+"""Of a span: its end, a step of a walk, or None if a walk cannot go on since another span needs its keys."""
 
 
 @dataclass
@@ -64,7 +66,7 @@ class Run:
         request.salt = os.urandom(16)
         self.request, self.is_over = request, False
         self.outcome = ProgramOutcome(request, traces=Traces() if request.options.trace else None)
-        self.open: dict[OpenRequest, asyncio.Future[Any]] = {}  # each gets its span's `Outcome`, or a walk's `Sight`
+        self.open: dict[OpenRequest, asyncio.Future[News]] = {}
         self._walks: dict[object, tuple[OpenRequest, int]] = {}  # that may go on, each with the length that it shows
         self._spans = spans
         self._submit, self._withdraw = submit, withdraw
@@ -119,13 +121,17 @@ class Run:
         walk = path.segment.keys
         span, shown = self._walks.get(walk, (None, 0))
         if span and shown + 1 == path.length and span.options.logprobs == top and not self.is_over:
-            self._walks[walk], (walk.next,) = (span, path.length), path.ids(shown)
+            self._walks[walk] = span, path.length
+            walk.next = path.ids(shown)[0]
             if isinstance(sight := await self._news_of(span), Sight):
                 return sight.top, walk
         span = self._spans.walking(scope, path, top)
         assert span.walk
         self._walks[span.walk] = span, path.length
-        return (await self._compute(span)).top, span.walk
+        await self._start(span)
+        sight = await self._news_of(span)
+        assert isinstance(sight, Sight)
+        return sight.top, span.walk
 
     def _end_walk(self, walk: Walk) -> None:
         """Another span needs its keys. Whoever has asked it to go on must start a new one."""
@@ -134,16 +140,21 @@ class Run:
             self.open[span].set_result(None)
         walk.next = None
 
-    async def _compute(self, span: OpenRequest) -> Any:
+    async def _compute(self, span: OpenRequest) -> Outcome:
+        await self._start(span)
+        outcome = await self._news_of(span)
+        assert isinstance(outcome, Outcome)
+        return outcome
+
+    async def _start(self, span: OpenRequest) -> None:
         if self.is_over:
             await asyncio.sleep(0)  # a program that catches the error and tries again must not block the others
             self._check_open()
         if isinstance(span.continues, Walk) and span.continues in self._walks:
             self._end_walk(span.continues)
         self._submit(self, span)
-        return await self._news_of(span)
 
-    async def _news_of(self, span: OpenRequest) -> Any:
+    async def _news_of(self, span: OpenRequest) -> News:
         future = self.open[span] = asyncio.get_running_loop().create_future()
         try:
             return await future
