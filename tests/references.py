@@ -90,6 +90,14 @@ def assert_matches(result, expected):
             assert output.score == close(score)
 
 
+def assert_equals_hf(engine, requests, expected):
+    """`expected` has the `hf_outputs` of each request. Returns the engine's results."""
+    results = engine.generate(requests)
+    for result, outputs in zip(results, expected, strict=True):
+        assert_matches(result, outputs)
+    return results
+
+
 def assert_same(results, expected):
     """Two calls gave the same outputs."""
     assert len(results) == len(expected)

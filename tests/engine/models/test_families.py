@@ -13,7 +13,7 @@ from decodelab.kernels import backend
 from tests import survey
 from tests.any_model import REACH, VOCAB, any_model
 from tests.models import DEVICE, blurred
-from tests.references import assert_matches, assert_right, hf_outputs, needs_pinned_rules
+from tests.references import assert_equals_hf, assert_matches, assert_right, hf_outputs, needs_pinned_rules
 from tests.sweeps import sweep
 
 pytestmark = needs_pinned_rules
@@ -43,19 +43,11 @@ def workload(family):
     return requests, [hf_outputs(named(family), one.prompt, one.strategy, **one.options) for one in requests]
 
 
-def assert_equals_hf(engine, family):
-    requests, expected = workload(family)
-    results = engine.generate(requests)
-    for result, outputs in zip(results, expected, strict=True):
-        assert_matches(result, outputs)
-    return results
-
-
 @pytest.mark.parametrize("family", NAMED)
 def test_greedy_and_beams_equal_hf_also_from_reused_blocks(family):
     engine = Engine(named(family), block_size=4, chunk_size=16)
-    assert_equals_hf(engine, family)
-    assert all(result.stats.cached_tokens for result in assert_equals_hf(engine, family))
+    assert_equals_hf(engine, *workload(family))
+    assert all(result.stats.cached_tokens for result in assert_equals_hf(engine, *workload(family)))
     known = ": not fused, since ", "PhimoeForCausalLM cannot be captured"  # it makes its rotary table on the host
     assert [cause for cause in engine.stats.slow_paths if not any(one in cause for one in known)] == []
 
@@ -64,7 +56,7 @@ def test_greedy_and_beams_equal_hf_also_from_reused_blocks(family):
 def test_a_tight_pool_changes_nothing(family, pace):
     tokens = 48 if family in SEQ2SEQ else 56 if family == "phimoe" else 72  # all of PhiMoE's layers have windows
     engine = Engine(named(family), block_size=4, cache_tokens=tokens)
-    assert_equals_hf(engine, family)
+    assert_equals_hf(engine, *workload(family))
     assert engine.stats.preemptions or engine.stats.steps > REACH + 6  # some were recomputed, or had to wait
 
 
@@ -82,7 +74,7 @@ def test_a_hooked_model_runs_in_hfs_shapes(family, pace):
     """Its prompts attend in scratch memory, where a layer that shares another's keys no longer finds them."""
     seen, model = [], named(family)
     with model.get_output_embeddings().register_forward_hook(lambda _, __, out: seen.append(out.shape)):
-        assert_equals_hf(Engine(model, block_size=4), family)
+        assert_equals_hf(Engine(model, block_size=4), *workload(family))
     assert seen
 
 
@@ -92,7 +84,7 @@ def test_on_a_gpu_it_equals_hf_through_the_kernels(family, triton):
     """So do the tests above, since their engines are made in the same way."""
     engine = Engine(named(family), block_size=4)
     assert engine._core.runner.model.backend is triton
-    assert_equals_hf(engine, family)
+    assert_equals_hf(engine, *workload(family))
 
 
 @pytest.mark.extended

@@ -19,6 +19,7 @@ from tests.any_model import any_config, any_model
 from tests.cache_free import embedded, letter_tokenizer
 from tests.models import DEVICE, RECURRENT, VOCAB, blurred, shared, spoiled, tiny
 from tests.references import (
+    assert_equals_hf,
     assert_matches,
     assert_right,
     assert_same,
@@ -57,19 +58,11 @@ def workload(family):
     return requests, [hf_outputs(shared(family), one.prompt, one.strategy, **one.options) for one in requests]
 
 
-def assert_equals_hf(engine, family):
-    requests, expected = workload(family)
-    results = engine.generate(requests)
-    for result, outputs in zip(results, expected, strict=True):
-        assert_matches(result, outputs)
-    return results
-
-
 @pytest.mark.parametrize("family", RECURRENT)
 def test_greedy_and_beams_equal_hf_in_chunks_and_from_checkpoints(family, pace):
     engine = Engine(shared(family), block_size=4, chunk_size=48)
-    assert_equals_hf(engine, family)
-    assert [result.stats.cached_tokens for result in assert_equals_hf(engine, family)] == [68, 0, 24, 0, 8]
+    assert_equals_hf(engine, *workload(family))
+    assert [result.stats.cached_tokens for result in assert_equals_hf(engine, *workload(family))] == [68, 0, 24, 0, 8]
     assert [cause for cause in engine.stats.slow_paths if ": not fused, since " not in cause] == []
     assert bool(engine.stats.graphs) == (pace == "ahead")
 
