@@ -1,8 +1,6 @@
 """What an encoder-decoder needs besides the attention function: an encoder that runs once, and T5's bias."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,14 +11,11 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from decodelab.engine.architectures import whisper
 from decodelab.engine.base.staging import upload
-from decodelab.engine.fusion.projection import Projection
-from decodelab.engine.fusion.trial import agree
-from decodelab.engine.models.attention import ForwardContext
+from decodelab.engine.fusion.t5 import FusedT5Block, fuse_t5_blocks
 from decodelab.engine.models.hidden_states import decoder_layers
 from decodelab.engine.models.hooks import has_hooks
 from decodelab.engine.models.support import unsupported
 from decodelab.kernels.attention import SDPA_BACKENDS
-from decodelab.kernels.norm import RMSNorm
 
 _PADDING = 1.25  # a batch of sources is at most this much larger than they are
 
@@ -78,11 +73,11 @@ class Seq2Seq:
                 self._bias = layer.relative_attention_bias, buckets
                 layer.compute_bias = lambda *_, nothing=self._nothing, **__: nothing
         if module.config.model_type in ("t5", "mt5"):
-            _fuse_t5_blocks(decoder, self._nothing)
+            fuse_t5_blocks(decoder, self._nothing, has_hooks)
 
     def left_slow(self) -> list[str]:
         """A phrase for the decoder's layers, unless they are fused. Their linear layers are, in any case."""
-        kinds = {type(layer) for layer in self._layers} - {_Block}
+        kinds = {type(layer) for layer in self._layers} - {FusedT5Block}
         return sorted(f"{kind.__name__}: not fused, since it attends to an encoder" for kind in kinds)
 
     def arguments(self, tokens: Tensor) -> dict[str, Any]:
@@ -133,53 +128,3 @@ def _batches(lengths: Sequence[int], budget: int, padding: float) -> Iterator[li
             batch = []
         batch.append(i)
     yield batch
-
-
-def _fuse_t5_blocks(decoder: Any, source: Tensor) -> None:
-    """Replace each block with only fused linear layers and no hooks, if the replacement reproduces a trial of it.
-
-    `source` stands in for the encoder's output. In float16, HF clamps the sums and keeps some weights in float32.
-    """
-    trial = SimpleNamespace(attend=lambda q, kv, scale, **_: q * scale + (0 if kv is None else kv[0] - 2 * kv[1]))
-    states = torch.arange(2 * source.numel(), device=source.device).sin().to(source.dtype).view(1, 2, -1)
-    for index, block in enumerate(decoder.block):
-        plain = not any(isinstance(part, nn.Linear) or has_hooks(part) for part in block.modules())
-        dtypes = {part.weight.dtype for part in block.modules() if hasattr(part, "weight")}
-        if plain and dtypes - {torch.uint8, torch.int8} in ({torch.float32}, {torch.bfloat16}):
-            with torch.inference_mode():
-                theirs = block(states, encoder_hidden_states=source, paged=trial)[0]
-                if agree((ours := _Block(block))(states.clone(), paged=trial)[0], theirs, source.dtype):
-                    decoder.block[index] = ours
-
-
-class _Block(nn.Module):
-    """A leaner block for T5's decoder. On a CPU, much of a step through HF's own goes to Python and temporaries.
-
-    The position bias is in the layout, and the source's keys are in their pool.
-    """
-
-    def __init__(self, block: Any) -> None:
-        super().__init__()
-        own, cross, mlp = block.layer[0].SelfAttention, block.layer[1].EncDecAttention, block.layer[2].DenseReluDense
-        self._own: list[Projection] = [own.q, own.k, own.v, own.o]
-        self._cross: list[Projection] = [cross.q, cross.o]
-        self._mlp: list[Projection] = [mlp.wi, mlp.wo] if hasattr(mlp, "wi") else [mlp.wi_0, mlp.wi_1, mlp.wo]
-        self._activation = torch.relu_ if type(mlp.act) is nn.ReLU else mlp.act.forward
-        norms = [RMSNorm(part.layer_norm.weight.detach(), part.layer_norm.variance_epsilon) for part in block.layer]
-        self._norms = [partial(own.q.fusion.backend.rms_norm, norm=norm) for norm in norms]
-        self._heads = own.n_heads, own.key_value_proj_dim
-
-    def forward(self, hidden_states: Tensor, *_: Any, paged: ForwardContext, **__: Any) -> tuple[Tensor, None, None]:
-        """`hidden_states` [batch, length, hidden] is added to in place."""
-        residual = hidden_states.view(-1, hidden_states.shape[2])
-        x = self._norms[0](residual)
-        q, k, v = (layer.project(x).view(-1, *self._heads) for layer in self._own[:3])
-        self._own[3].project(paged.attend(q, (k, v), 1.0).flatten(1), out=residual, add=True)
-
-        q = self._cross[0].project(self._norms[1](residual)).view(-1, *self._heads)
-        self._cross[1].project(paged.attend(q, None, 1.0).flatten(1), out=residual, add=True)
-
-        x, (first, *gated, last) = self._norms[2](residual), self._mlp
-        inner = self._activation(first.project(x))
-        last.project(inner.mul_(gated[0].project(x)) if gated else inner, out=residual, add=True)
-        return hidden_states, None, None

@@ -240,7 +240,7 @@ def test_a_block_of_t5_is_replaced_unless_it_computes_something_else(activation,
     model.decoder.block[1].layer[1].EncDecAttention.scaling = scaling
     engine = Engine(model)
     kinds = [type(block).__name__ for block in engine._core.runner.model._row_model.module.decoder.block]
-    assert kinds == ["_Block", "_Block" if scaling == 1 else "T5Block"]
+    assert kinds == ["FusedT5Block", "FusedT5Block" if scaling == 1 else "T5Block"]
     (result,) = engine.generate([[3, 1, 4, 1, 5]], Greedy(), max_new_tokens=6)
     assert result.outputs[0].token_ids == hf_outputs(model, [3, 1, 4, 1, 5], Greedy(), max_new_tokens=6)[0][0]
 
