@@ -12,6 +12,7 @@ from torch import Tensor
 from decodelab.engine.architectures.recurrent import Unserved
 from decodelab.engine.base.errors import raised
 from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.base.modes import running_on
 from decodelab.engine.fusion import quantised
 from decodelab.engine.fusion.projection import FusionContext
 from decodelab.engine.kv.spec import SOURCE, KVSpec, StateSpec
@@ -335,7 +336,7 @@ class PagedModel(Model):
         probe, token = Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         custom = fingerprint.custom_code(model, self._code)
         try:
-            with self._refusing(custom), torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            with self._refusing(custom), running_on(self.device):
                 rows = RowModel(model, self._code.patches)
                 with watched(rows.module) as even:
                     rows(token, token, None, probe, None)

@@ -18,6 +18,7 @@ from transformers import DynamicCache
 
 from decodelab.engine.architectures import whisper
 from decodelab.engine.architectures.positions import takes
+from decodelab.engine.base.modes import running_on
 from decodelab.engine.base.staging import stacked, upload
 from decodelab.engine.base.widening import Widened
 from decodelab.engine.kv.pool import empty_states
@@ -89,7 +90,7 @@ class Trial:
     def fault(self, rows: Any, packed: bool) -> str | None:
         """What is wrong with `rows`, a paged copy of `self.model`. Tokens come `packed` in a row, or as rows."""
         try:
-            with torch.inference_mode(), torch.autocast(self.model.device.type, enabled=False):
+            with running_on(self.model.device):
                 return self._fault(rows, packed)
         except RuntimeError:  # there is no room for a weight in float32, or the device has no such kernel
             if not self._widened:

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from decodelab.engine.architectures.positions import takes
 from decodelab.engine.base.errors import raised
+from decodelab.engine.base.modes import running_on
 from decodelab.engine.base.widening import Widened
 from decodelab.engine.models import support
 from decodelab.engine.models.hooks import detach
@@ -63,7 +64,7 @@ def verdict_on(model: Model) -> Verdict:
     if support.context(config, paged=True).tokens < _LONGEST:
         return Verdict(None, "its context is too short for a trial")
     trial = _Trial(model)
-    with torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
+    with running_on(model.device):
         verdict = trial.verdict()
     if trial.telling:
         _verdicts.keep(key, verdict)

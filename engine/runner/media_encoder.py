@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from decodelab.engine.architectures import whisper
 from decodelab.engine.architectures.positions import takes
 from decodelab.engine.base.errors import BadPrompt
+from decodelab.engine.base.modes import running_on
 from decodelab.engine.inputs.media import Features, Kind, Media, raw_bytes
 from decodelab.engine.models.model import Model, PagedModel
 from decodelab.engine.models.shallow_copy import shallow_copy
@@ -62,7 +63,7 @@ class MediaEncoder:
             self.check(media.kind)
             inputs = media.load() if inputs is None else inputs
             places = self._places(media.kind, inputs)
-            with torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
+            with running_on(model.device):
                 vectors = self._vectors(media.kind, inputs, places)
             media.features[model] = [
                 Features(np.flatnonzero(own[real].numpy()), found)
@@ -73,7 +74,7 @@ class MediaEncoder:
     def first_logits(self, features: Features, token: int) -> Tensor:
         """[vocab]: an encoder-decoder's, after the one `token`."""
         device = self._model.device
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        with running_on(device):
             return self._model.alone(features.vectors.to(device), torch.tensor([token], device=device))
 
     def _places(self, kind: Kind, inputs: Mapping[str, Any]) -> Tensor:
