@@ -12,6 +12,11 @@ def decoder_layers(module: Any) -> nn.ModuleList:
     return next(part for part in _decoder(module).modules() if isinstance(part, nn.ModuleList))
 
 
+def embedding_module(module: Any) -> nn.Module:
+    """That of the decoder's tokens."""
+    return (module.get_decoder() if module.config.is_encoder_decoder else module).get_input_embeddings()
+
+
 def _decoder(module: Any) -> nn.Module:
     """ModernBERT's decoder gives that name to its head."""
     found = module.get_decoder()

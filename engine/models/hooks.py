@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.models.attention import ForwardContext, Written
 from decodelab.engine.models.patches import STOCK
-from decodelab.engine.models.shallow_copy import at_rest, original_of, refresh
+from decodelab.engine.models.shallow_copy import at_rest, original_of, refresh, shallow_copy
 from decodelab.engine.models.support import unsupported
 
 _OURS = "paged"  # the forward argument that carries the engine's context
@@ -71,6 +71,13 @@ def detach(copy: nn.Module) -> list[Site]:
         site.copy._forward_pre_hooks.clear()
         site.copy._forward_hooks.clear()
     return sites
+
+
+def copy_without_hooks(model: Any, attention: str | None = None) -> Any:
+    """A `shallow_copy` for a trial, which the caller's hooks must not see."""
+    copy = shallow_copy(model, attention)
+    detach(copy)
+    return copy
 
 
 def by_token(copy: nn.Module, sites: Sequence[Site], trial: Callable[[int, int], None]) -> bool:

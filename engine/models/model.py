@@ -178,17 +178,6 @@ class Model:
             )
 
 
-def _layers_with(custom: Sequence[fingerprint.Custom], model: Any) -> list[int]:
-    """The decoder's layers that hold all of `custom`. None if it lies elsewhere too, or in every layer."""
-    if not custom or model.config.is_encoder_decoder:
-        return []
-    layers = decoder_layers(model)
-    homes = {id(part): index for index, layer in enumerate(layers) for part in layer.modules()}
-    found = {homes.get(id(one.module), -1) for one in custom}
-    shared = len(homes) < sum(len(list(layer.modules())) for layer in layers)
-    return [] if -1 in found or shared or len(found) == len(layers) else sorted(found)
-
-
 def _worth_packing(model: Any) -> bool:
     size = sum(weight.nbytes for weight in model.parameters())
     return size <= min(_PACKED_BYTES, psutil.virtual_memory().total / 4) and any(map(packs, model.parameters()))
@@ -214,7 +203,7 @@ class PagedModel(Model):
     def _build(self) -> None:
         """Make the copy that runs the passes, as fast as the model's present code allows."""
         model, custom = self._model, fingerprint.custom_code(self._model, self._code)
-        layers = [] if self.states else _layers_with(custom, model)
+        layers = self._layers_with(custom)
         self.fused = (not custom or bool(layers)) and not self._fusion_fault
         layers = layers if self.fused else []
         mixes_tokens = any(map(quantised.looks_for_outliers, model.modules()))
@@ -244,6 +233,16 @@ class PagedModel(Model):
         if self.seq2seq and self.fused:
             found += self.seq2seq.left_slow()
         self.slow_paths += [phrase for phrase in found if phrase not in self.slow_paths]
+
+    def _layers_with(self, custom: Sequence[fingerprint.Custom]) -> list[int]:
+        """The decoder's layers that hold all of `custom`. Empty if it lies elsewhere too, or in every layer."""
+        if not custom or self.has_encoder or self.states:
+            return []
+        layers = decoder_layers(self._model)
+        homes = {id(part): index for index, layer in enumerate(layers) for part in layer.modules()}
+        found = {homes.get(id(one.module), -1) for one in custom}
+        shared = len(homes) < sum(len(list(layer.modules())) for layer in layers)
+        return [] if -1 in found or shared or len(found) == len(layers) else sorted(found)
 
     def follows(self, model: Any) -> bool:
         with at_rest():
@@ -362,7 +361,7 @@ class PagedModel(Model):
         if key in _verdicts:
             return _verdicts[key]
         trial = Trial(model, self._pools, callers_code, self.is_opaque())
-        layers = [] if self.states else _layers_with(custom, model)
+        layers = self._layers_with(custom)
 
         def fault(fused: bool, packed: bool) -> str | None:
             """In torch's kernels, which Triton's are tested against."""

@@ -29,11 +29,18 @@ def unsupported(reason: str) -> UnsupportedModel:
     return UnsupportedModel(f"unsupported model: {reason}. {_REMEDY}")
 
 
+def capacity_fault(config: Any) -> str | None:
+    """Only the config can tell, since no trial has enough tokens to fill an expert."""
+    if getattr(config.get_text_config(), "expert_capacity", None):
+        return "its experts have a capacity, so a token's result depends on the others in its pass"
+    return None
+
+
 def check_paged(config: Any) -> None:
     """Refuse what the config alone rules out, so that no weights need be loaded."""
     text = config.get_text_config()
-    if getattr(text, "expert_capacity", None):  # no trial has enough tokens to fill one
-        raise unsupported("its experts have a capacity, so a token's result depends on the others in its pass")
+    if cause := capacity_fault(config):
+        raise unsupported(cause)
     if getattr(config, "add_cross_attention", False) and not config.is_encoder_decoder:
         raise unsupported("it has cross-attention layers (add_cross_attention=True) and no encoder")
     if getattr(text, "is_causal", True) is False or getattr(text, "use_bidirectional_attention", None) in (True, "all"):

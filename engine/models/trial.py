@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
 
 from decodelab.engine.architectures import whisper
@@ -25,9 +25,10 @@ from decodelab.engine.kv.pool import empty_states
 from decodelab.engine.kv.spec import SOURCE
 from decodelab.engine.models import support
 from decodelab.engine.models.attention import Pools, StateView, View
-from decodelab.engine.models.hooks import detach
+from decodelab.engine.models.hidden_states import embedding_module
+from decodelab.engine.models.hooks import copy_without_hooks
 from decodelab.engine.models.seq2seq import source_arguments, trial_source
-from decodelab.engine.models.shallow_copy import caller, shallow_copy
+from decodelab.engine.models.shallow_copy import caller
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.state_layout import step_layout
 
@@ -80,8 +81,7 @@ class Trial:
     """
 
     def __init__(self, model: Any, pools: Pools, callers_code: Sequence[object], opaque: bool) -> None:
-        self.model = shallow_copy(model, "eager")
-        detach(self.model)
+        self.model = copy_without_hooks(model, "eager")
         self.telling = False  # whether the weights have made a token's logits depend on the tokens before it
         self._pools, self._callers_code, self._opaque = pools, callers_code, opaque
         self._widened = model.dtype != torch.float32 and not (callers_code or opaque)
@@ -329,8 +329,7 @@ def ordinary_ids(config: Any) -> np.ndarray:
 @contextmanager
 def _embeddings_changed(module: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Those of the decoder's tokens, in the copy `module`."""
-    embedding: nn.Module = (module.get_decoder() if module.config.is_encoder_decoder else module).get_input_embeddings()
-    with embedding.register_forward_hook(lambda _, __, output: change(output)):
+    with embedding_module(module).register_forward_hook(lambda _, __, output: change(output)):
         yield
 
 

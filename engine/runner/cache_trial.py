@@ -19,9 +19,9 @@ from decodelab.engine.base.errors import raised
 from decodelab.engine.base.modes import running_on
 from decodelab.engine.base.widening import Widened
 from decodelab.engine.models import support
-from decodelab.engine.models.hooks import detach
+from decodelab.engine.models.hooks import copy_without_hooks
 from decodelab.engine.models.model import Model
-from decodelab.engine.models.shallow_copy import caller, shallow_copy
+from decodelab.engine.models.shallow_copy import caller
 from decodelab.engine.models.trial import VerdictCache, ordinary_ids, relative_errors, rounding
 from decodelab.engine.runner import hf_cache
 from decodelab.engine.runner.cached_passes import Batching, CachedPasses, Extras, Family, Wanted, cache_name, key_of
@@ -59,8 +59,8 @@ def verdict_on(model: Model) -> Verdict:
     if (key := model.architecture()) in _verdicts:
         return _verdicts[key]
     config = model.plain.config
-    if getattr(config.get_text_config(), "expert_capacity", None):
-        return Verdict(None, "its experts have a capacity, so a token's result depends on the others in its pass")
+    if cause := support.capacity_fault(config):
+        return Verdict(None, cause)
     if support.context(config, paged=True).tokens < _LONGEST:
         return Verdict(None, "its context is too short for a trial")
     trial = _Trial(model)
@@ -74,8 +74,7 @@ def verdict_on(model: Model) -> Verdict:
 class _Trial:
     def __init__(self, model: Model) -> None:
         self.telling = False  # whether the weights have made a token's logits depend on the tokens before it
-        self._module = shallow_copy(model.plain)
-        detach(self._module)
+        self._module = copy_without_hooks(model.plain)
         self._forward, self._callers_code = model.caller(self._module), model.callers_code()
         self._opaque = model.is_opaque()
         self._widened = model.dtype != torch.float32 and not (self._callers_code or self._opaque)

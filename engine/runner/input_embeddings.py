@@ -19,10 +19,10 @@ from decodelab.engine.base.graphs import between_graphs
 from decodelab.engine.base.staging import upload
 from decodelab.engine.fusion.trial import agree
 from decodelab.engine.inputs.media import Features
-from decodelab.engine.models.hooks import detach
+from decodelab.engine.models.hidden_states import embedding_module
+from decodelab.engine.models.hooks import copy_without_hooks
 from decodelab.engine.models.model import Model
 from decodelab.engine.models.seq2seq import source_arguments, trial_source
-from decodelab.engine.models.shallow_copy import shallow_copy
 
 _TRIAL_TOKENS = 4
 
@@ -58,11 +58,10 @@ class InputEmbeddings:
     @cached_property
     def size(self) -> int:
         """Of one embedding. It comes from a trial, which refuses a model that reads a token's id anywhere else."""
-        model, module = self._model, shallow_copy(self._model.plain)
-        detach(module)  # the caller's hooks must not see a trial
+        model, module = self._model, copy_without_hooks(self._model.plain)
         places = torch.arange(_TRIAL_TOKENS, device=model.device)[None]
         ids = places % model.vocab
-        vectors = model.caller(_embedding_module(module))(ids)[0]
+        vectors = model.caller(embedding_module(module))(ids)[0]
 
         def logits(tokens: Tensor) -> Tensor:
             given = {}
@@ -95,11 +94,10 @@ class InputEmbeddings:
     @cached_property
     def _mismatch(self) -> str | None:
         """Why a causal model's `inputs_embeds` cannot be fed, if there is a cause."""
-        model, module = self._model, shallow_copy(self._model.plain)
-        detach(module)
+        model, module = self._model, copy_without_hooks(self._model.plain)
         ids = torch.arange(_TRIAL_TOKENS, device=model.device)[None] % model.vocab
         try:
-            vectors = model.caller(_embedding_module(module))(ids).view(1, -1, self.size)
+            vectors = model.caller(embedding_module(module))(ids).view(1, -1, self.size)
             given = ({"input_ids": ids}, {"inputs_embeds": vectors})
             own, found = (model.caller(module)(**one, use_cache=False, return_dict=True).logits for one in given)
         except (ValueError, TypeError) as error:
@@ -111,7 +109,7 @@ class InputEmbeddings:
     def of(self, tokens: Tensor) -> Tensor:
         """[..., size] for `tokens` [...], which are clamped, since a device assert would end the process."""
         model = self._model
-        embed = model.caller(_embedding_module(model.plain))
+        embed = model.caller(embedding_module(model.plain))
         found = tokens.new_empty((*tokens.shape, self.size), dtype=torch.float32)
 
         def run(tokens: Tensor, found: Tensor) -> bool:
@@ -129,10 +127,6 @@ class InputEmbeddings:
         return nullcontext() if fed is None else feeding(self._model.module, fed)
 
 
-def _embedding_module(module: Any) -> nn.Module:
-    return (module.get_decoder() if module.config.is_encoder_decoder else module).get_input_embeddings()
-
-
 def feeding(module: Any, fed: Fed) -> AbstractContextManager[object]:
     """Within this, a pass of the copy `module` gets `fed`. As with `inputs_embeds`, no hook changes those."""
 
@@ -142,4 +136,4 @@ def feeding(module: Any, fed: Fed) -> AbstractContextManager[object]:
         line = fed.line.reshape(own.shape[:-1])
         return torch.where(line[..., None] > 0, fed.vectors[line].to(own.dtype), own)
 
-    return _embedding_module(module).register_forward_hook(replace)
+    return embedding_module(module).register_forward_hook(replace)
