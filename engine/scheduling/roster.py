@@ -22,10 +22,10 @@ _NUMBERS = np.zeros((0, 0), np.int64)
 class Roster:
     """A line for each job that has started. Line 0 is padding.
 
-    Besides "counts", the table has each job's "serial", which is 0 in a free line; that of its "request"; its "rows";
-    its "steps" launched, those still "in_flight" and the rows "scored" in the others; its count of "nodes"; the
-    length of its "prompt"; its "limit"; and for each pool the blocks that it has "owned", the "most" that it may own,
-    and their numbers.
+    Besides "counts", the table has each job's "serial", which is 0 in a free line; that of its "request"; its "sample"
+    and "seed"; its "rows", and how many are "parked"; its "steps" launched, those still "in_flight" and the rows
+    "scored" in the others; its count of "nodes"; the length of its "prompt"; its "limit"; and for each pool the blocks
+    that it has "owned", the "most" that it may own, and their numbers.
     """
 
     def __init__(self, request: OpenRequest, room_for_reuse: float) -> None:
@@ -79,7 +79,9 @@ class Roster:
         for name, values in {
             "serial": np.array([job.serial for job in jobs]),
             "request": np.array([job.serial - job.sample for job in jobs]),
-            **dict.fromkeys(("steps", "in_flight", "scored", "nodes"), zeros),
+            "sample": np.array([job.sample for job in jobs]),
+            "seed": np.array([job.request.seed + job.sample for job in jobs]),
+            **dict.fromkeys(("parked", "steps", "in_flight", "scored", "nodes"), zeros),
             "counts": zeros[:, None] + [1, 0, 0, 0, *[1] * len(self.pools)],
             "prompt": np.array([len(job.request.ids) for job in jobs]),
             "limit": limit,

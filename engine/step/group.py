@@ -91,9 +91,6 @@ class Group:
         if not roster.jobs:
             self._columns, self._extents = [], {}
         lines = roster.enter(jobs)
-        roster.table.put("parked", lines, np.zeros(len(jobs), np.int64))
-        roster.table.put("sample", lines, np.array([job.sample for job in jobs]))
-        roster.table.put("seed", lines, np.array([job.request.seed + job.sample for job in jobs]))
         for name in self._settings:
             values = np.array([job.request.settings[name] for job in jobs])
             roster.table.put(f"setting {name}", lines, values.view(np.int64))
