@@ -64,13 +64,11 @@ class Engine:
         backend: str = "paged",
         trust_remote_code: bool = False,
     ) -> None:
-        block_size, paged = (
-            checks.integer("block_size", block_size, 1),
-            checks.choice("backend", backend, _RUNNERS) == "paged",
-        )
-        blocks = (
-            None if cache_tokens is None else checks.integer("cache_tokens", cache_tokens, block_size) // block_size
-        )
+        block_size = checks.integer("block_size", block_size, 1)
+        paged = checks.choice("backend", backend, _RUNNERS) == "paged"
+        blocks = None
+        if cache_tokens is not None:
+            blocks = checks.integer("cache_tokens", cache_tokens, block_size) // block_size
         chunk_size = None if chunk_size is None else checks.integer("chunk_size", chunk_size, 1)
         if not paged and (blocks or chunk_size):
             raise ValueError(f'backend="{backend}" has no pools, so it has no use for cache_tokens or chunk_size')

@@ -192,7 +192,10 @@ class EngineCore:
             busy = next((loop.runner for loop in reversed(self.loops) if loop.calls), None)
             if not isinstance(runner := busy or self.current_runner(), PagedRunner):
                 raise ValueError('only backend="paged" has a cache of blocks')
-            runner.cache.release_dropped() if busy else runner.begin()
+            if busy:
+                runner.cache.release_dropped()
+            else:
+                runner.begin()
 
             def make_room(blocks: Mapping[Pool, int]) -> None:
                 idle = {pool: min(pool.blocks.idle, _IMPORTED_BYTES // pool.block_bytes) for pool in blocks}

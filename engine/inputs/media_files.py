@@ -70,9 +70,8 @@ def audio(given: Any, rate: int, most: int) -> np.ndarray:
 def _audio_file(given: str | os.PathLike[str] | bytes, most_seconds: float) -> tuple[np.ndarray, int]:
     """The mean of its channels, and their rate."""
     soundfile = _library("soundfile", "audio")
-    name, source = (
-        ("given as bytes", io.BytesIO(given)) if isinstance(given, bytes) else (given, _local("audio", given))
-    )
+    name = "given as bytes" if isinstance(given, bytes) else given
+    source = io.BytesIO(given) if isinstance(given, bytes) else _local("audio", given)
     with _reading("audio", name), soundfile.SoundFile(source) as file:
         _check_length(file.frames / file.samplerate, most_seconds)
         return file.read(dtype="float32", always_2d=True).mean(1), file.samplerate

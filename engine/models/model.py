@@ -17,13 +17,7 @@ from decodelab.engine.fusion import quantised
 from decodelab.engine.fusion.projection import FusionContext
 from decodelab.engine.kv.spec import SOURCE, KVSpec, StateSpec
 from decodelab.engine.models import fingerprint, support
-from decodelab.engine.models.attention import (
-    Pools,
-    Probe,
-    StateView,
-    View,
-    Written,
-)
+from decodelab.engine.models.attention import Pools, Probe, StateView, View, Written
 from decodelab.engine.models.hidden_states import decoder_layers, tapped, watched, width
 from decodelab.engine.models.hooks import Hooks, detach, hooked_modules, hooks_made
 from decodelab.engine.models.patches import Code
@@ -52,12 +46,10 @@ class Model:
         self.name: str = model.__class__.__name__
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.vocab = support.vocab_size(model.config)
-        self.input_vocab: int = (
-            model.config.get_text_config().vocab_size if model.config.is_encoder_decoder else self.vocab
-        )
-        self.context = support.context(model.config, paged)
         self.has_encoder: bool = model.config.is_encoder_decoder
+        self.vocab = support.vocab_size(model.config)
+        self.input_vocab: int = model.config.get_text_config().vocab_size if self.has_encoder else self.vocab
+        self.context = support.context(model.config, paged)
         self.backend: Backend = backend.TORCH
         self.shapes: list[KVSpec] = []  # of its pools of keys
         self.states: list[StateSpec] = []  # of its recurrent layers

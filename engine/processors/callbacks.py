@@ -119,13 +119,10 @@ class Callbacks:
         else:
             chosen = torch.stack([parent, token] if ask is None else [parent, token, ask]).cpu().numpy()[:, :count]
             everything = np.ones(chosen[0].shape, bool)
-            for asked, each in (
-                (
-                    everything if ask is None else chosen[2] != 0,
-                    {one: one.options.stopping_criteria for one in jobs.requests},
-                ),
-                (everything, {one: one.stops_on_host for one in jobs.requests}),
-            ):
+            marked = everything if ask is None else chosen[2] != 0
+            criteria = {one: one.options.stopping_criteria for one in jobs.requests}
+            stop_strings = {one: one.stops_on_host for one in jobs.requests}
+            for asked, each in (marked, criteria), (everything, stop_strings):
                 wanted = np.array(list(map(bool, each.values())))[jobs.owner, None]
                 if found := self.by_request.candidates(jobs, tokens, asked & wanted, chosen[0], chosen[1]):
                     verdicts.ask(found, [each[request] for request in found.requests], None, self.stats)

@@ -143,9 +143,8 @@ class WholeBatch:
         @cache
         def ids() -> list[Tensor]:
             plan = upload({"request": _numbers(jobs), "row": order}, self._last.device)
-            return [
-                self._filled(self._last, plan["request"], take(_generated(jobs, tokens), plan["row"])).flatten(0, 1)
-            ]
+            generated = take(_generated(jobs, tokens), plan["row"])
+            return [self._filled(self._last, plan["request"], generated).flatten(0, 1)]
 
         return self._shown(jobs, order, real, ids)
 

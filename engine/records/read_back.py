@@ -78,9 +78,10 @@ class Transfer:
         if extras or notes or self._rows:
             finishes = (links[..., 2] == Status.FINISHED).any(1)
             for index in np.flatnonzero(finishes | bool(notes or self._rows)).tolist():
-                own = ({name: values[index].copy() for name, values in part.items()} for part in (extras, notes))
+                own_extras = {name: values[index].copy() for name, values in extras.items()}
+                own_notes = {name: values[index].copy() for name, values in notes.items()}
                 rows = {name: values[places[index]] for name, values in self._rows.items()}
-                history.attach(lines.item(index), step.item(index), *own, rows)  # type: ignore[call-arg]
+                history.attach(lines.item(index), step.item(index), own_extras, own_notes, rows)
         for line in lines[head["embedded"]].tolist() if "embedded" in head else ():
             roster.jobs[line].request.fed_embeddings = True
         if not step.all():

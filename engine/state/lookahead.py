@@ -172,7 +172,6 @@ def _score(companion: CompanionStep, parts: Sequence[tuple[RowTable, Tensor]]) -
     if len(row := row[live]):
         tiles = torch.from_numpy(tiles_for(live.view(requests, each).sum(1).cpu().numpy(), tile_size)).to(device)
         batch = Batch(tokens[row], slots[row], length[row], live[row], row // each, tiles, tile_size)
-        logits[live[keep]] = runner.score(companion.plan, batch, (live.cumsum(0) - 1)[keep[live[keep]]]).to(
-            logits.dtype
-        )
+        wanted, place_in_batch = live[keep], live.cumsum(0) - 1
+        logits[wanted] = runner.score(companion.plan, batch, place_in_batch[keep[wanted]]).to(logits.dtype)
     return logits

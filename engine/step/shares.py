@@ -32,9 +32,8 @@ def shares_of(groups: Iterable[Group]) -> list[Share]:
         for lines in filter(len, _alike(group)):
             part = Part(group.roster, lines)
             ends = first + part.counts.cumsum()
-            shares.append(
-                Share(group, part, ends - part.counts, group.fetch_rows(part) if group.calls_python else None)
-            )
+            rows = group.fetch_rows(part) if group.calls_python else None
+            shares.append(Share(group, part, ends - part.counts, rows))
             first = ends.item(-1)
     return shares
 
