@@ -11,7 +11,7 @@ from torch import Tensor
 from decodelab.engine.base.errors import CacheError, UnknownWindow
 from decodelab.engine.kv import export
 from decodelab.engine.kv.block_table import BlockTable, SequenceBlocks
-from decodelab.engine.kv.spec import Window
+from decodelab.engine.kv.spec import SOURCE, Window
 
 
 class Pin:
@@ -63,7 +63,7 @@ class BlockRange:
         kept = self._spans[own][start:stop]
         spans = dict(self._spans)
         for other, span in self._spans.items():
-            if other == own or (window is ... and other != "source"):
+            if other == own or (window is ... and other != SOURCE):
                 first = max(span.start, kept.start)
                 end = min(span.stop, kept.stop)
                 spans[other] = range(first, max(first, end))

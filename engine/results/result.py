@@ -1,12 +1,13 @@
 """What a call returns."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
 from decodelab.engine.results.compute import Compute
 from decodelab.engine.results.deferred import deferrable
+from decodelab.engine.results.output_text import FinishReason
 from decodelab.engine.results.trace import Trace
 
 
@@ -39,7 +40,7 @@ class Output:
     logprob: float
     """The model's own, before any processor: the sum of `token_logprobs`."""
     token_logprobs: list[float]
-    finish_reason: Literal["eos", "stop", "length"]
+    finish_reason: FinishReason
     extras: dict[str, Any] = field(default_factory=dict)
     """What the strategy attached: numbers, or lists of numbers."""
     details: list[TokenDetails] | None = None
@@ -97,7 +98,7 @@ class Event:
     index: int
     text: str | None
     token_ids: list[int]
-    finish_reason: Literal["eos", "stop", "length"] | None = None
+    finish_reason: FinishReason | None = None
     """Set when this output has ended."""
     finished: bool = False
     """True once for each request, on its last event, which also has its `result`."""
