@@ -10,25 +10,21 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.architectures.recurrent import Unserved
+from decodelab.engine.base.errors import raised
 from decodelab.engine.base.graphs import between_graphs
+from decodelab.engine.base.modes import running_on
 from decodelab.engine.fusion import quantised
 from decodelab.engine.fusion.projection import FusionContext
 from decodelab.engine.kv.spec import SOURCE, KVSpec, StateSpec
 from decodelab.engine.models import fingerprint, support
-from decodelab.engine.models.attention import (
-    Pools,
-    Probe,
-    StateView,
-    View,
-    Written,
-)
+from decodelab.engine.models.attention import Pools, Probe, StateView, View, Written
 from decodelab.engine.models.hidden_states import decoder_layers, tapped, watched, width
 from decodelab.engine.models.hooks import Hooks, detach, hooked_modules, hooks_made
 from decodelab.engine.models.patches import Code
 from decodelab.engine.models.row_model import Paging, RowModel
 from decodelab.engine.models.seq2seq import source_arguments
 from decodelab.engine.models.shallow_copy import at_rest, caller, refresh, shallow_copy
-from decodelab.engine.models.trial import Trial
+from decodelab.engine.models.trial import Trial, VerdictCache
 from decodelab.engine.results.model_size import ModelSize
 from decodelab.kernels import backend
 from decodelab.kernels.backend import Backend
@@ -39,8 +35,7 @@ _PACKED_BYTES = 2**32  # a larger model is not held twice, even on a CPU
 _SHOWN_ROWS = 1024  # in a pass that the caller's code sees, since each has its logits computed
 _TOKENWISE = ("peft.", "bitsandbytes.", "torchao.")  # their modules treat every token alike, so prompts may be packed
 _WINDOW_CHUNK = 2**30  # a convolution alone needs no chunks
-_MOST_VERDICTS = 1024
-_verdicts: dict[Hashable, str | None] = {}  # of the trials that were passed, as `PagedModel._try` returns them
+_verdicts = VerdictCache[str | None]()  # of the trials that were passed, as `PagedModel._try` returns them
 
 
 class Model:
@@ -51,12 +46,10 @@ class Model:
         self.name: str = model.__class__.__name__
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.vocab = support.vocab_size(model.config)
-        self.input_vocab: int = (
-            model.config.get_text_config().vocab_size if model.config.is_encoder_decoder else self.vocab
-        )
-        self.context = support.context(model.config, paged)
         self.has_encoder: bool = model.config.is_encoder_decoder
+        self.vocab = support.vocab_size(model.config)
+        self.input_vocab: int = model.config.get_text_config().vocab_size if self.has_encoder else self.vocab
+        self.context = support.context(model.config, paged)
         self.backend: Backend = backend.TORCH
         self.shapes: list[KVSpec] = []  # of its pools of keys
         self.states: list[StateSpec] = []  # of its recurrent layers
@@ -177,17 +170,6 @@ class Model:
             )
 
 
-def _layers_with(custom: Sequence[fingerprint.Custom], model: Any) -> list[int]:
-    """The decoder's layers that hold all of `custom`. None if it lies elsewhere too, or in every layer."""
-    if not custom or model.config.is_encoder_decoder:
-        return []
-    layers = decoder_layers(model)
-    homes = {id(part): index for index, layer in enumerate(layers) for part in layer.modules()}
-    found = {homes.get(id(one.module), -1) for one in custom}
-    shared = len(homes) < sum(len(list(layer.modules())) for layer in layers)
-    return [] if -1 in found or shared or len(found) == len(layers) else sorted(found)
-
-
 def _worth_packing(model: Any) -> bool:
     size = sum(weight.nbytes for weight in model.parameters())
     return size <= min(_PACKED_BYTES, psutil.virtual_memory().total / 4) and any(map(packs, model.parameters()))
@@ -213,7 +195,7 @@ class PagedModel(Model):
     def _build(self) -> None:
         """Make the copy that runs the passes, as fast as the model's present code allows."""
         model, custom = self._model, fingerprint.custom_code(self._model, self._code)
-        layers = [] if self.states else _layers_with(custom, model)
+        layers = self._layers_with(custom)
         self.fused = (not custom or bool(layers)) and not self._fusion_fault
         layers = layers if self.fused else []
         mixes_tokens = any(map(quantised.looks_for_outliers, model.modules()))
@@ -243,6 +225,16 @@ class PagedModel(Model):
         if self.seq2seq and self.fused:
             found += self.seq2seq.left_slow()
         self.slow_paths += [phrase for phrase in found if phrase not in self.slow_paths]
+
+    def _layers_with(self, custom: Sequence[fingerprint.Custom]) -> list[int]:
+        """The decoder's layers that hold all of `custom`. Empty if it lies elsewhere too, or in every layer."""
+        if not custom or self.has_encoder or self.states:
+            return []
+        layers = decoder_layers(self._model)
+        homes = {id(part): index for index, layer in enumerate(layers) for part in layer.modules()}
+        found = {homes.get(id(one.module), -1) for one in custom}
+        shared = len(homes) < sum(len(list(layer.modules())) for layer in layers)
+        return [] if -1 in found or shared or len(found) == len(layers) else sorted(found)
 
     def follows(self, model: Any) -> bool:
         with at_rest():
@@ -335,7 +327,7 @@ class PagedModel(Model):
         probe, token = Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         custom = fingerprint.custom_code(model, self._code)
         try:
-            with self._refusing(custom), torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            with self._refusing(custom), running_on(self.device):
                 rows = RowModel(model, self._code.patches)
                 with watched(rows.module) as even:
                     rows(token, token, None, probe, None)
@@ -361,7 +353,7 @@ class PagedModel(Model):
         if key in _verdicts:
             return _verdicts[key]
         trial = Trial(model, self._pools, callers_code, self.is_opaque())
-        layers = [] if self.states else _layers_with(custom, model)
+        layers = self._layers_with(custom)
 
         def fault(fused: bool, packed: bool) -> str | None:
             """In torch's kernels, which Triton's are tested against."""
@@ -373,7 +365,7 @@ class PagedModel(Model):
             except RuntimeError as error:
                 if not fused or isinstance(error, torch.OutOfMemoryError):
                     raise
-                return _raised("its fused layers", error)
+                return raised("a trial of its fused layers", error)
 
         # Hooks make a model run partly unfused, and in rows of one token, so each copy is tried in one of the shapes.
         with self._refusing(callers_code):
@@ -384,9 +376,7 @@ class PagedModel(Model):
         if cause:
             raise support.unsupported(f"{self.name} has {callers_code[0].name}, and {cause}" if callers_code else cause)
         if trial.telling:
-            if len(_verdicts) >= _MOST_VERDICTS:
-                _verdicts.clear()
-            _verdicts[key] = fusion_fault
+            _verdicts.keep(key, fusion_fault)
         return fusion_fault
 
     @contextmanager
@@ -399,8 +389,4 @@ class PagedModel(Model):
         except Exception as error:
             if callers_code or isinstance(error, support.UnsupportedModel | torch.OutOfMemoryError | Warning):
                 raise
-            raise support.unsupported(_raised(self.name, error)) from error
-
-
-def _raised(what: str, error: Exception) -> str:
-    return f"a trial of {what} raised {type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+            raise support.unsupported(raised(f"a trial of {self.name}", error)) from error

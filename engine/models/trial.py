@@ -7,28 +7,32 @@ show any way from token to token besides the pools, however small its weights. S
 The arithmetic is float32 wherever it can be, since the rounding of half precision would hide many faults.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
 
 from decodelab.engine.architectures import whisper
 from decodelab.engine.architectures.positions import takes
+from decodelab.engine.base.modes import running_on
 from decodelab.engine.base.staging import stacked, upload
 from decodelab.engine.base.widening import Widened
 from decodelab.engine.kv.pool import empty_states
 from decodelab.engine.kv.spec import SOURCE
 from decodelab.engine.models import support
 from decodelab.engine.models.attention import Pools, StateView, View
-from decodelab.engine.models.hooks import detach
+from decodelab.engine.models.hidden_states import embedding_module
+from decodelab.engine.models.hooks import copy_without_hooks
 from decodelab.engine.models.seq2seq import source_arguments, trial_source
-from decodelab.engine.models.shallow_copy import caller, shallow_copy
+from decodelab.engine.models.shallow_copy import caller
 from decodelab.kernels.layout import Layout
 from decodelab.kernels.state_layout import step_layout
+
+T = TypeVar("T")
 
 _LENGTH = 8  # of a path
 _STEPS = 3  # of a path that goes token by token
@@ -38,6 +42,17 @@ _ATTEMPTS = 4  # rounding may send a token to another expert, but a fault shows 
 _LEAST_TOLERANCE = 2e-4  # as a share of the spread of a token's logits
 _MARGIN = 4  # times what rounding explains
 _MOST_GAIN = 2500  # of a rounding error; more is a token that went to another expert, which must excuse no fault
+_MOST_VERDICTS = 1024
+
+
+class VerdictCache(dict[Hashable, T]):
+    """What one kind of trial has found, by the models' architectures."""
+
+    def keep(self, architecture: Hashable, verdict: T) -> None:
+        """Only that of a `telling` trial also holds for other weights."""
+        if len(self) >= _MOST_VERDICTS:
+            self.clear()
+        self[architecture] = verdict
 
 
 class Path(NamedTuple):
@@ -66,8 +81,7 @@ class Trial:
     """
 
     def __init__(self, model: Any, pools: Pools, callers_code: Sequence[object], opaque: bool) -> None:
-        self.model = shallow_copy(model, "eager")
-        detach(self.model)
+        self.model = copy_without_hooks(model, "eager")
         self.telling = False  # whether the weights have made a token's logits depend on the tokens before it
         self._pools, self._callers_code, self._opaque = pools, callers_code, opaque
         self._widened = model.dtype != torch.float32 and not (callers_code or opaque)
@@ -76,7 +90,7 @@ class Trial:
     def fault(self, rows: Any, packed: bool) -> str | None:
         """What is wrong with `rows`, a paged copy of `self.model`. Tokens come `packed` in a row, or as rows."""
         try:
-            with torch.inference_mode(), torch.autocast(self.model.device.type, enabled=False):
+            with running_on(self.model.device):
                 return self._fault(rows, packed)
         except RuntimeError:  # there is no room for a weight in float32, or the device has no such kernel
             if not self._widened:
@@ -315,8 +329,7 @@ def ordinary_ids(config: Any) -> np.ndarray:
 @contextmanager
 def _embeddings_changed(module: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Those of the decoder's tokens, in the copy `module`."""
-    embedding: nn.Module = (module.get_decoder() if module.config.is_encoder_decoder else module).get_input_embeddings()
-    with embedding.register_forward_hook(lambda _, __, output: change(output)):
+    with embedding_module(module).register_forward_hook(lambda _, __, output: change(output)):
         yield
 
 

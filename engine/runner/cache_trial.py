@@ -15,12 +15,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from decodelab.engine.architectures.positions import takes
+from decodelab.engine.base.errors import raised
+from decodelab.engine.base.modes import running_on
 from decodelab.engine.base.widening import Widened
 from decodelab.engine.models import support
-from decodelab.engine.models.hooks import detach
+from decodelab.engine.models.hooks import copy_without_hooks
 from decodelab.engine.models.model import Model
-from decodelab.engine.models.shallow_copy import caller, shallow_copy
-from decodelab.engine.models.trial import ordinary_ids, relative_errors, rounding
+from decodelab.engine.models.shallow_copy import caller
+from decodelab.engine.models.trial import VerdictCache, ordinary_ids, relative_errors, rounding
 from decodelab.engine.runner import hf_cache
 from decodelab.engine.runner.cached_passes import Batching, CachedPasses, Extras, Family, Wanted, cache_name, key_of
 
@@ -39,7 +41,6 @@ _ATTEMPTS = 2  # rounding may send a token to another expert, but a fault shows 
 _LEAST_TOLERANCE = 5e-4  # as a share of the spread of a token's logits
 _MARGIN = 4  # times what rounding explains
 _PLAIN = Extras(lambda lines: nullcontext(), lambda rows: None)
-_MOST_VERDICTS = 1024
 
 
 class Verdict(NamedTuple):
@@ -50,7 +51,7 @@ class Verdict(NamedTuple):
     token_bytes: int = 0  # and for each of its tokens
 
 
-_verdicts: dict[Hashable, Verdict] = {}
+_verdicts = VerdictCache[Verdict]()
 
 
 def verdict_on(model: Model) -> Verdict:
@@ -58,25 +59,22 @@ def verdict_on(model: Model) -> Verdict:
     if (key := model.architecture()) in _verdicts:
         return _verdicts[key]
     config = model.plain.config
-    if getattr(config.get_text_config(), "expert_capacity", None):
-        return Verdict(None, "its experts have a capacity, so a token's result depends on the others in its pass")
+    if cause := support.capacity_fault(config):
+        return Verdict(None, cause)
     if support.context(config, paged=True).tokens < _LONGEST:
         return Verdict(None, "its context is too short for a trial")
     trial = _Trial(model)
-    with torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
+    with running_on(model.device):
         verdict = trial.verdict()
     if trial.telling:
-        if len(_verdicts) >= _MOST_VERDICTS:
-            _verdicts.clear()
-        _verdicts[key] = verdict
+        _verdicts.keep(key, verdict)
     return verdict
 
 
 class _Trial:
     def __init__(self, model: Model) -> None:
         self.telling = False  # whether the weights have made a token's logits depend on the tokens before it
-        self._module = shallow_copy(model.plain)
-        detach(self._module)
+        self._module = copy_without_hooks(model.plain)
         self._forward, self._callers_code = model.caller(self._module), model.callers_code()
         self._opaque = model.is_opaque()
         self._widened = model.dtype != torch.float32 and not (self._callers_code or self._opaque)
@@ -130,7 +128,7 @@ class _Trial:
                 return self._fault(batching)
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            return f"a trial raised {type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+            return raised("a trial", error)
 
     def _attempt(self, batching: Batching, seed: int) -> str | None:
         config, random = self._module.config, np.random.default_rng(seed)
