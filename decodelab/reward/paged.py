@@ -74,16 +74,20 @@ class PagedClassifier:
         for table, (first, _) in zip(sequence.block_tables, spans, strict=True):
             pool, wishes[table.pool] = table.pool, len(table.prompt) - first
             if wishes[pool] > pool.blocks.available - pool.blocks.idle:
-                most = min(_IDLE_BYTES, int(_IDLE_SHARE * free_bytes(pool.device)))
-                wishes[pool] += min(pool.blocks.idle, most // pool.block_bytes)
+                wishes[pool] += _idle_to_keep(pool)
         if states := sequence.cache.states:
-            most = min(_IDLE_BYTES, int(_IDLE_SHARE * free_bytes(states.device)))
-            wishes[states] = states.prompt_blocks(1) + min(states.blocks.idle, most // states.block_bytes)
+            wishes[states] = states.prompt_blocks(1) + _idle_to_keep(states)
         self._sizing.provide(wishes)
         if any(count > pool.blocks.available for pool, count in zip(wishes, sequence.wanted(spans), strict=True)):
             return False
         sequence.open(spans)
         return True
+
+
+def _idle_to_keep(pool: Pool) -> int:
+    """How many of earlier sequences' blocks are worth growing `pool` for."""
+    most_bytes = min(_IDLE_BYTES, int(_IDLE_SHARE * free_bytes(pool.device)))
+    return min(pool.blocks.idle, most_bytes // pool.block_bytes)
 
 
 def _finish(prefill: Prefill, sequences: Sequence[SequenceBlocks]) -> None:
