@@ -62,17 +62,19 @@ def _rollouts(engine: Engine, strategy: Strategy | None, prompts: Sequence[Any],
     results = engine.generate([request for request, _ in planned], **options)
     taken = search.taken(results, [count for _, count in planned])
 
-    def logprobs(prompt: Any, result: Result, output: Output) -> list[float]:
-        if drawn:
-            return [one.logprob for one in output.details or ()]
-        if temperature == 1:
-            return output.token_logprobs
-        return _tempered(engine.model, result, output, temperature, _images(prompt, trainer))
-
+    if drawn:
+        logprobs = [[one.logprob for one in output.details or ()] for _, output in taken]
+    elif temperature == 1:
+        logprobs = [output.token_logprobs for _, output in taken]
+    else:
+        logprobs = [
+            _tempered(engine.model, result, output, temperature, images)
+            for (result, output), images in zip(taken, _images_of_each(prompts, trainer), strict=True)
+        ]
     return {
         "prompt_ids": [result.prompt_ids for result, _ in taken],
         "completion_ids": [output.token_ids for _, output in taken],
-        "logprobs": [logprobs(prompt, *one) for prompt, one in zip(prompts, taken, strict=True)],
+        "logprobs": logprobs,
         "env_mask": [[int(not given) for given in output.given] for _, output in taken],
     }
 
@@ -94,6 +96,13 @@ def _draws_from_it(strategy: Strategy, options: dict[str, Any], temperature: flo
         for name, value in options.items()
         if name not in ("max_new_tokens", "eos_token_id")
     )
+
+
+def _images_of_each(prompts: Sequence[Any], trainer: Any) -> Iterator[dict[str, Any]]:
+    """The copies of a prompt share its images, which are processed once."""
+    for prompt, copies in itertools.groupby(prompts):
+        images = _images(prompt, trainer)
+        yield from (images for _ in copies)
 
 
 def _images(prompt: Any, trainer: Any) -> dict[str, Any]:

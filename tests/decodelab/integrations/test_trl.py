@@ -1,6 +1,7 @@
 """The real GRPO trainer, on a tiny model."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import decodelab
 from decodelab import Engine, Sampling, StochasticBeam
+from decodelab.integrations import trl as integration
 from decodelab.integrations.trl import rollout
 from tests import media
 from tests.models import DEVICE, byte_tokenizer, tiny
@@ -92,18 +94,21 @@ def test_the_logprobs_are_the_trainers_and_given_tokens_are_masked(trainer_with,
     assert batch["completion_ids"][given].tolist() == [70, 71] * 16 * (strategy == with_a_hint())
 
 
-def test_the_tempered_logprobs_of_a_prompt_with_an_image_depend_on_the_image(tmp_path, monkeypatch):
+def test_the_tempered_logprobs_depend_on_the_image_which_is_processed_once_for_its_rollouts(tmp_path, monkeypatch):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     model, processor = media.vision_model("llava"), media.vision_processor("llava")
     settings = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 3, "bf16": False}
     config = trl.GRPOConfig(str(tmp_path), temperature=0.7, use_cpu=DEVICE.type == "cpu", report_to=[], **settings)
     data = datasets.Dataset.from_dict({"prompt": ["unused"] * 2})
     trainer = trl.GRPOTrainer(model, letters, config, data, processing_class=processor)
-    chats = [media.asking("What?", media.picture(seed)) for seed in (0, 1)]
+    first, second = (media.asking("What?", media.picture(seed)) for seed in (0, 1))
+    chats = [first, first, second, second]
+    monkeypatch.setattr(integration, "_images", images := Mock(wraps=integration._images))
     # Without a truncation the engine says the log-probabilities itself. With one that cuts nothing, a pass does.
     drawn, passed = (rollout(Sampling(temperature=0.7, seed=1, top_k=k))(chats, trainer) for k in (None, 10**6))
     assert passed["completion_ids"] == drawn["completion_ids"]
     assert passed["logprobs"] == [pytest.approx(row, abs=1e-4) for row in drawn["logprobs"]]
+    assert images.call_count == 2
 
 
 def test_what_it_cannot_do_is_named(trainer_with):
