@@ -232,21 +232,13 @@ class Rescorer:
         chosen = torch.tensor(tokens, device=self._model.device)[:, None]
         logits = _logits(self._model, self._start, prompt, list(tokens), earlier)
         own = _logprobs(logits)
-        unrounded = Rescored(own[-count:].gather(1, chosen)[:, 0].cpu(), 0.0, 0.0), logits[-count:]
-        if not self._may_round:
-            return unrounded
-        exact = _logprobs(_logits(self._exact, self._start, prompt, list(tokens), earlier))
-        errors = own - exact
-        on_likely = errors.gather(1, exact.topk(min(_LIKELY, exact.shape[1])).indices)
-        on_chosen = errors[-count:].gather(1, chosen)[:, 0]
-        rescored = Rescored(
-            logprobs=exact[-count:].gather(1, chosen)[:, 0].cpu(),
-            token_error=max(on_likely.abs().max().item(), on_chosen.abs().max().item()),
-            total_error=on_chosen.cumsum(0).abs().max().item(),
-        )
-        if self._model.dtype == torch.float32 and rescored.token_error <= tolerance(0):
-            return unrounded
-        return rescored, logits[-count:]
+        if self._may_round:
+            exact = _logprobs(_logits(self._exact, self._start, prompt, list(tokens), earlier))
+            rescored = _with_errors(own, exact, chosen)
+            is_exact = self._model.dtype == torch.float32 and rescored.token_error <= tolerance(0)
+            if not is_exact:
+                return rescored, logits[-count:]
+        return Rescored(_of_chosen(own, chosen).cpu(), 0.0, 0.0), logits[-count:]
 
 
 class ConceptRescorer(Rescorer):
@@ -274,6 +266,23 @@ class ConceptRescorer(Rescorer):
             for model in [self._model, self._exact] if self._may_round else [self._model]:
                 hooks.enter_context(model.get_input_embeddings().register_forward_hook(feed))
             return super().__call__(prompt, tokens)
+
+
+def _with_errors(own: Tensor, exact: Tensor, chosen: Tensor) -> Rescored:
+    """From the log-probabilities [earlier + tokens, vocab] of the model as it is, and of its copy in float32."""
+    errors = own - exact
+    on_likely = errors.gather(1, exact.topk(min(_LIKELY, exact.shape[1])).indices)
+    on_chosen = _of_chosen(errors, chosen)
+    return Rescored(
+        logprobs=_of_chosen(exact, chosen).cpu(),
+        token_error=max(on_likely.abs().max().item(), on_chosen.abs().max().item()),
+        total_error=on_chosen.cumsum(0).abs().max().item(),
+    )
+
+
+def _of_chosen(values: Tensor, chosen: Tensor) -> Tensor:
+    """[tokens]: `values` [earlier + tokens, vocab] at the `chosen` [tokens, 1]."""
+    return values[-len(chosen) :].gather(1, chosen)[:, 0]
 
 
 def _logprobs(logits: Tensor) -> Tensor:
