@@ -101,6 +101,7 @@ def test_the_tempered_logprobs_depend_on_the_image_which_is_processed_once_for_i
     config = trl.GRPOConfig(str(tmp_path), temperature=0.7, use_cpu=DEVICE.type == "cpu", report_to=[], **settings)
     data = datasets.Dataset.from_dict({"prompt": ["unused"] * 2})
     trainer = trl.GRPOTrainer(model, letters, config, data, processing_class=processor)
+    del trainer.generation_kwargs["suppress_tokens"]  # with the trainer's ban, both rollouts would take the pass
     first, second = (media.asking("What?", media.picture(seed)) for seed in (0, 1))
     chats = [first, first, second, second]
     monkeypatch.setattr(integration, "_images", images := Mock(wraps=integration._images))
