@@ -1,5 +1,6 @@
 """The command line."""
 
+import atexit
 import io
 import os
 import shlex
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -21,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from decodelab.engine.base import checks
 from decodelab.engine.models.loading import check_launched, launched_ranks
+from decodelab.engine.parallel.mirror import the_mirror
 from decodelab.engine.parallel.program import on_rank_0
 from decodelab.experiments import harness, spec_bench, speech_bench
 from decodelab.experiments.bench import command as benchmark
@@ -56,7 +59,22 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 def main() -> None:
     """Exits with the worst status of its jobs; one job's failure does not stop a sweep."""
     _set_up_process()
-    sys.exit(_run_jobs() if launched_ranks() == 1 else on_rank_0(_run_jobs) or 0)
+    sys.exit(_run_jobs() if launched_ranks() == 1 else _run_sharded())
+
+
+def _run_sharded() -> int:
+    """A process group that this makes is destroyed at exit, unless a rank has failed: NCCL would then wait for it."""
+    if not dist.is_initialized():
+        # Exit handlers run last to first, so by then the engines have dropped the graphs that hold NCCL's calls.
+        atexit.register(dist.destroy_process_group)
+    in_step = False
+    try:
+        status = on_rank_0(_run_jobs) or 0
+        in_step = not the_mirror().ranks.failures.has_failed
+    finally:
+        if not in_step:
+            atexit.unregister(dist.destroy_process_group)
+    return status
 
 
 def _run_jobs() -> int:

@@ -1,9 +1,12 @@
 """What the ranks of a sharded run execute."""
 
+import atexit
 import os
 import signal
 import sys
 from pathlib import Path
+
+import torch.distributed as dist
 
 from decodelab.experiments import cli
 
@@ -17,6 +20,16 @@ def command(folder, arguments):
         cli.main()
     except SystemExit as stop:
         return stop.code
+
+
+def command_to_its_exit(folder, arguments, port):
+    """With a group of its own, as under torchrun. Returns the status, and whether that group outlasts the exit."""
+    dist.barrier()
+    dist.destroy_process_group()
+    os.environ["MASTER_PORT"] = str(port)
+    status = command(folder, arguments)
+    atexit._run_exitfuncs()
+    return status, dist.is_initialized()
 
 
 def killing(input_ids, scores):

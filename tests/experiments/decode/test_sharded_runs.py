@@ -54,6 +54,19 @@ def test_a_killed_rank_ends_the_run_which_then_resumes(command, model_folder, tm
     assert_resumed_and_right(tmp_path / "0/out", command)
 
 
+@pytest.mark.extended
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its own group would be NCCL's, which needs a GPU for each rank")
+def test_the_command_destroys_its_process_group_unless_a_rank_has_failed(model_folder, tmp_path):
+    (tmp_path / "0").mkdir()
+    with World(2, tmp_path) as world:
+        (tmp_path / "0/victim").write_text(str(world.processes[1].pid))
+        first, second = world.outcomes(sharded_runs.command_to_its_exit, tmp_path, sharded(model_folder), free_port())
+        assert (first, second[0]) == (("returned", (1, True)), "ended")
+    with World(2, tmp_path) as world:
+        found = world.run(sharded_runs.command_to_its_exit, tmp_path, sharded(model_folder), free_port())
+        assert found == [(0, False), (0, False)]
+
+
 @pytest.mark.slow
 def test_a_sweep_loads_its_models_on_every_rank(command, model_folder, tmp_path):
     with World(2, tmp_path) as world:
