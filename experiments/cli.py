@@ -28,7 +28,7 @@ from decodelab.engine.parallel.program import on_rank_0
 from decodelab.experiments import harness, spec_bench, speech_bench
 from decodelab.experiments.bench import command as benchmark
 from decodelab.experiments.config import mixed_sweeps, strategy_paths, wandb_agent
-from decodelab.experiments.config.errors import UsageError, blaming_input, lack_of_room, printable
+from decodelab.experiments.config.errors import UsageError, blaming_input, lack_of_room, say
 from decodelab.experiments.config.overrides import spell
 from decodelab.experiments.config.settings import ExperimentSettings, Invocation
 from decodelab.experiments.decode import command as decode
@@ -101,11 +101,11 @@ def _run_jobs() -> int:
         status = max((outcome.status for outcome in outcomes), default=0)
     except KeyboardInterrupt:
         folder = f" with output_dir={sweep.folder}" if sweep.folder else ""
-        _say(f"\ninterrupted; what had finished is kept, and the same command{folder} goes on from there")
+        say(f"\ninterrupted; what had finished is kept, and the same command{folder} goes on from there")
         status = _INTERRUPTED
     except Exception as error:
         status, message = _diagnosis(error, sweep.folder, unimported)
-        _say(f"error: {message}")
+        say(f"error: {message}")
     sweep.end()
     return status
 
@@ -163,23 +163,19 @@ def _advice(error: Exception) -> str:
     return ""
 
 
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr)
-
-
 def _outcome_of(number: int, folder: Path, sweep: Path | None, work: Callable[[], bool]) -> Outcome:
     try:
         return Outcome(number, str(folder), 0 if work() else _FAILED, finished=True)
     except Exception as error:
         if full := lack_of_room(error):
             message = _no_room(full, sweep or folder)
-            _say(f"error: {message}")
+            say(f"error: {message}")
             return Outcome(number, str(folder), _FAILED, message)
         if isinstance(error, UsageError):
-            _say(f"error: {error}")
+            say(f"error: {error}")
             finished, foreign = isinstance(error, NotLogged), isinstance(error, FolderTaken)
             return Outcome(number, str(folder), _MISUSED, str(error), finished, foreign)
-        _say(traceback.format_exc())
+        say(traceback.format_exc())
         return Outcome(number, str(folder), _FAILED, repr(error))
 
 
@@ -229,7 +225,7 @@ def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome
     jobs = sweep.end()
     for job in jobs:
         if job.status and job not in here:
-            _say(f"job {job.number} failed: {job.error or f'see its report in {job.folder}'}")
+            say(f"job {job.number} failed: {job.error or f'see its report in {job.folder}'}")
     finished = [Path(job.folder) for job in jobs if job.finished]
     if not finished or any(job.foreign for job in jobs):  # then the merged runs and tables are another's too
         return jobs
@@ -260,7 +256,7 @@ def _conclude(sweep: Sweep, root: Path, here: Sequence[Outcome]) -> list[Outcome
     whole += [Path(one.folder) for one in merges if one.finished]
     if all(_left_as_it_was(one) for one in jobs + merges) and (root / comparison.PAGE).exists():
         sweep.restore(root)
-        _say(f"note: another release finished this sweep, whose comparison stays in {root / comparison.PAGE}")
+        say(f"note: another release finished this sweep, whose comparison stays in {root / comparison.PAGE}")
         return jobs + merges
     return [*jobs, *merges, _outcome_of(0, root, root, partial(compare, whole))]
 

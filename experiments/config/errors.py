@@ -1,7 +1,8 @@
-"""Errors that are the user's to mend, and so are shown as one message without a traceback."""
+"""What the user is told on standard error: notes, and errors that are theirs to mend and so have no traceback."""
 
 import errno
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,10 @@ def lack_of_room(error: BaseException | None) -> OSError | None:
 def printable(text: str) -> str:
     """With control characters other than line breaks and tabs escaped, so that no text can steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
 
 
 @contextmanager

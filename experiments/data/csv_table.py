@@ -2,12 +2,12 @@
 
 import csv
 import itertools
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from decodelab.experiments.config.errors import say
 from decodelab.experiments.data import text_files
 from decodelab.experiments.data.fields import CANDIDATES, Records, plain
 
@@ -40,8 +40,7 @@ def table_records(path: Path, usual_delimiter: str, columns: set[str]) -> Record
     names: list[str] = []
     for row in _rows(path, header.delimiter, **_dialect(path, header, usual_delimiter)):
         if row.line < header.row.line:
-            note = f"note: {path}, line {row.line} is above the header, and left out: {row.cells!r:.80}"
-            print(note, file=sys.stderr)
+            say(f"note: {path}, line {row.line} is above the header, and left out: {row.cells!r:.80}")
         elif row.line == header.row.line:
             names = _column_names(path, row)
         elif not _repeats_header(row, header):

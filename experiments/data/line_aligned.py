@@ -2,11 +2,11 @@
 
 import itertools
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from decodelab.experiments.config.errors import say
 from decodelab.experiments.data.fields import Records
 from decodelab.experiments.data.text_files import lines
 
@@ -31,7 +31,7 @@ def _texts(path: Path) -> Iterator[str]:
     noted = False
     for number, line in enumerate(lines(path), 1):
         if "\r" in line and not noted:
-            print(f"note: {path}, line {number} holds a carriage return, which does not end it", file=sys.stderr)
+            say(f"note: {path}, line {number} holds a carriage return, which does not end it")
             noted = True
         yield line.removesuffix("\n") if line.strip() else ""
 

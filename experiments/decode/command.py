@@ -1,7 +1,6 @@
 """The main experiment: decode a file of prompts, check the first of them against HF, and write it all down."""
 
 import dataclasses
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from decodelab import RequestStats, Result
 from decodelab.engine.inputs.options import Options
 from decodelab.experiments.config import model_defaults
-from decodelab.experiments.config.errors import blaming_input
+from decodelab.experiments.config.errors import blaming_input, say
 from decodelab.experiments.config.settings import Invocation
 from decodelab.experiments.data.examples import Example
 from decodelab.experiments.decode import finalize
@@ -92,10 +91,10 @@ def _begin_attempt(run: DecodeRun, made_with: Provenance) -> Progress:
 def _decode_rest(run: DecodeRun, progress: Progress) -> _Decoded:
     examples, done = run.plan.examples, run.folder.done
     if done:
-        print(f"note: {len(done)} of {len(examples)} prompts are in the folder already", file=sys.stderr)
+        say(f"note: {len(done)} of {len(examples)} prompts are in the folder already")
     if not (run.plan.scorer.timed and progress.shared_cache):
         return _decode(run, [example for example in examples if example.id not in done], progress)
-    print("note: decoding again for the time alone, as the earlier run shared its cache", file=sys.stderr)
+    say("note: decoding again for the time alone, as the earlier run shared its cache")
     again = _decode(run, examples, Progress(shared_cache=True))  # a time counts only once it is whole
     progress = dataclasses.replace(again.progress, shared_cache=False)
     run.folder.note(progress=progress)

@@ -1,10 +1,10 @@
 """What follows once a run's outputs are whole: its counts, its scores, its report and its summary. Needs no model."""
 
 import itertools
-import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
+from decodelab.experiments.config.errors import say
 from decodelab.experiments.decode import summary
 from decodelab.experiments.runs.folder import REPORT, RunFolder, SavedRun, replace_file
 from decodelab.experiments.runs.formats import OutputLine, RunMetrics
@@ -77,10 +77,9 @@ def leave(run: SavedRun) -> bool:
     """Show another release's finished run, and write nothing. Returns whether it is sound."""
     summary.show(run.metrics, list(itertools.islice(run.lines(), _PROMPTS)), run.path)
     retry = ", and resume.across_releases=true tries its failed prompts again" if run.metrics["errors"] else ""
-    print(
+    say(
         f"note: {run.path} holds this run as {run.other_releases[0]} finished it, and is left as "
-        f"it is, with its check and its scores. experiment=score runs={run.path} scores it again{retry}",
-        file=sys.stderr,
+        f"it is, with its check and its scores. experiment=score runs={run.path} scores it again{retry}"
     )
     return _is_sound(run.metrics)
 

@@ -1,7 +1,6 @@
 """A decoding run made ready: its model loaded, and its options settled against that model."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -13,6 +12,7 @@ from decodelab.engine.models.support import unwrapped
 from decodelab.engine.processors.stop_strings import stop_matcher
 from decodelab.engine.runner.media_encoder import sees
 from decodelab.experiments.config import model_defaults
+from decodelab.experiments.config.errors import say
 from decodelab.experiments.config.settings import (
     Invocation,
     build_callbacks,
@@ -139,4 +139,4 @@ def prepare(invocation: Invocation, plan: DecodePlan) -> DecodeRun:
 def _note_backslashes(name: str, texts: Sequence[str]) -> None:
     for text in texts:
         if "\\n" in text:
-            print(f"note: the {name} {text} holds a backslash and an n, not a line break", file=sys.stderr)
+            say(f"note: the {name} {text} holds a backslash and an n, not a line break")

@@ -2,13 +2,12 @@
 
 import heapq
 import json
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import cast
 
-from decodelab.experiments.config.errors import UsageError, blaming_input
+from decodelab.experiments.config.errors import UsageError, blaming_input, say
 from decodelab.experiments.decode import finalize
 from decodelab.experiments.parity.verdicts import VERDICTS
 from decodelab.experiments.runs import attempts
@@ -59,7 +58,7 @@ def merge(parts: Sequence[SavedRun], path: Path, across_releases: bool) -> bool:
         folder.write_outputs(_lines(parts))
     dates = sorted({part.metrics["date"] for part in parts if "date" in part.metrics})
     if len(dates) > 1 and metrics["chat_template"]:
-        print(f"note: the shards gave the chat template different dates: {', '.join(dates)}", file=sys.stderr)
+        say(f"note: the shards gave the chat template different dates: {', '.join(dates)}")
     return finalize.complete(folder, metrics, scorer)
 
 

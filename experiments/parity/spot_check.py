@@ -1,7 +1,6 @@
 """A decoding run's first prompts against HF: their outputs, and the time that they take."""
 
 import dataclasses
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -12,6 +11,7 @@ from decodelab import Engine, Output, Request, Result
 from decodelab.engine.inputs.options import Options
 from decodelab.engine.results.output_text import FinishReason
 from decodelab.engine.text.detokenizer import Detokenizer
+from decodelab.experiments.config.errors import say
 from decodelab.experiments.hf.reference import eager_attention
 from decodelab.experiments.parity.speed import BATCH, hf_equal_to_itself, time_in_turns
 from decodelab.experiments.parity.verdicts import Check, Parity
@@ -33,7 +33,7 @@ def as_stored(result: Result, line: OutputLine) -> Result:
     outputs = list(map(_output, line["outputs"]))
     same = [output.token_ids for output in outputs] == [output.token_ids for output in result.outputs]
     if not same:
-        print(f"note: prompt {result.id} now gives other tokens; the saved ones are kept, and checked", file=sys.stderr)
+        say(f"note: prompt {result.id} now gives other tokens; the saved ones are kept, and checked")
     return dataclasses.replace(result, outputs=outputs, error=None, trace=result.trace if same else None)
 
 

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import shutil
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple, cast
 
 from filelock import FileLock, Timeout
 
-from decodelab.experiments.config.errors import UsageError
+from decodelab.experiments.config.errors import UsageError, say
 from decodelab.experiments.runs import attempts
 from decodelab.experiments.runs.attempts import Mark
 from decodelab.experiments.runs.fingerprint import digest
@@ -266,7 +265,7 @@ class RunFolder:
             aside.mkdir(parents=True)
             for name in files:
                 (self.path / name).replace(aside / name)
-            print(f"note: the earlier results in this folder are now in {aside}", file=sys.stderr)
+            say(f"note: the earlier results in this folder are now in {aside}")
         self._open()
 
     def resume(self, attempt: Attempt) -> Progress:

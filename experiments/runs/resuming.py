@@ -1,10 +1,10 @@
 """Whether a run may go on in its folder, and what it shares with the other shards and jobs beside it."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 
+from decodelab.experiments.config.errors import say
 from decodelab.experiments.config.settings import Invocation, ResumeSettings
 from decodelab.experiments.runs import attempts, environment
 from decodelab.experiments.runs.attempts import Mark
@@ -25,7 +25,7 @@ def take_over(folder: RunFolder, invocation: Invocation) -> None:
         return
     newest_first = sorted(folder.path.parents[1].glob(_DATED), reverse=True)
     if other := folder.take_over(newest_first, across_releases(invocation)):
-        print(f"note: taking over what the same run had finished in {other}", file=sys.stderr)
+        say(f"note: taking over what the same run had finished in {other}")
 
 
 def check_release(folder: RunFolder, invocation: Invocation) -> None:

@@ -6,12 +6,11 @@ import io
 import itertools
 import math
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from decodelab.experiments.config.errors import printable
+from decodelab.experiments.config.errors import printable, say
 from decodelab.experiments.runs import traces
 from decodelab.experiments.runs.folder import SCORES, holds_run, read_run, replace_file
 from decodelab.experiments.runs.formats import OutputLine
@@ -51,7 +50,7 @@ def report(folder: Path, jobs: Sequence[Path]) -> list[Path]:
     if not scored:
         return []
     for job in (job for job in jobs if job not in scored):
-        print(f"note: {job} has no scores, and is left out of the table", file=sys.stderr)
+        say(f"note: {job} has no scores, and is left out of the table")
     return write(folder, find_scored(scored))
 
 

@@ -1,13 +1,12 @@
 """The experiment that draws accuracy against compute, from a run of samples and any other methods' runs."""
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from decodelab.engine.base import checks
-from decodelab.experiments.config.errors import blaming_input
+from decodelab.experiments.config.errors import blaming_input, say
 from decodelab.experiments.config.settings import Invocation
 from decodelab.experiments.metrics import Match
 from decodelab.experiments.scoring import comparison, curves, tables, units
@@ -45,9 +44,9 @@ def run(invocation: Invocation) -> bool:
         n = max(1, *(len(line["outputs"]) for line in samples.lines()))
         rows = curves.curves(samples.lines(), n, samples.metrics["model_size"], match.extract, str(settings.score))
     if (search := _innermost(samples.metrics["config"]["decoding"])) != "Sampling":
-        print(f"note: the curves hold for independent samples, and these come from {search}", file=sys.stderr)
+        say(f"note: the curves hold for independent samples, and these come from {search}")
     if curves.RULES[-1] not in {row["rule"] for row in rows}:
-        print(f"note: there is no weighted vote, since curves.score={settings.score} is negative", file=sys.stderr)
+        say(f"note: there is no weighted vote, since curves.score={settings.score} is negative")
     _write(invocation.folder, rows, others, settings.x)
     return True
 
