@@ -1,6 +1,5 @@
 """A multirun as its launching process sees it. Hydra drops what jobs return, so each leaves a record on disk."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -14,23 +13,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from decodelab.experiments import gpus
 from decodelab.experiments.config.errors import UsageError
+from decodelab.experiments.outcomes import Outcome
 from decodelab.experiments.runs.folder import SWEEP, FolderTaken, holds_run, replace_file
 
 _FOREIGN = "foreign"
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """How one job ended."""
-
-    number: int
-    folder: str
-    status: int
-    error: str | None = None
-    finished: bool = False
-    """Whether its folder is whole. It may still report a fault."""
-    foreign: bool = False
-    """Whether the folder turned out to be another run's."""
 
 
 class Sweep:
