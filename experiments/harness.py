@@ -14,7 +14,7 @@ from decodelab import Compute
 from decodelab.engine.base import checks
 from decodelab.engine.results.compute import metered
 from decodelab.experiments.config.errors import UsageError, blaming_input
-from decodelab.experiments.config.settings import EngineSettings, Invocation, ModelSettings, build_strategy
+from decodelab.experiments.config.settings import EngineSettings, Invocation, ModelSettings, build_strategy, listed
 from decodelab.experiments.metrics import Flops, RowsComputed, TokensForwarded
 from decodelab.experiments.runs import engine_cache, environment, fingerprint
 from decodelab.experiments.runs.folder import RunFolder
@@ -56,10 +56,6 @@ class HarnessSettings:
             if (value := getattr(self, name)) is not None:
                 checks.integer(f"harness.{name}", value, least)
 
-    @property
-    def names(self) -> list[str]:
-        return [self.tasks] if isinstance(self.tasks, str) else list(self.tasks or ())
-
 
 def run(invocation: Invocation) -> bool:
     """Unless a strategy is named, each task decodes as it says itself."""
@@ -69,7 +65,7 @@ def run(invocation: Invocation) -> bool:
             raise ValueError("experiment=harness has no use for model.chat_template; set harness.apply_chat_template")
         settings, model = invocation.section("harness", HarnessSettings), invocation.section("model", ModelSettings)
         seed = checks.integer("seed", invocation.config["seed"], 0)
-        chosen = any(key.partition(".")[0] == "decoding" for key in invocation.overridden)
+        chosen = invocation.sets("decoding")
         strategy = build_strategy(invocation.mapping("decoding")) if chosen else None
         config: dict[str, Any] = invocation.config | {"metrics": {}}
         if not chosen:
@@ -89,7 +85,7 @@ def run(invocation: Invocation) -> bool:
         with metered() as meter:
             found = evaluate(
                 model_class(engine, strategy, report_progress=invocation.report_progress, **for_model),
-                **arguments | {"tasks": settings.names},
+                **arguments | {"tasks": listed(settings.tasks)},
                 task_manager=tasks,
                 torch_random_seed=seed,  # the examples of a few-shot prompt keep the harness's own seed
                 bootstrap_iters=0,
@@ -130,9 +126,9 @@ def _harness(settings: HarnessSettings) -> tuple[Any, Any, Any]:
     except ImportError as error:
         raise ValueError("experiment=harness needs lm-eval: run pip install '.[lm-eval]' in the clone") from error
     tasks = TaskManager(include_path=settings.include_path, include_defaults=False)
-    if not set(settings.names) <= set(tasks.all_tasks):  # reading the harness's own takes seconds
+    if not set(listed(settings.tasks)) <= set(tasks.all_tasks):  # reading the harness's own takes seconds
         tasks = TaskManager(include_path=settings.include_path)
-    if unknown := [name for name in settings.names if name not in tasks.all_tasks]:
+    if unknown := [name for name in listed(settings.tasks) if name not in tasks.all_tasks]:
         raise ValueError(f"the harness has no task {unknown[0]}; name the folder of your own in harness.include_path")
     return simple_evaluate, tasks, DecodelabLM
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from decodelab.experiments.config.settings import listed
 from decodelab.hf import settings as hf_settings
 
 # The engine takes these from the model by itself, or has no use for them.
@@ -44,11 +45,6 @@ def _overlaid(shipped: Mapping[str, Any], keys: Mapping[str, Any], path: str, ov
     return {**keys, **taken, **{name: _overlaid(shipped, keys[name], f"{path}.{name}", overridden) for name in parts}}
 
 
-def _processors(generation: Mapping[str, Any]) -> list[Any]:
-    given = generation.get("logits_processor")
-    return given if isinstance(given, list) else [] if given is None else [given]
-
-
 def _sums_scores(decoding: Mapping[str, Any]) -> bool:
     """Whether it is a plain beam search. A lone path takes the same tokens from scores that are not renormalised."""
     return "num_beams" in decoding and not decoding.get("sampling")
@@ -68,7 +64,7 @@ def not_applied(model: Any, config: Mapping[str, Any]) -> dict[str, Any]:
     used |= {name: shipped.get(name) for name in _BANS if used.get(name) is None}
     used["do_sample"] = "temperature" in used
     used.setdefault("num_return_sequences", used.get("n", 1))
-    used["renormalize_logits"] = _RENORMALIZE in _processors(used) if "num_beams" in used else True
+    used["renormalize_logits"] = _RENORMALIZE in listed(used.get("logits_processor")) if "num_beams" in used else True
 
     def is_lost(name: str, value: Any) -> bool:
         if name == "renormalize_logits" and not value:
@@ -93,7 +89,7 @@ def applied(model: Any, config: Mapping[str, Any], overridden: Collection[str]) 
     if "min_new_tokens" in shipped and "generation.min_new_tokens" not in overridden:  # as in HF, the limit wins
         generation["min_new_tokens"] = min(generation["min_new_tokens"], generation["max_new_tokens"] or math.inf)
     if shipped.get("renormalize_logits") and _sums_scores(config["decoding"]):
-        generation["logits_processor"] = [*_processors(generation), _RENORMALIZE]
+        generation["logits_processor"] = [*listed(generation.get("logits_processor")), _RENORMALIZE]
     # A causal model's lengths count the prompt, and in HF too they yield to a number of new tokens.
     overruled = (*_used(config), *_NEW_FOR_TOTAL, *hf_settings.WARPERS, *(_SEARCH if chosen else hf_settings.BEAM))
     left = [

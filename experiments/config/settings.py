@@ -43,6 +43,10 @@ class Invocation:
             raise TypeError(f"{name} is a group of keys; set one of them, as in {name}.KEY=VALUE")
         return dict(self.config[name])
 
+    def sets(self, section: str) -> bool:
+        """Whether the user has set this key, or any within it."""
+        return any(is_within(key, section) for key in self.overridden)
+
     def reads_only(self, keys: Collection[str]) -> None:
         """Refuse a key that the user set and this experiment would not read."""
         for key in sorted(self.overridden):
@@ -154,6 +158,17 @@ class ParitySettings:
         if isinstance(self.limit, int):
             return self.limit
         return prompts if self.limit == "all" else 0 if sweep else 16
+
+
+def is_within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
+
+
+def listed(value: object) -> list[Any]:
+    """The values of a key that takes one, a list or null."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def build_strategy(decoding: Mapping[str, Any]) -> Strategy:

@@ -15,7 +15,7 @@ import yaml
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.options import checked_options, merged
 from decodelab.engine.text import chat
-from decodelab.experiments.config.settings import DataSettings
+from decodelab.experiments.config.settings import DataSettings, listed
 from decodelab.experiments.data import readers
 from decodelab.experiments.data.fields import (
     CANDIDATES,
@@ -97,12 +97,12 @@ class _Reader:
         self._data = data
         self._field = None if data.field is None else str(data.field)
         self._media_key = "data.image" if data.audio is None else "data.audio"
-        self._media = _listed(data.image if data.audio is None else data.audio)  # the fields that name files
+        self._media = _names(data.image if data.audio is None else data.audio)  # the fields that name files
         self._folder = Path() if data.path is None else Path(str(data.path)).expanduser().parent
         self._template = None if data.template is None else Template(data.template, may_be_constant=bool(self._media))
         self._shots = [] if data.messages is None else _read_messages(data.messages)
-        self._references = _listed(data.references)
-        columns = data.options if isinstance(data.options, Mapping) else {name: name for name in _listed(data.options)}
+        self._references = _names(data.references)
+        columns = data.options if isinstance(data.options, Mapping) else {name: name for name in _names(data.options)}
         checks.known("option in data.options", columns, COLUMN_OPTIONS)
         self._columns = {option: str(column) for option, column in columns.items()}
         self._first_field: str | None = None  # of the first record's prompt
@@ -176,7 +176,7 @@ class _Reader:
     def _references_of(self, record: dict[str, Any], prompt_field: str | None) -> list[str]:
         named = self._references or (_REFERENCES if self._data.references != [] else ())
         values = [self._optional(record, name) for name in named]
-        if prompt_field and plain(prompt_field) == "turns" and len(_listed(value_of(record, prompt_field))) > 1:
+        if prompt_field and plain(prompt_field) == "turns" and len(listed(value_of(record, prompt_field))) > 1:
             values = [value[:1] if isinstance(value, list) else value for value in values]  # one for each turn
         return _flat(values)
 
@@ -240,8 +240,8 @@ class _Reader:
         return merged(options, {"chat_template_kwargs": {TOOLS: tools}})
 
 
-def _listed(value: object) -> list[str]:
-    return [str(one) for one in value] if isinstance(value, list | tuple) else [] if value is None else [str(value)]
+def _names(value: object) -> list[str]:
+    return list(map(str, listed(value)))
 
 
 def _is_chat(value: Any) -> bool:

@@ -20,6 +20,8 @@ from decodelab.experiments.config.settings import (
     ModelSettings,
     build_options,
     build_strategy,
+    is_within,
+    listed,
 )
 from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.parity.sampling_test import FEWEST_DRAWS
@@ -92,9 +94,9 @@ def make_plan(invocation: Invocation) -> Plan:
     invocation.reads_only([*SECTIONS, "resume"])
     matrix, model = invocation.section("parity", Matrix), invocation.section("model", ModelSettings)
     one_model = bool(_ONE_MODEL & invocation.overridden)
-    one_strategy = _sets(invocation, "decoding")
+    one_strategy = invocation.sets("decoding")
     for chosen, key, axis in (one_model, "model", "parity.models"), (one_strategy, "decoding", "parity.strategies"):
-        if chosen and _sets(invocation, axis):
+        if chosen and invocation.sets(axis):
             raise ValueError(f"{key} and {axis} both say what to check; give one of them")
 
     decodings = {"decoding": invocation.mapping("decoding")} if one_strategy else matrix.strategies
@@ -141,21 +143,11 @@ def is_likeliest(key: str, value: object) -> bool:
 
 def _holds_for_each_case(override: str) -> bool:
     key = override.lstrip("+~").partition("=")[0]
-    return not any(_within(key, section) for section in _NOT_REPEATED)
-
-
-def _within(key: str, section: str) -> bool:
-    return f"{key}.".startswith(f"{section}.")
-
-
-def _sets(invocation: Invocation, section: str) -> bool:
-    return any(_within(key, section) for key in invocation.overridden)
+    return not any(is_within(key, section) for section in _NOT_REPEATED)
 
 
 def _names(value: object) -> list[str]:
-    if isinstance(value, list):
-        return list(dict.fromkeys(map(str, value)))
-    return [] if value is None else [str(value)]
+    return list(dict.fromkeys(map(str, listed(value))))
 
 
 def _chosen(axis: Mapping[str, Any], only: object) -> dict[str, Any]:

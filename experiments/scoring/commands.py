@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from decodelab.experiments.config.errors import blaming_input
-from decodelab.experiments.config.settings import DataSettings, Invocation
+from decodelab.experiments.config.settings import DataSettings, Invocation, listed
 from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.runs.folder import SCORES, FolderTaken, SavedRun, find_runs
 from decodelab.experiments.runs.formats import OutputLine
@@ -17,8 +17,7 @@ def score(invocation: Invocation) -> bool:
     """Keys under `data` bring new references and records for the same prompts."""
     with blaming_input():
         runs, config = named_runs(invocation, "metrics", "data"), invocation.config
-        new_data = any(key.partition(".")[0] == "data" for key in invocation.overridden)
-        examples = read_examples(invocation.section("data", DataSettings)) if new_data else None
+        examples = read_examples(invocation.section("data", DataSettings)) if invocation.sets("data") else None
         folders = [invocation.folder / str(n) for n in range(len(runs))] if len(runs) > 1 else [invocation.folder]
         for run, folder in zip(runs, folders, strict=True):
             _check_free(folder, run)
@@ -46,7 +45,7 @@ def _paths(invocation: Invocation, *keys: str) -> list[Path]:
         raise ValueError(f"experiment={name} logs nothing to W&B; leave wandb.mode out")
     if given in (None, []):
         raise ValueError(f"experiment={name} needs a run's or a sweep's folder, as in runs=out or 'runs=[one,two]'")
-    return [Path(str(path)).expanduser() for path in (given if isinstance(given, list) else [given])]
+    return [Path(str(path)).expanduser() for path in listed(given)]
 
 
 def named_runs(invocation: Invocation, *keys: str) -> list[SavedRun]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from decodelab.engine.base import checks
 from decodelab.experiments.config.errors import blaming_input, say
-from decodelab.experiments.config.settings import Invocation
+from decodelab.experiments.config.settings import Invocation, listed
 from decodelab.experiments.metrics import Match
 from decodelab.experiments.scoring import comparison, curves, tables, units
 from decodelab.experiments.scoring.commands import named_runs
@@ -36,8 +36,8 @@ def run(invocation: Invocation) -> bool:
         if len(runs) > 1:
             raise ValueError(f"runs must name one run of samples, not {len(runs)}; give the rest as curves.others")
         (samples,) = runs
-        judges_anew = any(key.partition(".")[0] == "metrics" for key in invocation.overridden)
-        spec = (invocation.config if judges_anew else samples.metrics["config"]).get("metrics", {}).get("match")
+        config = invocation.config if invocation.sets("metrics") else samples.metrics["config"]
+        spec = config.get("metrics", {}).get("match")
         if not isinstance(match := spec and build_metric("match", spec), Match):
             raise ValueError(f"add metrics=answers or metrics=math, to say how the answers of {samples.path} are found")
         others = _others(settings.others, samples.path, spec)
@@ -61,7 +61,7 @@ def _others(named: Sequence[str] | str | None, samples: Path, match: object) -> 
     """Each of their series is a further rule, whose accuracy is the metric `match`."""
     if not named:
         return []
-    runs = find_scored(Path(str(path)).expanduser() for path in (named if isinstance(named, list) else [named]))
+    runs = find_scored(Path(str(path)).expanduser() for path in listed(named))
     data = ScoredRun.read(samples).data
     for one in runs:
         if one.data != data:
