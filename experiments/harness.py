@@ -18,6 +18,7 @@ from decodelab.experiments.config.settings import EngineSettings, Invocation, Mo
 from decodelab.experiments.metrics import Flops, RowsComputed, TokensForwarded
 from decodelab.experiments.runs import engine_cache, environment, fingerprint
 from decodelab.experiments.runs.folder import RunFolder
+from decodelab.experiments.runs.formats import finite_or_none
 from decodelab.experiments.runs.identity import without_later_defaults
 from decodelab.experiments.scoring import bootstrap, scorer, scores
 from decodelab.experiments.scoring.bootstrap import Estimate
@@ -183,5 +184,5 @@ def _costs(total: Compute, documents: int) -> dict[str, Score]:
 
 def _score(value: float, replicates: list[float], prompts: int, kind: str, unit: str) -> Score:
     low, high = Estimate(value, np.array(replicates)).interval if replicates else (None, None)
-    known = {"value": value if math.isfinite(value) else None, "low": low, "high": high, "replicates": replicates}
+    known = {"value": finite_or_none(value), "low": low, "high": high, "replicates": replicates}
     return Score.of({**known, "prompts": prompts, "signature": None, "kind": kind, "unit": unit, "meaning": ""})

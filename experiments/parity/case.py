@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -21,6 +20,7 @@ from decodelab.experiments.parity.records import CaseResult, Difference, Distrib
 from decodelab.experiments.parity.speed import BATCH, Speed, hf_equal_to_itself, time_with_memory
 from decodelab.experiments.parity.verdicts import Check, Parity, Verdict
 from decodelab.experiments.runs.engine_cache import Loaded
+from decodelab.experiments.runs.formats import finite_or_none
 from decodelab.experiments.runs.identity import without_later_defaults
 
 _TOKENS_PER_DRAW = 8  # at most: a cold sampler may never reach its effective draws
@@ -174,8 +174,8 @@ class Case:
             reason=check.reason,
             output=index,
             step=check.step,
-            margin=_finite(check.margin),
-            allowed=_finite(check.allowed),
+            margin=finite_or_none(check.margin),
+            allowed=finite_or_none(check.allowed),
             ours=None if ours is None else self._text(result, ours, marked),
             hf=None if theirs is None else self._text(result, theirs, marked),
             swapped=swapped,
@@ -250,8 +250,3 @@ def _test_distribution(sample: Sequence[sampling_test.Draw]) -> DistributionTest
     if size < sampling_test.FEWEST_DRAWS:
         return None
     return DistributionTest(size, sampling_test.p_value(sample), sampling_test.LEVEL)
-
-
-def _finite(value: float | None) -> float | None:
-    """JSON has no infinity."""
-    return value if value is not None and math.isfinite(value) else None

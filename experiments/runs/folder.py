@@ -24,14 +24,14 @@ from decodelab.experiments.runs.html import render
 from decodelab.experiments.runs.progress import Progress
 
 FORMAT_VERSION = 3
+OUTPUTS, METRICS = "outputs.jsonl", "metrics.json"
 REPORT, MERGED, EARLIER = "report.html", "merged", "earlier"
 SCORES, PROMPT_SCORES = "scores.json", "scores.jsonl"
 SWEEP = "multirun.yaml"  # Hydra writes it
 
-_OUTPUTS, _METRICS = "outputs.jsonl", "metrics.json"
 _PARTIAL, _STARTED, _LOCK = "outputs.jsonl.partial", "started.json", ".lock"
-_UNMARKED = _OUTPUTS, _PARTIAL, REPORT, SWEEP, SCORES  # in a folder that names no run, these are someone's
-_RESULTS = _OUTPUTS, _PARTIAL, REPORT, SCORES, PROMPT_SCORES, _METRICS
+_UNMARKED = OUTPUTS, _PARTIAL, REPORT, SWEEP, SCORES  # in a folder that names no run, these are someone's
+_RESULTS = OUTPUTS, _PARTIAL, REPORT, SCORES, PROMPT_SCORES, METRICS
 
 
 class FolderTaken(UsageError):
@@ -68,16 +68,26 @@ def locked(path: Path) -> Iterator[None]:
             (path / _LOCK).unlink()
 
 
-def read_metrics(path: Path) -> dict[str, Any]:
-    """`metrics.json` of any release up to this one."""
+def read_versioned(path: Path, latest: int) -> dict[str, Any]:
+    """A JSON file of any format up to the `latest`."""
     try:
-        metrics = json.loads(path.read_text(encoding="utf-8"))
-        version = metrics["format_version"]
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        version = stored["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} was not written by decodelab") from error
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(f"{path} has format {version}, and this decodelab reads up to {FORMAT_VERSION}; upgrade it")
-    return metrics
+    if version not in range(1, latest + 1):
+        raise ValueError(f"{path} has format {version}, and this decodelab reads up to {latest}; upgrade it")
+    return stored
+
+
+def read_metrics(path: Path) -> dict[str, Any]:
+    """`metrics.json` of any release up to this one."""
+    return read_versioned(path, FORMAT_VERSION)
+
+
+def by_number(path: Path) -> tuple[int, str]:
+    """A key for sorting a sweep's folders, by which 2 comes before 10."""
+    return len(str(path)), str(path)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +105,7 @@ class SavedRun:
 
     def lines(self) -> Iterator[OutputLine]:
         """Those of `outputs.jsonl`, one at a time, with the fields that format 1 lacked."""
-        path, count = self.path / _OUTPUTS, 0
+        path, count = self.path / OUTPUTS, 0
         with path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 if not text.strip():
@@ -113,40 +123,40 @@ class SavedRun:
 
     def update(self, entries: Mapping[str, Any]) -> "SavedRun":
         text = json.dumps({**self.metrics, **entries}, indent=2, default=str)
-        replace_file(self.path / _METRICS, [text, "\n"])
+        replace_file(self.path / METRICS, [text, "\n"])
         return SavedRun(self.path, json.loads(text))
 
 
 def holds_run(path: Path) -> bool:
-    return (path / _METRICS).exists() or (path / _STARTED).exists()
+    return (path / METRICS).exists() or (path / _STARTED).exists()
 
 
 def holds_results(path: Path) -> bool:
     """A run that died before its first result has nothing to lose."""
-    return any((path / name).exists() for name in (_METRICS, *_UNMARKED))
+    return any((path / name).exists() for name in (METRICS, *_UNMARKED))
 
 
 def read_marks(path: Path) -> list[Mark]:
     """What says whose a folder is: `started.json` while an attempt has not ended, and `metrics.json` once one has."""
-    return [Mark.of(read_metrics(path / name)) for name in (_STARTED, _METRICS) if (path / name).exists()]
+    return [Mark.of(read_metrics(path / name)) for name in (_STARTED, METRICS) if (path / name).exists()]
 
 
 def read_run(path: str | os.PathLike[str]) -> SavedRun:
     path = Path(path).expanduser()
-    if (path / _METRICS).is_file():
-        return SavedRun(path, cast(RunMetrics, read_metrics(path / _METRICS)))
+    if (path / METRICS).is_file():
+        return SavedRun(path, cast(RunMetrics, read_metrics(path / METRICS)))
     if (path / _STARTED).is_file():
         raise ValueError(f"the run in {path} has not finished; its command resumes it")
-    raise ValueError(f"{path} is not a run's folder: it has no {_METRICS}")
+    raise ValueError(f"{path} is not a run's folder: it has no {METRICS}")
 
 
 def find_runs(path: str | os.PathLike[str]) -> list[SavedRun]:
     """The run in a folder, or the finished decoding runs of a sweep in their order. Shards count once, merged."""
     path = Path(path).expanduser()
-    found = [file.parent for pattern in ("*", f"{MERGED}/*") for file in path.glob(f"{pattern}/{_METRICS}")]
-    if (path / _METRICS).exists() or not found:
+    found = [file.parent for pattern in ("*", f"{MERGED}/*") for file in path.glob(f"{pattern}/{METRICS}")]
+    if (path / METRICS).exists() or not found:
         return [read_run(path)]
-    runs = map(read_run, sorted(found, key=lambda folder: (len(str(folder)), folder)))
+    runs = map(read_run, sorted(found, key=by_number))
     return [run for run in runs if run.metrics["experiment"] == "decode" and not run.metrics.get("shard")]
 
 
@@ -201,7 +211,7 @@ class RunFolder:
             makers |= dict.fromkeys(attempts.read_ids(attempt.get("prompts", "")), number)
         last = len(self._attempts) - 1
         killed_from = self._attempts[last].get("offset", math.inf) if self._attempts else math.inf
-        for name in _OUTPUTS, _PARTIAL:
+        for name in OUTPUTS, _PARTIAL:
             for offset, line in _whole_lines(self.path / name):
                 self._keep(line, _Place(name, offset, makers.get(line["id"], 0)))
                 if name == _PARTIAL and offset >= killed_from:  # also if it had got as far as outputs.jsonl
@@ -219,7 +229,7 @@ class RunFolder:
 
     @property
     def finished(self) -> SavedRun | None:
-        return read_run(self.path) if (self.path / _METRICS).exists() and not (self.path / _PARTIAL).exists() else None
+        return read_run(self.path) if (self.path / METRICS).exists() and not (self.path / _PARTIAL).exists() else None
 
     @property
     def other_releases(self) -> list[str]:
@@ -231,7 +241,7 @@ class RunFolder:
         """The run's own. Format 2 stored none, and its mark was written while it decoded."""
         if not self._marks:
             return None
-        file = self.path / (_STARTED if (self.path / _STARTED).exists() else _METRICS)
+        file = self.path / (_STARTED if (self.path / _STARTED).exists() else METRICS)
         return self._marks[0].date or datetime.fromtimestamp(int(file.stat().st_mtime)).isoformat()
 
     def maker(self, id: str) -> Attempt:
@@ -278,7 +288,7 @@ class RunFolder:
 
     def take_over(self, candidates: Iterable[Path], across_releases: bool) -> Path | None:
         """Move here what a killed attempt at this run left in one of these folders. Returns that folder."""
-        for other in (one for one in candidates if (one / _PARTIAL).exists() and not (one / _METRICS).exists()):
+        for other in (one for one in candidates if (one / _PARTIAL).exists() and not (one / METRICS).exists()):
             with suppress(FolderTaken, FileNotFoundError, PermissionError, ValueError):
                 mark = Mark.of(read_metrics(other / _STARTED))
                 same_release = not attempts.other_releases(attempts.workers([mark]))
@@ -321,7 +331,7 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
 
     def write_outputs(self, lines: Iterable[Mapping[str, Any]]) -> None:
-        replace_file(self.path / _OUTPUTS, map(_json, lines))
+        replace_file(self.path / OUTPUTS, map(_json, lines))
 
     def outputs(self) -> Iterator[OutputLine]:
         return SavedRun(self.path, self._header).lines()
@@ -344,7 +354,7 @@ def _whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         offset = 0
         for text in file:
             with suppress(ValueError, TypeError):
-                if "id" in (line := json.loads(text)) and (text.endswith(b"\n") or path.name == _OUTPUTS):
+                if "id" in (line := json.loads(text)) and (text.endswith(b"\n") or path.name == OUTPUTS):
                     yield offset, line
             offset += len(text)
 

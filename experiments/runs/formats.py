@@ -1,5 +1,7 @@
 """The JSON in a run's folder, as types. docs/reference/run-folders.md explains each field."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 from decodelab.experiments.data.examples import Text
@@ -150,3 +152,19 @@ class RunMetrics(Provenance, total=False):
     generated_tokens: int
     finish_reasons: dict[str, int]
     scores: dict[str, ScoreEntry]
+
+
+def finite_or_none(number: float | None) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return number if number is not None and math.isfinite(number) else None
+
+
+def flattened(values: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+    """With the keys of nested mappings joined, as in `model.name`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}{separator}{name}": item for name, item in flattened(value, separator).items()}
+        else:
+            flat[key] = value
+    return flat

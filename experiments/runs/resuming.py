@@ -9,7 +9,7 @@ from decodelab.experiments.config.settings import Invocation, ResumeSettings
 from decodelab.experiments.runs import attempts, environment
 from decodelab.experiments.runs.attempts import Mark
 from decodelab.experiments.runs.fingerprint import digest
-from decodelab.experiments.runs.folder import FolderTaken, RunFolder, holds_results, read_marks
+from decodelab.experiments.runs.folder import FolderTaken, RunFolder, by_number, holds_results, read_marks
 from decodelab.experiments.runs.formats import Attempt
 
 _DATED = "????-??-??/??-??-??"
@@ -65,7 +65,7 @@ def _siblings(folder: RunFolder, invocation: Invocation, with_results: bool = Fa
     """The marks of the sweep's other jobs or, for a shard that runs by itself, of the run's other shards."""
     if not invocation.sweep and invocation.config["shard"]["count"] == 1:
         return
-    for path in sorted(folder.path.parent.glob("*"), key=lambda path: (len(path.name), path.name)):
+    for path in sorted(folder.path.parent.glob("*"), key=by_number):
         with suppress(OSError, ValueError):  # anything may lie beside a folder
             if path == folder.path or (with_results and not holds_results(path)):
                 continue

@@ -1,12 +1,12 @@
 """A trace in a line of `outputs.jsonl`: the fields of `Trace`, with lists for its arrays."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from decodelab import Trace
+from decodelab.experiments.runs.formats import finite_or_none
 
 DRAWN = 64  # positions of a search that a page shows
 
@@ -39,5 +39,4 @@ def drawn(fields: Mapping[str, Any]) -> str:
 
 
 def _listed(values: np.ndarray) -> list[Any]:
-    """JSON has no NaN and no infinity."""
-    return [None if isinstance(value, float) and not math.isfinite(value) else value for value in values.tolist()]
+    return [finite_or_none(value) if isinstance(value, float) else value for value in values.tolist()]

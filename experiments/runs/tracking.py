@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from decodelab.experiments.config.errors import UsageError
-from decodelab.experiments.runs.folder import read_metrics
+from decodelab.experiments.runs.folder import METRICS, OUTPUTS, PROMPT_SCORES, REPORT, SCORES, read_metrics
+from decodelab.experiments.runs.formats import Provenance, flattened
 
 _MODES = ("disabled", "offline", "online")
-_FILES = ("report.html", "metrics.json", "outputs.jsonl", "scores.json", "scores.jsonl")
-_PROVENANCE = ("versions", "commit", "hardware")
+_FILES = (REPORT, METRICS, OUTPUTS, SCORES, PROMPT_SCORES)
+_PROVENANCE = tuple(Provenance.__annotations__)
 _TABLE_ROWS = 2000
 _PLOTTED: Sequence[str] = ("tokens", "logprob")
 _NOT_IN_TABLE = ("outputs", "record", "trace", "token_ids", "token_logprobs", "details", "differences")
@@ -127,7 +128,7 @@ class JobLog:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _PROGRESS_EVERY
             try:
-                self._run = self._run or self._start(_flat(self._config, "."))
+                self._run = self._run or self._start(flattened(self._config))
                 self._send_progress()
             except (_client().Error, OSError):
                 self._due = math.inf  # `publish` will try again, and say why it fails
@@ -137,10 +138,10 @@ class JobLog:
         if self._start is None:
             return
         wandb, folder = _client(), self._folder
-        metrics = read_metrics(folder / "metrics.json")
+        metrics = read_metrics(folder / METRICS)
         self._config = {**metrics["config"], **{key: metrics[key] for key in _PROVENANCE}}
         with self.concluding(ok) as run:
-            with (folder / "outputs.jsonl").open(encoding="utf-8") as file:
+            with (folder / OUTPUTS).open(encoding="utf-8") as file:
                 rows = list(itertools.islice(_rows(map(json.loads, file)), _TABLE_ROWS))
             logged = {**_numbers(metrics), "outputs": _table(rows)}
             for column in _PLOTTED:
@@ -157,7 +158,7 @@ class JobLog:
     def concluding(self, ok: bool) -> Iterator[Any]:
         """Gives the run, for the last things to log."""
         assert self._start is not None
-        config = _flat(self._config, ".")  # dotted keys are the command line's, and so a sweep file's too
+        config = flattened(self._config)  # dotted keys are the command line's, and so a sweep file's too
         with self._blamed():
             if self._run is None:
                 self._run = self._start(config)
@@ -190,22 +191,12 @@ def _client() -> Any:
     return wandb
 
 
-def _flat(values: Mapping[str, Any], separator: str) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{key}{separator}{name}": item for name, item in _flat(value, separator).items()}
-        else:
-            flat[key] = value
-    return flat
-
-
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Each score stands under its bare name, which is how a sweep file names its goal."""
     rest = {
         key: value for key, value in metrics.items() if key not in ("config", "scores", "format_version", *_PROVENANCE)
     }
-    numbers = {key: value for key, value in _flat(rest, "/").items() if isinstance(value, int | float)}
+    numbers = {key: value for key, value in flattened(rest, "/").items() if isinstance(value, int | float)}
     for name, score in (metrics.get("scores") or {}).items():
         logged = {key: value for key, value in score.items() if value is not None and key not in ("unit", "meaning")}
         numbers |= {name if key == "value" else f"{name}_{key}": value for key, value in logged.items()}
@@ -218,7 +209,7 @@ def _rows(lines: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
         for output in line.get("outputs") or [{}]:
             tokens = {"tokens": len(output["token_ids"])} if output else {}
             cells = {**line, **{key: value for key, value in output.items() if key != "id"}, **tokens}
-            yield _flat({key: value for key, value in cells.items() if key not in _NOT_IN_TABLE}, "/")
+            yield flattened({key: value for key, value in cells.items() if key not in _NOT_IN_TABLE}, "/")
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from decodelab.experiments.config.errors import blaming_input
 from decodelab.experiments.config.settings import DataSettings, Invocation, listed
 from decodelab.experiments.data.examples import Example, read_examples
-from decodelab.experiments.runs.folder import SCORES, FolderTaken, SavedRun, find_runs
+from decodelab.experiments.runs.folder import OUTPUTS, SCORES, FolderTaken, SavedRun, find_runs
 from decodelab.experiments.runs.formats import OutputLine
 from decodelab.experiments.scoring import comparison
 from decodelab.experiments.scoring.scorer import Scorer
@@ -60,7 +60,7 @@ def named_runs(invocation: Invocation, *keys: str) -> list[SavedRun]:
 
 
 def _check_free(folder: Path, run: SavedRun) -> None:
-    if any(folder.glob("outputs.jsonl*")):
+    if any(folder.glob(f"{OUTPUTS}*")):
         raise FolderTaken(f"{folder} holds a run, whose scores stay as they are; choose another output_dir")
     if (folder / SCORES).exists() and ScoredRun.read(folder).fingerprint != run.metrics["fingerprint"]:
         raise FolderTaken(f"{folder} holds the scores of a different run; choose another output_dir, or delete them")

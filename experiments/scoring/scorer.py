@@ -19,7 +19,7 @@ import decodelab
 from decodelab.experiments.config.errors import UsageError
 from decodelab.experiments.metrics import Item, Metric, Seconds
 from decodelab.experiments.runs.folder import PROMPT_SCORES, SCORES, replace_file
-from decodelab.experiments.runs.formats import OutputLine, RunMetrics, ScoreEntry
+from decodelab.experiments.runs.formats import OutputLine, RunMetrics, ScoreEntry, finite_or_none
 from decodelab.experiments.scoring import bootstrap
 from decodelab.experiments.scoring.bootstrap import Estimate
 from decodelab.experiments.scoring.metric_config import build_metric, keyed
@@ -177,7 +177,7 @@ class _Tally:
             raise ValueError(f"it gave {len(numbers)} numbers, and another count for the prompts before")
         self._positions.append(position)
         self._numbers.extend(numbers)
-        return _or_none(self._value(numbers, 1))
+        return finite_or_none(self._value(numbers, 1))
 
     def values(self, draws: np.ndarray) -> list[float]:
         """The score of each resample in `draws` [resamples, prompts]."""
@@ -191,16 +191,16 @@ class _Tally:
         value = self.values(np.ones((1, self._seen)))[0] if self._positions else math.nan
         low, high = Estimate(value, np.array(replicates)).interval
         return Score(
-            value=_or_none(value),
-            low=_or_none(low),
-            high=_or_none(high),
+            value=finite_or_none(value),
+            low=finite_or_none(low),
+            high=finite_or_none(high),
             prompts=len(self._positions),
             signature=self.metric.signature() if self._positions else None,
             kind=self.metric.kind,
             unit=self.metric.unit,
             meaning=self.metric.meaning,
             definition=self.metric.definition,
-            replicates=[_or_none(replicate) for replicate in replicates],
+            replicates=[finite_or_none(replicate) for replicate in replicates],
         )
 
     def _value(self, totals: Sequence[float], prompts: int) -> float:
@@ -224,8 +224,3 @@ def _numbers(given: Any) -> list[float]:
     if isinstance(given, str) or not all(map(math.isfinite, several)):
         raise ValueError(f"it must give finite numbers, or None to leave the prompt out, not {given!r}")
     return [float(number) for number in several]
-
-
-def _or_none(number: float) -> float | None:
-    """JSON has no NaN."""
-    return number if math.isfinite(number) else None

@@ -1,6 +1,5 @@
 """A run's stored scores: finding and reading them. docs/reference/run-folders.md describes the two files."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -11,7 +10,7 @@ import numpy as np
 
 from decodelab.experiments import metrics
 from decodelab.experiments.metrics import Metric
-from decodelab.experiments.runs.folder import EARLIER, SCORES, holds_run
+from decodelab.experiments.runs.folder import EARLIER, SCORES, by_number, holds_run, read_versioned
 from decodelab.experiments.runs.formats import Provenance, ScoreEntry
 from decodelab.experiments.scoring import units
 from decodelab.experiments.scoring.bootstrap import Estimate
@@ -73,16 +72,8 @@ class ScoredRun:
 
     @classmethod
     def read(cls, folder: Path) -> "ScoredRun":
-        path = folder / SCORES
-        try:
-            saved = json.loads(path.read_text(encoding="utf-8"))
-            version = saved["format_version"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} was not written by decodelab") from error
-        if version not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(
-                f"{path} has format {version}, and this decodelab reads up to {FORMAT_VERSION}; upgrade it"
-            )
+        saved = read_versioned(folder / SCORES, FORMAT_VERSION)
+        version = saved["format_version"]
         return cls(
             folder=folder,
             format_version=version,
@@ -142,7 +133,7 @@ def _scored_folders(path: Path) -> Iterator[Path]:
     if (path / SCORES).exists():
         yield path
         return
-    for inner in sorted(filter(Path.is_dir, path.iterdir()), key=lambda one: (len(one.name), one.name)):  # 2 before 10
+    for inner in sorted(filter(Path.is_dir, path.iterdir()), key=by_number):
         if not (inner.name == EARLIER and holds_run(path)):
             yield from _scored_folders(inner)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decodelab.experiments.runs import identity
+from decodelab.experiments.runs.formats import flattened
 from decodelab.experiments.scoring import rescoring
 from decodelab.experiments.scoring.bootstrap import Estimate
 from decodelab.experiments.scoring.scores import ScoredRun
@@ -148,7 +149,7 @@ def label(settings: Mapping[str, Any]) -> str:
 
 def _settings(runs: Sequence[ScoredRun], left_out: Sequence[str]) -> list[Settings]:
     """For each run: its strategy, its width, and the config keys that differ among the runs, seeds aside."""
-    configs = [dict(_flat({key: run.config.get(key) for key in _SECTIONS})) for run in runs]
+    configs = [_cells(run.config) for run in runs]
     rows: list[Settings] = []
     seeds = []
     for run, config in zip(runs, configs, strict=True):
@@ -159,7 +160,7 @@ def _settings(runs: Sequence[ScoredRun], left_out: Sequence[str]) -> list[Settin
 
     keys = dict.fromkeys(key for config in configs for key in config if key != "decoding._target_")
     # An older run lacks the later keys, which is no difference while they are at their defaults.
-    chosen = {key for run in runs for key, _ in _flat(identity.without_later_defaults(run.config))}
+    chosen = {key for run in runs for key in flattened(identity.without_later_defaults(run.config))}
     unscored = tuple(f"metrics.{name}." for name in left_out)
     for key in keys:
         if key in chosen and not key.startswith(unscored) and _varies(key, configs):
@@ -200,9 +201,8 @@ def _varies(key: str, configs: Sequence[Settings]) -> bool:
     return any(config.get(key) != comparable[0].get(key) for config in comparable)
 
 
-def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+def _cells(config: Mapping[str, Any]) -> Settings:
+    """The values of the sections that can change a score. A list becomes its JSON."""
+    flat = flattened({key: config.get(key) for key in _SECTIONS})
+    lists = {key: json.dumps(value, ensure_ascii=False) for key, value in flat.items() if isinstance(value, list)}
+    return flat | lists
