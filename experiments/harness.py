@@ -13,7 +13,7 @@ import numpy as np
 from decodelab import Compute
 from decodelab.engine.base import checks
 from decodelab.engine.results.compute import metered
-from decodelab.experiments.config.errors import UsageError, blaming_input
+from decodelab.experiments.config.errors import UsageError, blaming_input, needs_extra
 from decodelab.experiments.config.settings import EngineSettings, Invocation, ModelSettings, build_strategy, listed
 from decodelab.experiments.metrics import Flops, RowsComputed, TokensForwarded
 from decodelab.experiments.runs import engine_cache, environment, fingerprint
@@ -125,7 +125,7 @@ def _harness(settings: HarnessSettings) -> tuple[Any, Any, Any]:
 
         from decodelab.integrations.lm_eval import DecodelabLM
     except ImportError as error:
-        raise ValueError("experiment=harness needs lm-eval: run pip install '.[lm-eval]' in the clone") from error
+        raise ValueError(needs_extra("experiment=harness", "lm-eval")) from error
     tasks = TaskManager(include_path=settings.include_path, include_defaults=False)
     if not set(listed(settings.tasks)) <= set(tasks.all_tasks):  # reading the harness's own takes seconds
         tasks = TaskManager(include_path=settings.include_path)

@@ -9,7 +9,7 @@ from pathlib import Path
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 
 from decodelab.experiments.config import strategy_paths
-from decodelab.experiments.config.errors import UsageError, lack_of_room, say
+from decodelab.experiments.config.errors import UsageError, lack_of_room, needs_extra, say
 from decodelab.experiments.config.overrides import spell
 from decodelab.experiments.runs.folder import FolderTaken
 from decodelab.experiments.runs.tracking import NotLogged
@@ -80,9 +80,9 @@ def _advice(error: Exception) -> str:
         key, _, value = error.override.partition("=")
         return f"\nIf the value of {key} is text, Hydra needs inner quotes: {shlex.quote(f'{key}={spell(value)}')}"
     if isinstance(error, MissingConfigException) and "launcher/submitit" in str(error):
-        return "\nSubmitit's launchers need the extra `slurm`: run pip install '.[slurm]' in a clone"
+        return "\n" + needs_extra("A launcher of Submitit", "slurm")
     if isinstance(error, MissingConfigException) and "launcher/joblib" in str(error):
-        return "\nThe launcher gpus needs the extra `gpus`: run pip install '.[gpus]' in a clone"
+        return "\n" + needs_extra("The launcher gpus", "gpus")
     if isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith(f"{strategy_paths.GROUP}/"):
         return "\nA strategy of your own goes by its import path, as in decoding=mine.MyStrategy"
     return ""

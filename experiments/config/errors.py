@@ -20,6 +20,10 @@ def lack_of_room(error: BaseException | None) -> OSError | None:
     return error
 
 
+def needs_extra(what: str, extra: str) -> str:
+    return f"{what} needs the extra `{extra}`: run pip install '.[{extra}]' in a clone"
+
+
 def printable(text: str) -> str:
     """With control characters other than line breaks and tabs escaped, so that no text can steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

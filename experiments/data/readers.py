@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from decodelab.experiments.config.errors import needs_extra
 from decodelab.experiments.config.settings import build
 from decodelab.experiments.data import text_files
 from decodelab.experiments.data.csv_table import table_records
@@ -59,7 +60,7 @@ def dataset_records(name: str, subset: str | None, split: str | None) -> Records
     try:
         import datasets
     except ImportError as error:
-        raise ValueError("data.dataset needs the extra `datasets`: run pip install '.[datasets]' in a clone") from error
+        raise ValueError(needs_extra("data.dataset", "datasets")) from error
     try:
         saved = any(Path(name, mark).exists() for mark in ("dataset_dict.json", "state.json"))  # by save_to_disk
         if saved and subset is not None:

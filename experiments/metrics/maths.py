@@ -4,6 +4,7 @@ import functools
 import threading
 from typing import Any
 
+from decodelab.experiments.config.errors import needs_extra
 from decodelab.experiments.metrics.extractors import final_part
 
 _SECONDS = 5  # for one parse or comparison; sympy may never end on a tower of powers
@@ -56,5 +57,5 @@ def _library() -> Any:
     try:
         import math_verify
     except ImportError as error:
-        raise ValueError("math_answer needs math-verify: run pip install '.[math]' in the clone") from error
+        raise ValueError(needs_extra("math_answer", "math")) from error
     return math_verify

@@ -5,6 +5,7 @@ from importlib import metadata
 from typing import Any
 
 from decodelab.engine.base import checks
+from decodelab.experiments.config.errors import needs_extra
 from decodelab.experiments.metrics import words
 from decodelab.experiments.metrics.metric import Item, Metric, Ratio
 
@@ -132,7 +133,7 @@ class Wer(Ratio):
         try:
             import jiwer
         except ImportError as error:
-            raise ValueError("Wer needs the extra `wer`: run pip install '.[wer]' in a clone") from error
+            raise ValueError(needs_extra("Wer", "wer")) from error
         self._align, self._normalize = jiwer.process_words, checks.boolean("normalize", normalize)
 
     def statistics(self, item: Item) -> Sequence[float] | None:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from decodelab.experiments.config.errors import UsageError
+from decodelab.experiments.config.errors import UsageError, needs_extra
 from decodelab.experiments.runs.folder import METRICS, OUTPUTS, PROMPT_SCORES, REPORT, SCORES, read_metrics
 from decodelab.experiments.runs.formats import Provenance, flattened
 
@@ -187,7 +187,7 @@ def _client() -> Any:
         # Without the client, `import wandb` would find the folder that `wandb agent` or a run leaves behind.
         import wandb.sdk
     except ImportError as error:
-        raise ValueError("wandb.mode needs the W&B client: run pip install '.[wandb]' in the clone") from error
+        raise ValueError(needs_extra("wandb.mode", "wandb")) from error
     return wandb
 
 
