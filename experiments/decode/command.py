@@ -16,7 +16,7 @@ from decodelab.experiments.decode.plan import make_plan
 from decodelab.experiments.decode.run import DecodeRun, prepare
 from decodelab.experiments.metrics.cost import model_size
 from decodelab.experiments.parity import spot_check
-from decodelab.experiments.parity.verdicts import Parity
+from decodelab.experiments.parity.verdicts import Parity, has_run
 from decodelab.experiments.runs import environment, resuming, traces
 from decodelab.experiments.runs.formats import Attempt, OutputLine, Provenance, RunMetrics
 from decodelab.experiments.runs.progress import Progress
@@ -168,8 +168,7 @@ def _line(run: DecodeRun, example: Example, result: Result | None, error: str | 
 
 
 def _traced(run: DecodeRun, results: Sequence[Result]) -> dict[str, Result]:
-    started = (result for result in results if result.stats.time_to_first_token is not None)
-    return {result.id: result for result in started if run.is_checked(result.id)}
+    return {result.id: result for result in results if has_run(result) and run.is_checked(result.id)}
 
 
 def _results_to_check(run: DecodeRun, traced: dict[str, Result], resumed: set[str]) -> dict[str, Result]:

@@ -22,6 +22,8 @@ TOLERANCE = 1e-4  # in float32, times max(1, |score|)
 # HF's half-precision error is measured on so many likely tokens at each position, and on so many of the prompt's
 # tokens too: a short output alone shows too little of it.
 _LIKELY, _EARLIER = 32, 32
+# The options that change the scores of allowed tokens, so that a search's total is no log-probability.
+RESCALING = ("sequence_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "logits_processor")
 
 Path = tuple[int, ...]
 HFStrategy = Greedy | BeamHF | Sampling

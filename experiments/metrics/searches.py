@@ -5,13 +5,12 @@ from typing import Any
 
 from decodelab.decoding.phrases import check_field, phrases_in
 from decodelab.engine.base import checks
-from decodelab.experiments.hf.reference import tolerance
+from decodelab.experiments.hf.reference import RESCALING, tolerance
 from decodelab.experiments.metrics.metric import Item, Metric
 from decodelab.experiments.metrics.words import Stemmed
 from decodelab.experiments.runs.folder import read_run
 from decodelab.experiments.runs.identity import without_later_defaults
 
-_RESCALING = ("sequence_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "logits_processor")
 _INCIDENTAL = ("model.device", "generation.trace", "generation.logprobs", "generation.logprobs_of")
 
 
@@ -32,7 +31,7 @@ class SearchErrors(Metric):
         self._run, self._lines = run.metrics, {line["id"]: line for line in run.lines()}
         if any("bound" not in output["extras"] for line in self._lines.values() for output in line["outputs"]):
             raise ValueError(f"the run in {exact} is not one of decoding=best_first")
-        if names := [name for name in _RESCALING if self._run["config"]["generation"].get(name) is not None]:
+        if names := [name for name in RESCALING if self._run["config"]["generation"].get(name) is not None]:
             raise ValueError(f"with generation.{names[0]}, the bounds in {exact} may not be log-probabilities")
 
     def statistics(self, item: Item) -> float | None:

@@ -18,7 +18,7 @@ from decodelab.experiments.parity import sampling_test
 from decodelab.experiments.parity.plan import Plan, is_likeliest
 from decodelab.experiments.parity.records import CaseResult, Difference, DistributionTest, MarkedText, Skipped, Swapped
 from decodelab.experiments.parity.speed import BATCH, Speed, hf_equal_to_itself, time_with_memory
-from decodelab.experiments.parity.verdicts import Check, Parity, Verdict
+from decodelab.experiments.parity.verdicts import Check, Parity, Verdict, has_run
 from decodelab.experiments.runs.engine_cache import Loaded
 from decodelab.experiments.runs.formats import finite_or_none
 from decodelab.experiments.runs.identity import without_later_defaults
@@ -132,7 +132,7 @@ class Case:
         given = self._options(self._generation | {"bad_words_ids": None})
         encoding = {name: given[name] for name in (*ENCODING_OPTIONS, "truncate_prompt") if name in given}
         probes = engine.generate(list(self._prompts.values())[:BATCH], Greedy(), max_new_tokens=5, **encoding)
-        if prompts := [probe.prompt_ids for probe in probes if _ran(probe)]:
+        if prompts := [probe.prompt_ids for probe in probes if has_run(probe)]:
             options = Resolver(engine.model, engine.tokenizer)({"max_new_tokens": 5, "forced_eos_token_id": None})
             for (best,) in HF(engine.model, Greedy(), options).generate(prompts):
                 words += [list(word) for word in (best.tokens[1:3], best.tokens[4:]) if word]
@@ -151,8 +151,8 @@ class Case:
         named = [dataclasses.replace(result, id=id) for id, result in zip(self._prompts, results, strict=True)]
         chosen = [result for result in named if result.id in self._plan.checked]
         with eager_attention(self._engine.model):
-            checked = [_Checked(result, parity.check(result)) for result in chosen if _ran(result)]
-        return _Round(checked, [Skipped(result.id, result.error) for result in chosen if not _ran(result)])
+            checked = [_Checked(result, parity.check(result)) for result in chosen if has_run(result)]
+        return _Round(checked, [Skipped(result.id, result.error) for result in chosen if not has_run(result)])
 
     def _difference(self, result: Result, check: Check) -> Difference:
         index = check.output
@@ -229,10 +229,6 @@ def _common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
     """Its length."""
     differing = (index for index, (mine, theirs) in enumerate(zip(one, other, strict=False)) if mine != theirs)
     return next(differing, min(len(one), len(other)))
-
-
-def _ran(result: Result) -> bool:
-    return result.stats.time_to_first_token is not None
 
 
 def _stated(generation: dict[str, Any]) -> dict[str, object]:

@@ -13,6 +13,7 @@ from decodelab import BeamHF, BeamLegacy, Output, Result, Sampling, Speculative,
 from decodelab.engine.inputs.options import Options
 from decodelab.experiments.hf.reference import (
     HF,
+    RESCALING,
     Hypothesis,
     Rescored,
     Rescorer,
@@ -29,15 +30,7 @@ from decodelab.experiments.parity.sampling_test import Draw, draws, within_round
 
 Verdict = Literal["equal", "near_tie", "different", "rescored", "fault"]
 VERDICTS: tuple[Verdict, ...] = ("equal", "near_tie", "different", "rescored", "fault")
-_RESCALING = (
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "sequence_bias",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "logits_processor",
-)
+_FORCING = ("forced_bos_token_id", "forced_eos_token_id")
 
 
 @dataclass(frozen=True)
@@ -79,7 +72,8 @@ class Parity:
         # HF's greedy loop decides as one beam without a penalty would.
         self._beam = self.reference if isinstance(self.reference, BeamHF) else BeamHF(1, 0.0)
         # Whether a score is known to be the log-probability over the length penalty. A beam's includes its processors.
-        plain = not self.lacking and all(getattr(options, name) == getattr(Options, name) for name in _RESCALING)
+        rescales = any(getattr(options, name) != getattr(Options, name) for name in (*_FORCING, *RESCALING))
+        plain = not self.lacking and not rescales
         known = self._rule_known = self.reference is strategy or type(strategy) is BeamLegacy
         self._score_follows = known and (strategy.bounds(options.max_new_tokens).lanes or (plain and not self.random))
         # Where tokens cannot be compared with HF's, each must still be one that its rules allow.
@@ -195,6 +189,11 @@ class Parity:
                 return Check(id, "fault", reason, output=output.index, step=step, margin=error, allowed=again.allowed)
         expected = output.logprob / max(1, len(output.token_ids)) ** float(self._beam.length_penalty)
         return _other_score(id, output, expected) if self._score_follows else None
+
+
+def has_run(result: Result) -> bool:
+    """One that failed before its first step has nothing to check."""
+    return result.stats.time_to_first_token is not None
 
 
 def _by_ids(output: Output) -> Output:
