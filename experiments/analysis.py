@@ -49,7 +49,7 @@ def _compare(runs: list[ScoredRun]) -> Comparison:
 
 def load_outputs(folder: Folder) -> pd.DataFrame:
     """A row for each output of one run, with its prompt's scores. A prompt that failed has one row, with its error."""
-    folder, scores = Path(folder), {}
+    folder, scores = Path(folder).expanduser(), {}
     source = folder
     if (folder / SCORES).exists():
         source = ScoredRun.read(folder).source.resolve()

@@ -61,7 +61,7 @@ def _others(named: Sequence[str] | str | None, samples: Path, match: object) -> 
     """Each of their series is a further rule, whose accuracy is the metric `match`."""
     if not named:
         return []
-    runs = find_scored(Path(str(path)).expanduser() for path in listed(named))
+    runs = find_scored(map(str, listed(named)))
     data = ScoredRun.read(samples).data
     for one in runs:
         if one.data != data:

@@ -117,7 +117,7 @@ def shipped_class(config: Mapping[str, Any]) -> type[Metric]:
 def find_scored(paths: Iterable[str | os.PathLike[str]]) -> list[ScoredRun]:
     """Each path is a scored run's folder, or a sweep's."""
     found: dict[Path, ScoredRun] = {}
-    for path in map(Path, paths):
+    for path in (Path(one).expanduser() for one in paths):
         if not path.is_dir():
             raise FileNotFoundError(f"{path} is not a folder")
         folders = list(_scored_folders(path))
