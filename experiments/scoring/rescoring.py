@@ -49,6 +49,7 @@ def _differs(name: str, runs: Sequence[ScoredRun]) -> bool:
 
 def request(runs: Sequence[ScoredRun], names: Collection[str]) -> str:
     """What to tell the user about these metrics. The command scores each with its latest definition's arguments."""
+    runs = [run for run in runs if run.config["metrics"]]  # a harness task has none, and cannot be scored again
     scored = [(run, name) for run in runs for name in run.scores]
     scored.sort(key=lambda run_and_name: _Scoring.of(*run_and_name).definition)
     latest = {name: run.config["metrics"][name] for run, name in scored}

@@ -1,6 +1,7 @@
 """Tasks of the real lm-evaluation-harness, from the command line."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,16 @@ def test_a_task_is_swept_over_strategies_into_the_usual_table(harness):
     assert table.words_acc_low[0] < table.words_acc[0] == sum(right) / 12 < table.words_acc_high[0]
     assert table.prose_bits_per_byte[0] > 0
     assert paired_test("out/0", "out/1").difference["words_acc"] == 0
+
+
+def test_a_task_is_compared_with_a_run_whose_scores_have_older_definitions(harness, command):
+    shutil.copytree(Path(__file__).parents[1] / "samples" / "run_format_2", "old")
+    assert harness("harness.tasks=sums", "harness.limit=3", output_dir="task")[0] == 0
+    assert command("experiment=score", "runs=old", model=False, output_dir="new")[0] == 0
+    status, printed = command("experiment=compare", "runs=[old,new,task]", model=False)
+    assert status == 0, printed
+    assert "Decode those runs again to compare their costs" in printed
+    assert "experiment=score 'runs=[old]'" in printed  # which takes no run of the harness
 
 
 def test_without_a_strategy_the_task_decodes_as_it_says(harness):
