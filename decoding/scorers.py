@@ -14,7 +14,6 @@ from decodelab.engine.base import checks
 from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.inputs.request import Prompt
 from decodelab.engine.protocol.host_request import HostRequest, meter_for
-from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.results.compute import Meter, shared_among
 from decodelab.engine.results.deferred import deferrable, deferred
 
@@ -62,15 +61,10 @@ def check_tokenizer(strategy: object, tokenizer: Any) -> None:
         raise no_tokenizer(f"the text that {type(strategy).__name__} reads")
 
 
-def candidates(rows: Rows, parent: Tensor, token: Tensor, logprob: Tensor, finished: Tensor) -> list[Candidate]:
-    """Of one request's branches. Each tensor is [n]."""
-    return candidates_of(rows, zip(*(x.tolist() for x in (parent, token, logprob, finished)), strict=True))
-
-
-def candidates_of(owner: Rows | HostRequest, branches: Iterable[Sequence[float]]) -> list[Candidate]:
+def candidates_of(owner: HostRequest, branches: Iterable[Sequence[float]]) -> list[Candidate]:
     """Each of one request's `branches` is a parent, a token, a log-probability and whether it finishes."""
     request, text_of, found = owner.request, owner.text_of, []
-    meter = meter_for(context_of(owner).host if isinstance(owner, Rows) else owner)
+    meter = meter_for(owner)
     for parent, token, logprob, ends in branches:
         ids, finished = owner.path(int(parent), int(token)), bool(ends)
         text = deferred(partial(text_of, ids.copy(), finished))
