@@ -8,7 +8,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from decodelab.decoding.beam import check_widths
+from decodelab.decoding.arguments import check_widths
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.splitting import InSettings, Splittable

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from decodelab.decoding.beam import check_widths
+from decodelab.decoding.arguments import check_widths
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
 from decodelab.engine.protocol.rows import Rows

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from decodelab.decoding.bases import check_base
+from decodelab.decoding.arguments import check_base
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.wrapper import Wrapper

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from decodelab.decoding import scorers
+from decodelab.decoding.arguments import check_pattern, check_tokenizer
 from decodelab.decoding.node import Node
 from decodelab.decoding.node_text import token_at
-from decodelab.decoding.phrases import check_pattern
 from decodelab.decoding.program import Program
 from decodelab.decoding.votes import Scored, ranked
 from decodelab.engine.base import checks
@@ -43,7 +42,7 @@ class CoTDecoding(Program):
         checks.boolean("vote", self.vote)
 
     def prepare_request(self, request: Request, tokenizer: Any) -> None:
-        scorers.check_tokenizer(self, tokenizer)
+        check_tokenizer(self, tokenizer)
 
     async def run(self, node: Node) -> list[Output]:
         starts = await node.generate(_Likeliest(self.k), max_new_tokens=1, logprobs=2)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from decodelab.decoding import scorers
+from decodelab.decoding.arguments import check_callable
 from decodelab.decoding.node import Node
 from decodelab.decoding.sampled_program import SampledProgram
 from decodelab.decoding.sampling import Sampling
@@ -65,7 +65,7 @@ class DeepConf(SampledProgram):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        scorers.check_callable("extract", self.extract)
+        check_callable("extract", self.extract)
         for name in ("n", "window", "top_k"):
             checks.integer(name, getattr(self, name), 1)
         checks.within("keep", self.keep, 0, 1)

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from decodelab.decoding import scorers
+from decodelab.decoding.arguments import check_callable
 from decodelab.decoding.node import Node
 from decodelab.decoding.scorers import Candidate, Scorer
 from decodelab.engine.results.compute import current_meter
@@ -27,7 +28,7 @@ _asked = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[Hashable, lis
 
 async def score_nodes(scorer: Scorer, nodes: Iterable[Node]) -> list[float]:
     """What `scorer` gives each of `nodes`, which it gets as `Candidate`s."""
-    scorers.check_callable("scorer", scorer)
+    check_callable("scorer", scorer)
     if isinstance(nodes, Node):
         raise TypeError("a scorer takes a list of nodes; for one node, pass [node]")
     loop, candidates = asyncio.get_running_loop(), list(map(_candidate, nodes))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from decodelab.decoding import scorers
+from decodelab.decoding.arguments import check_tokenizer
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.node import Node
 from decodelab.decoding.node_text import UNFINISHED, token_at
@@ -49,7 +49,7 @@ class PhraseBan(Program):
         object.__setattr__(self, "phrases", tuple(self.phrases))
 
     def prepare_request(self, request: Request, tokenizer: Any) -> None:
-        scorers.check_tokenizer(self, tokenizer)
+        check_tokenizer(self, tokenizer)
 
     async def run(self, node: Node) -> list[Output]:
         bans: dict[int, list[int]] = {}  # by their place on the present path

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from decodelab.decoding.arguments import check_pattern
 from decodelab.engine.base import checks
 from decodelab.engine.base.errors import no_tokenizer
 
@@ -30,14 +31,6 @@ def check_field(field: object, pattern: str | None) -> None:
         raise TypeError(f"field must be the name of a record's field, not {field!r}")
     if pattern is not None:
         check_pattern(pattern)
-
-
-def check_pattern(pattern: str) -> None:
-    try:
-        if re.compile(pattern).groups > 1:
-            raise re.error("it has several groups")
-    except (re.error, TypeError) as error:
-        raise ValueError(f"pattern must be a regular expression with at most one group: {error}") from error
 
 
 def phrases_in(record: Mapping[str, Any], field: str, pattern: str | None) -> tuple[Phrase, ...]:

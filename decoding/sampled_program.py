@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from decodelab.decoding import scorers
+from decodelab.decoding.arguments import check_sampling, check_tokenizer
 from decodelab.decoding.node import Node
 from decodelab.decoding.program import Program
 from decodelab.decoding.sampling import Sampling
@@ -17,11 +17,10 @@ class SampledProgram(Program):
     sampling: Sampling = field(default=Sampling(), kw_only=True)
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.sampling, Sampling) and self.sampling.n == 1):
-            raise ValueError(f"sampling must be a Sampling with n=1, not {self.sampling!r}")
+        check_sampling(self.sampling)
 
     def prepare_request(self, request: Request, tokenizer: Any) -> None:
-        scorers.check_tokenizer(self, tokenizer)
+        check_tokenizer(self, tokenizer)
 
     def draws(self, node: Node, first: int, count: int = 1) -> Sampling:
         """`count` samples from number `first` on. Number i has the seed of `sampling`, or else the request's, + i."""

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from decodelab.engine.base import checks
-from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.inputs.request import Prompt
 from decodelab.engine.protocol.host_request import HostRequest, meter_for
 from decodelab.engine.results.compute import Meter, shared_among
@@ -49,16 +48,6 @@ def short_words(candidates: list[Candidate], letters: int = 7, penalty: float = 
     """Less `penalty` for each word that has more than so many `letters`."""
     long = re.compile(rf"\w{{{checks.integer('letters', letters, 0) + 1},}}")
     return [-checks.finite("penalty", penalty) * len(long.findall(one.text)) for one in candidates]
-
-
-def check_callable(name: str, function: object) -> None:
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, or in a config name one by its _target_, not {function!r}")
-
-
-def check_tokenizer(strategy: object, tokenizer: Any) -> None:
-    if tokenizer is None:
-        raise no_tokenizer(f"the text that {type(strategy).__name__} reads")
 
 
 def candidates_of(owner: HostRequest, branches: Iterable[Sequence[float]]) -> list[Candidate]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from decodelab.decoding import scorers
+from decodelab.decoding.arguments import check_callable, check_tokenizer
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.inputs.request import Request
@@ -31,7 +32,7 @@ class Selection(Wrapper):
             raise TypeError(f"base must be a Strategy, such as Sampling(n=8), not {self.base!r}")
 
     def prepare_request(self, request: Request, tokenizer: Any) -> Any:
-        scorers.check_tokenizer(self, tokenizer)
+        check_tokenizer(self, tokenizer)
         return super().prepare_request(request, tokenizer)
 
     def as_program(self) -> Main | None:
@@ -57,7 +58,7 @@ class BestOfN(Selection):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        scorers.check_callable("scorer", self.scorer)
+        check_callable("scorer", self.scorer)
 
     def scores(self, outputs: list[Output], request: Request) -> list[float]:
         common: dict[str, Any] = {"finished": True, "prompt": request.prompt, "record": request.record}
@@ -81,7 +82,7 @@ class MajorityVote(Selection):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        scorers.check_callable("extract", self.extract)
+        check_callable("extract", self.extract)
 
     def scores(self, outputs: list[Output], request: Request) -> list[float]:
         answers = [self.extract(one.text or "") for one in outputs]
@@ -110,7 +111,7 @@ class MBR(Selection):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        scorers.check_callable("utility", self.utility)
+        check_callable("utility", self.utility)
 
     def scores(self, outputs: list[Output], request: Request) -> list[float]:
         texts = [one.text or "" for one in outputs]

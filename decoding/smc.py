@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from decodelab.decoding import scorers
+from decodelab.decoding.arguments import check_callable, check_tokenizer
 from decodelab.decoding.splitting import Splittable
 from decodelab.engine.base import checks
 from decodelab.engine.base.constants import KEEP
@@ -40,7 +41,7 @@ class SMC(Splittable):
     splittable = True
 
     def __post_init__(self) -> None:
-        scorers.check_callable("potential", self.potential)
+        check_callable("potential", self.potential)
         checks.integer("n", self.n, 1)
         checks.within("ess_threshold", self.ess_threshold, 0, 1)
 
@@ -57,7 +58,7 @@ class SMC(Splittable):
         return {"potential": potential, "log_weight": log_weight, "logprob": torch.tensor(0.0)}
 
     def prepare_request(self, request: Request, tokenizer: Any) -> None:
-        scorers.check_tokenizer(self, tokenizer)
+        check_tokenizer(self, tokenizer)
 
     def step_batch(self, rows: Rows) -> Branches:
         """Tensors are [requests, n]."""

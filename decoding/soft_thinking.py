@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.special import entr
 
-from decodelab.decoding.bases import check_base
+from decodelab.decoding.arguments import check_base
 from decodelab.decoding.sampling import Sampling
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.base import checks

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from decodelab.decoding import rejection
-from decodelab.decoding.bases import check_base
+from decodelab.decoding.arguments import check_base
 from decodelab.decoding.drafters import NO_TOKEN, Drafter, ModelDrafter, NgramDrafter
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from decodelab.decoding import scorers
-from decodelab.decoding.beam import check_widths
+from decodelab.decoding.arguments import check_callable, check_delimiter, check_sampling, check_tokenizer, check_widths
 from decodelab.decoding.node import Node
 from decodelab.decoding.node_scores import score_nodes
 from decodelab.decoding.program import Program
@@ -33,22 +33,20 @@ class StepBeam(Program):
     sampling: Sampling = field(default_factory=Sampling, kw_only=True)
 
     def __post_init__(self) -> None:
-        scorers.check_callable("scorer", self.scorer)
+        check_callable("scorer", self.scorer)
         check_widths(self.num_beams, self.num_return_sequences)
         checks.integer("samples", self.samples, 1)
-        if not isinstance(self.delimiter, str) or not self.delimiter:
-            raise ValueError(f"delimiter must be some text, not {self.delimiter!r}")
+        check_delimiter(self.delimiter)
         if self.max_line_tokens is not None:
             checks.integer("max_line_tokens", self.max_line_tokens, 1)
-        if not (isinstance(self.sampling, Sampling) and self.sampling.n == 1):
-            raise ValueError(f"sampling must be a Sampling with n=1, not {self.sampling!r}")
+        check_sampling(self.sampling)
 
     def split_seed(self) -> tuple[Self, int | None]:
         sampling, seed = self.sampling.split_seed()
         return self if seed is None else replace(self, sampling=sampling), seed
 
     def prepare_request(self, request: Request, tokenizer: Any) -> None:
-        scorers.check_tokenizer(self, tokenizer)
+        check_tokenizer(self, tokenizer)
 
     async def run(self, node: Node) -> list[Output]:
         """The request's i-th line is drawn from its seed + i."""

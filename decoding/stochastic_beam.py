@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from decodelab.decoding.arguments import check_sampling
 from decodelab.decoding.sampling import Sampling
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
@@ -30,8 +31,7 @@ class StochasticBeam(Strategy):
 
     def __post_init__(self) -> None:
         checks.integer("num_beams", self.num_beams, 1)
-        if not (isinstance(self.sampling, Sampling) and self.sampling.n == 1):
-            raise ValueError(f"sampling must be a Sampling with n=1, not {self.sampling!r}")
+        check_sampling(self.sampling)
 
     @property
     def capturable(self) -> bool:

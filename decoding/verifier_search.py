@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from decodelab.decoding import scorers
+from decodelab.decoding.arguments import check_callable, check_delimiter
 from decodelab.decoding.node_scores import score_nodes
 from decodelab.decoding.sampled_program import SampledProgram
 from decodelab.decoding.sampling import Sampling
@@ -38,13 +39,12 @@ class VerifierSearch(SampledProgram):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        scorers.check_callable("scorer", self.scorer)
+        check_callable("scorer", self.scorer)
         checks.integer("n", self.n, 1)
-        if not isinstance(self.delimiter, str) or not self.delimiter:
-            raise ValueError(f"delimiter must be some text, not {self.delimiter!r}")
+        check_delimiter(self.delimiter)
         checks.choice("aggregate", self.aggregate, _AGGREGATES)
         if self.extract is not None:
-            scorers.check_callable("extract", self.extract)
+            check_callable("extract", self.extract)
 
     async def children(self, parent: Scored, draws: Sampling, until: str | None) -> list[Scored]:
         """The steps drawn after `parent` that are not ruled out, with their paths' rewards."""

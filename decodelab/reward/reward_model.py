@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from decodelab.decoding.arguments import check_callable
 from decodelab.decoding.node import Node
 from decodelab.decoding.node_scores import score_nodes
-from decodelab.decoding.scorers import Candidate, check_callable
+from decodelab.decoding.scorers import Candidate
 from decodelab.engine.base import checks
 from decodelab.engine.base.errors import no_tokenizer
 from decodelab.engine.base.modes import running_on
