@@ -11,7 +11,7 @@ from torch import Tensor
 from decodelab.decoding.arguments import check_widths
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
-from decodelab.decoding.splitting import InSettings, Splittable
+from decodelab.decoding.splitting import InSettings, Splittable, split_seed_of
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
@@ -54,10 +54,7 @@ class BeamHF(Splittable):
         return self.sampling is None or self.sampling.capturable
 
     def split_seed(self) -> tuple[Self, int | None]:
-        if self.sampling is None:
-            return self, None
-        sampling, seed = self.sampling.split_seed()
-        return replace(self, sampling=sampling), seed
+        return (self, None) if self.sampling is None else split_seed_of(self, "sampling")
 
     def split_settings(self) -> tuple[Self, Mapping[str, float]]:
         warps = self.sampling is not None and not self.sampling.neutral

@@ -5,7 +5,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,7 +17,7 @@ from decodelab.decoding.arguments import check_base
 from decodelab.decoding.drafters import NO_TOKEN, Drafter, ModelDrafter, NgramDrafter
 from decodelab.decoding.greedy import Greedy
 from decodelab.decoding.sampling import Sampling
-from decodelab.decoding.splitting import Splittable
+from decodelab.decoding.splitting import Splittable, split_seed_of
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
@@ -99,8 +99,7 @@ class Speculative(Splittable):
         return self.base.capturable and self._drafter.capturable
 
     def split_seed(self) -> tuple[Self, int | None]:
-        base, seed = self.base.split_seed()
-        return (self, None) if seed is None else (replace(self, base=base), seed)
+        return split_seed_of(self, "base")
 
     def split_settings(self) -> tuple[Self, Mapping[str, float]]:
         if isinstance(self.base, Sampling) and self._draws and self.base.neutral:

@@ -1,11 +1,21 @@
-"""How the built-in strategies give the engine their samples and their numbers, and which subclasses still may."""
+"""How the built-in strategies give the engine their seeds, samples and numbers, and which subclasses still may."""
 
 import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Self, TypeVar
 
 from decodelab.engine.protocol.strategy import Strategy, identity
+
+S = TypeVar("S", bound=Strategy)
+
+
+def split_seed_of(strategy: S, name: str) -> tuple[S, int | None]:
+    """`split_seed` for a dataclass whose seed is that of the strategy in its field `name`."""
+    part = getattr(strategy, name)
+    unseeded, seed = part.split_seed()
+    return strategy if unseeded is part else replace(strategy, **{name: unseeded}), seed  # type: ignore[type-var]
 
 
 class InSettings(float):

@@ -11,6 +11,7 @@ from decodelab.decoding.node import Node
 from decodelab.decoding.node_scores import score_nodes
 from decodelab.decoding.program import Program
 from decodelab.decoding.sampling import Sampling
+from decodelab.decoding.splitting import split_seed_of
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.results.result import Output
@@ -42,8 +43,7 @@ class StepBeam(Program):
         check_sampling(self.sampling)
 
     def split_seed(self) -> tuple[Self, int | None]:
-        sampling, seed = self.sampling.split_seed()
-        return self if seed is None else replace(self, sampling=sampling), seed
+        return split_seed_of(self, "sampling")
 
     def prepare_request(self, request: Request, tokenizer: Any) -> None:
         check_tokenizer(self, tokenizer)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from decodelab.decoding.arguments import check_sampling
 from decodelab.decoding.sampling import Sampling
+from decodelab.decoding.splitting import split_seed_of
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
@@ -38,8 +39,7 @@ class StochasticBeam(Strategy):
         return self.sampling.capturable
 
     def split_seed(self) -> tuple[Self, int | None]:
-        sampling, seed = self.sampling.split_seed()
-        return replace(self, sampling=sampling), seed
+        return split_seed_of(self, "sampling")
 
     def bounds(self, max_new_tokens: int) -> Bounds:
         return Bounds(rows=self.num_beams, outputs=self.num_beams)

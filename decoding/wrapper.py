@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from decodelab.decoding.splitting import Splittable
+from decodelab.decoding.splitting import Splittable, split_seed_of
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.branches import Branches
@@ -28,8 +28,7 @@ class Wrapper(Splittable):
         return self.base.capturable and identity(self) is not None
 
     def split_seed(self) -> tuple[Self, int | None]:
-        base, seed = self.base.split_seed()
-        return self if base is self.base else replace(self, base=base), seed
+        return split_seed_of(self, "base")
 
     def split_settings(self) -> tuple[Self, Mapping[str, float]]:
         return self._split_settings_of("base")
