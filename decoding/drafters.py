@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from decodelab.engine.base import checks
 from decodelab.engine.protocol.rows import Rows
@@ -34,7 +35,7 @@ class Drafter:
         """[requests, nodes, count]: tokens, best first, or -1 for none. By default those with the best `scores`."""
         scores = self.scores(nodes)
         best, token = scores.max(-1, keepdim=True) if count == 1 else scores.topk(min(count, nodes.vocab))
-        return torch.nn.functional.pad(token.where(best > -torch.inf, NO_TOKEN), (0, count - token.shape[-1]), value=-1)
+        return pad(token.where(best > -torch.inf, NO_TOKEN), (0, count - token.shape[-1]), value=NO_TOKEN)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from decodelab.decoding import scorers
 from decodelab.decoding.arguments import check_callable, check_tokenizer
 from decodelab.decoding.sampling import Sampling
+from decodelab.decoding.votes import Extract
 from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.inputs.request import Request
 from decodelab.engine.protocol.search import Main
@@ -76,7 +77,7 @@ class MajorityVote(Selection):
     `extract` turns a text into its answer, or None, which scores 0.
     """
 
-    extract: Callable[[str], Hashable | None] = str.strip
+    extract: Extract = str.strip
 
     splittable = True
 

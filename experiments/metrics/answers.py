@@ -2,16 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from decodelab.decoding.votes import Extract
 from decodelab.engine.base import checks
 from decodelab.experiments.metrics.extractors import last_number
 from decodelab.experiments.metrics.maths import MathAnswer
 from decodelab.experiments.metrics.metric import Item, Metric
-
-Extract = Callable[[str], Hashable | None]
 
 
 class Graded(NamedTuple):

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from decodelab.experiments.metrics.answers import Extract, Graded, graded, pass_at
+from decodelab.decoding.votes import Extract
+from decodelab.experiments.metrics.answers import Graded, graded, pass_at
 from decodelab.experiments.metrics.cost import prompt_cost
 from decodelab.experiments.runs.formats import ModelSize, OutputLine
 from decodelab.experiments.scoring import bootstrap
