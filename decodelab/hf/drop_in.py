@@ -1,21 +1,13 @@
 """`decodelab.generate`: the arguments and the result of `model.generate`, from the engine."""
 
 import contextlib
-import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 from transformers import GenerationConfig
 
-from decodelab.decoding.beam_hf import BeamHF
-from decodelab.decoding.drafters import LONGEST_MATCH, NgramDrafter
-from decodelab.decoding.greedy import Greedy
-from decodelab.decoding.sampling import Sampling
-from decodelab.decoding.speculative import MOST_DEPTH, Speculative
-from decodelab.decoding.wrapper import Wrapper
 from decodelab.engine.architectures.whisper import hears
 from decodelab.engine.base import checks
 from decodelab.engine.core.input_processor import checked_type
@@ -25,8 +17,6 @@ from decodelab.engine.inputs.media import Media
 from decodelab.engine.models import patches, support, wrappers
 from decodelab.engine.models.shallow_copy import at_rest
 from decodelab.engine.processors.processor import Processor
-from decodelab.engine.protocol.branches import Branches
-from decodelab.engine.protocol.rows import Rows, context_of
 from decodelab.engine.protocol.strategy import Strategy, sure_outputs
 from decodelab.hf import inputs as hf_inputs
 from decodelab.hf import media as hf_media
@@ -34,8 +24,8 @@ from decodelab.hf import outputs as hf_outputs
 from decodelab.hf import processors as hf_processors
 from decodelab.hf import settings as hf_settings
 from decodelab.hf import stopping as hf_stopping
+from decodelab.hf import strategies as hf_strategies
 from decodelab.hf import whisper as hf_whisper
-from decodelab.hf.to_the_end import ToTheEnd
 
 
 def generate(
@@ -90,7 +80,7 @@ def generate(
             hf_whisper.choose_search(settings, kwargs.get("temperature"))
         length = hf_whisper.set_prompts(engine, inner, own, settings, media)
         output = _run(engine, inner, settings, media, announced=False)
-        return hf_whisper.returned(output, own, settings, length, _filler(settings, 1))
+        return hf_whisper.returned(output, own, settings, length, hf_settings.filler(settings, 1))
     if media and not media.has_ids and not inner.config.is_encoder_decoder:
         hf_media.count_without_embeddings(settings, settings["input_ids"].shape[1])
     return _run(engine, inner, settings, media, announced=False)
@@ -102,13 +92,13 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media |
     has_encoder = model.config.is_encoder_decoder
     batch = hf_inputs.read(model, settings, media)
     prompt_ids = batch.decoder.ids
-    filler = _filler(settings, beams)
+    filler = hf_settings.filler(settings, beams)
     stopping = hf_stopping.arrange(model, settings, prompt_ids.shape[1])
     processors = hf_processors.arrange(model, settings, batch, stopping)
     hf_search = "strategy" not in settings
     if hf_search:
-        base = _strategy(settings, beams, processors.sampling)
-        strategy = _speculative(settings, base)
+        base = hf_strategies.plain(settings, beams, processors.sampling)
+        strategy = hf_strategies.speculative(settings, base)
     else:
         strategy = base = settings["strategy"]
     usual = 1 if hf_search else sure_outputs(strategy, stopping.options["max_new_tokens"])
@@ -129,7 +119,7 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media |
     drops_draft, copies = lockstep and strategy is not base, each if lockstep and beams == 1 else 1
     if lockstep:
         length = (batch.decoder if has_encoder else batch.inputs).ids.shape[1]
-        strategy = base if beams > 1 else _one_row(model, settings, base, stopping, any(stateful), length)
+        strategy = base if beams > 1 else hf_strategies.one_row(model, settings, base, stopping, any(stateful), length)
     requests = _requests(
         batch,
         has_encoder,
@@ -140,7 +130,7 @@ def _run(engine: Engine, model: Any, settings: Mapping[str, Any], media: Media |
         hf_search=hf_search,
     )
     if settings.get("remove_invalid_values"):
-        strategy = _InvalidLogits(base=strategy)
+        strategy = hf_strategies.InvalidLogits(base=strategy)
 
     full = bool(settings.get("return_dict_in_generate"))
     options = {
@@ -218,83 +208,3 @@ def _requests(given: hf_inputs.Batch, has_encoder: bool, copies: int, **more: An
         **more,
     )
     return [BatchRow(batch, row) for row in range(len(ids))]
-
-
-def _one_row(
-    model: Any, settings: Mapping[str, Any], base: Strategy, stopping: hf_stopping.Stopping, stateful: bool, length: int
-) -> Strategy:
-    """For each of HF's rows in lockstep, without beams.
-
-    A finished row runs on as in HF, unless the model could not read it, or a `stateful` processor would have to.
-    """
-    sampling = replace(base, n=1) if isinstance(base, Sampling) else None
-    pad = _filler(settings, 1) if stopping.pads else None
-    fits = length + stopping.options["max_new_tokens"] <= support.context(model.config, paged=True).tokens
-    if stateful or not fits or not 0 <= (pad or 0) < support.vocab_size(model.config):
-        return sampling or base
-    return ToTheEnd(sampling, pad)
-
-
-def _filler(settings: Mapping[str, Any], beams: int) -> int:
-    """What short rows are filled with. HF's beam search takes a pad id of 0 for a missing one."""
-    eos, pad = (hf_settings.special_ids(settings, name) for name in ("eos_token_id", "pad_token_id"))
-    if beams == 1:
-        return (*pad, *eos, 0)[0]
-    if not eos:
-        return -1
-    return pad[0] if pad and pad[0] else eos[0]
-
-
-def _strategy(settings: Mapping[str, Any], beams: int, sampling: Sampling | None) -> Greedy | Sampling | BeamHF:
-    if sampling is not None and beams == 1:
-        return sampling
-    beam_settings = {name: settings[name] for name in hf_settings.BEAM if name != "num_beams" and name in settings}
-    beam = BeamHF(beams, **beam_settings, sampling=sampling)
-    return beam if beams > 1 else Greedy()
-
-
-def _speculative(settings: Mapping[str, Any], base: Greedy | Sampling | BeamHF) -> Strategy:
-    """`base`, with a draft if one is asked for."""
-    asked = [
-        name
-        for name in ("assistant_model", "prompt_lookup_num_tokens")
-        if not hf_settings.is_off(name, settings.get(name))
-    ]
-    if not asked:
-        return base
-    if len(asked) > 1:
-        raise ValueError("pass assistant_model or prompt_lookup_num_tokens, not both")
-    if isinstance(base, BeamHF):
-        raise ValueError(f"{asked[0]} cannot be used with beam search; HF would ignore it")
-    if not hf_settings.is_off("guidance_scale", settings.get("guidance_scale")):
-        raise ValueError(f"{asked[0]} cannot be used with guidance_scale, which cannot take back a rejected guess")
-    if asked == ["prompt_lookup_num_tokens"]:
-        longest = settings.get("max_matching_ngram_size", NgramDrafter.max_size)
-        drafter = NgramDrafter(max_size=checks.integer("max_matching_ngram_size", longest, 1, LONGEST_MATCH))
-        depth = checks.integer("prompt_lookup_num_tokens", settings["prompt_lookup_num_tokens"], 1, MOST_DEPTH)
-        return Speculative(drafter, depth, base)
-    assistant = settings["assistant_model"]
-    own = hf_settings.stated(support.unwrapped(assistant).generation_config)
-    if "num_assistant_tokens" in own:  # HF's heuristic schedule leaves its latest depth there
-        own["num_assistant_tokens"] = min(int(own["num_assistant_tokens"]), MOST_DEPTH)
-    own |= settings
-    depth = checks.integer(
-        "num_assistant_tokens", own.get("num_assistant_tokens", Speculative.num_draft_tokens), 1, MOST_DEPTH
-    )
-    schedules = ("constant", "heuristic", "heuristic_transient")
-    schedule = checks.choice(
-        "num_assistant_tokens_schedule", own.get("num_assistant_tokens_schedule", "constant"), schedules
-    )
-    return Speculative(assistant, depth, base, adaptive=schedule != "constant")
-
-
-@dataclass(frozen=True)
-class _InvalidLogits(Wrapper):
-    """For `remove_invalid_values`. A processor mends logits that hold NaN or infinity, so they fail no request."""
-
-    def step_batch(self, rows: Rows) -> Branches:
-        normaliser = context_of(rows).logits.normaliser  # by which the engine tells such logits after the step
-        normaliser.nan_to_num_(math.nan, math.nan, math.nan)  # as in HF, such a row has no log-probabilities
-        branches = self.base.step_batch(rows)
-        normaliser.nan_to_num_(0.0)
-        return replace(branches, score=branches.score.nan_to_num(0.0, 0.0, -math.inf))

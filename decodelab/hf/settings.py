@@ -122,6 +122,16 @@ def special_ids(settings: Mapping[str, Any], name: str) -> tuple[int, ...]:
     return checks.token_ids(name, settings.get(name), -(2**31))
 
 
+def filler(settings: Mapping[str, Any], beams: int) -> int:
+    """What short rows are filled with. HF's beam search takes a pad id of 0 for a missing one."""
+    eos, pad = (special_ids(settings, name) for name in ("eos_token_id", "pad_token_id"))
+    if beams == 1:
+        return (*pad, *eos, 0)[0]
+    if not eos:
+        return -1
+    return pad[0] if pad and pad[0] else eos[0]
+
+
 def width(settings: Mapping[str, Any]) -> int:
     """How many rows HF holds for each prompt."""
     return max(checks.integer(name, settings.get(name, 1), 1) for name in ("num_beams", "num_return_sequences"))
