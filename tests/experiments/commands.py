@@ -1,12 +1,22 @@
-"""Looking into the folders that the command line wrote."""
+"""Running the command line, and looking into the folders that it wrote."""
 
 import itertools
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
+from decodelab.experiments import cli
 from decodelab.experiments.runs.folder import RunFolder
+
+
+def exit_status(*arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["run.py", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+    return stop.value.code
 
 
 def kill_after(monkeypatch, lines):

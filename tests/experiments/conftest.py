@@ -4,9 +4,9 @@ from contextlib import suppress
 import pytest
 
 from decodelab import Engine
-from decodelab.experiments import cli
 from decodelab.experiments.runs import engine_cache
 from tests.experiments import start_up
+from tests.experiments.commands import exit_status
 from tests.models import DEVICE, save_text_model
 
 # Its import closes all logging handlers. Inside a test that uses capsys, absl's handler, which comes with rouge-score,
@@ -54,9 +54,6 @@ def command(tmp_path, monkeypatch, capsys, model_folder):
     def run(*arguments, output_dir="out", model=True):
         flags, overrides = [a for a in arguments if a.startswith("-")], [a for a in arguments if not a.startswith("-")]
         usual = [*[f"model.name={model_folder}"] * model, *([f"output_dir={output_dir}"] if output_dir else [])]
-        monkeypatch.setattr(sys, "argv", ["run.py", *flags, *usual, *overrides])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, "".join(capsys.readouterr())
+        return exit_status(*flags, *usual, *overrides), "".join(capsys.readouterr())
 
     return run

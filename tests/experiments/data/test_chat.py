@@ -13,13 +13,12 @@ from transformers import GenerationConfig, LlamaTokenizer
 from transformers.utils import chat_template_utils
 
 from decodelab import Engine
-from decodelab.experiments import cli
 from decodelab.experiments.data import chat
 from decodelab.experiments.runs import resuming
 from decodelab.experiments.runs.folder import read_run
 from decodelab.experiments.scoring import comparison
 from tests import faults
-from tests.experiments.commands import files_in, kill_after, outputs
+from tests.experiments.commands import exit_status, files_in, kill_after, outputs
 from tests.models import byte_tokenizer, tiny
 
 SHORT = "generation.max_new_tokens=3", "decoding=greedy"
@@ -188,7 +187,7 @@ def save_llama(folder):
     LlamaTokenizer(vocab=ids, merges=merges, add_bos_token=True).save_pretrained(folder)
 
 
-def test_code_from_a_llama_tokenizer_keeps_its_indentation_and_compiles(command, monkeypatch):
+def test_code_from_a_llama_tokenizer_keeps_its_indentation_and_compiles(command):
     save_llama("llama")
     run = "model.name=llama", write_lines({"task_id": "HumanEval/0", "prompt": "def f():\n"})
     assert "1 of 1 equal to HF" in command(*run, "decoding=greedy")[1]
@@ -197,9 +196,7 @@ def test_code_from_a_llama_tokenizer_keeps_its_indentation_and_compiles(command,
     command(*run, "decoding=greedy", "generation.frequency_penalty=-99", "output_dir=unlike")
     assert read_run("unlike").metrics["parity"]["differences"][0]["hf_texts"] == ["    pass"]
 
-    monkeypatch.setattr("sys.argv", ["run.py", "experiment=humaneval", "runs=out", "output_dir=out"])
-    with pytest.raises(SystemExit, match="0"):
-        cli.main()
+    assert exit_status("experiment=humaneval", "runs=out", "output_dir=out") == 0
     (sample,) = outputs("out/samples.jsonl")
     assert sample["completion"] == "    pass"
     compile("def f():\n" + sample["completion"], "sample", "exec")

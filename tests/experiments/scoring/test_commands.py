@@ -2,16 +2,15 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import sacrebleu
 
 from decodelab import Engine
-from decodelab.experiments import cli
 from decodelab.experiments.analysis import load_outputs, load_runs, load_table
 from decodelab.experiments.runs.folder import read_run
+from tests.experiments.commands import exit_status, files_in
 from tests.scored_runs import line, save
 
 FORMAT_1 = Path(__file__).parents[2] / "samples" / "run_format_1"
@@ -27,17 +26,11 @@ def offline(command, monkeypatch, capsys):
     Path("target.txt").write_text("\n".join(TARGETS))
 
     def run(*arguments):
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:  # noqa: PT012
+        with monkeypatch.context() as patch:
             patch.setattr(Engine, "__init__", None)
-            patch.setattr(sys, "argv", ["run.py", *arguments])
-            cli.main()
-        return stop.value.code, "".join(capsys.readouterr())
+            return exit_status(*arguments), "".join(capsys.readouterr())
 
     return run
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def chrf(folder):
@@ -74,7 +67,7 @@ def test_the_shipped_groups_of_metrics_that_need_no_argument_run_together(comman
 
 def test_a_run_is_scored_again_with_references_that_it_lacked_and_stays_as_it_was(command, offline):
     assert command("decoding=greedy", "data.path=source.txt", *QUICK)[0] == 0
-    before, again = files("out"), ["experiment=score", "runs=out", "metrics=translation", "output_dir=again"]
+    before, again = files_in("out"), ["experiment=score", "runs=out", "metrics=translation", "output_dir=again"]
     status, printed = offline(*again)
     assert status == 2
     assert "no references for bleu, chrf" in printed
@@ -83,7 +76,7 @@ def test_a_run_is_scored_again_with_references_that_it_lacked_and_stays_as_it_wa
     assert "prompt 0 of out is not that of the data" in printed
     assert offline(*again, *DATA)[0] == 0
     assert load_table("again")["chrf"][0] == pytest.approx(chrf("again"))
-    assert files("out") == before
+    assert files_in("out") == before
 
 
 def test_a_run_of_format_1_is_opened_and_scored(offline):
@@ -134,11 +127,11 @@ def test_a_wrong_command_is_refused_and_changes_nothing(offline, arguments, mess
         save(Path(name), [line("text", value=1)], seed=seed)
     Path("scored").mkdir()
     shutil.copy("a/scores.json", "scored")
-    before = [files(name) for name in ("a", "b", "scored")]
+    before = [files_in(name) for name in ("a", "b", "scored")]
     status, printed = offline(*arguments.split())
     assert status == 2
     assert message in printed
-    assert [files(name) for name in ("a", "b", "scored")] == before
+    assert [files_in(name) for name in ("a", "b", "scored")] == before
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -3,13 +3,12 @@
 import json
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
-from decodelab.experiments import cli
 from decodelab.experiments.analysis import load_runs, load_table, paired_test
+from tests.experiments.commands import exit_status
 from tests.scored_runs import line, save, target, valued
 
 RELEASED = Path(__file__).parents[2] / "samples" / "run_format_2"
@@ -27,10 +26,7 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["run.py", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        assert stop.value.code == 0
+        assert exit_status(*arguments) == 0
         return capsys.readouterr().out
 
     return run
