@@ -10,7 +10,7 @@ from decodelab import BeamHF, Engine, Greedy, Request, RewardModel, Sampling, Un
 from decodelab.engine.kv.pool import StatePool
 from decodelab.engine.scheduling import pool_sizing
 from tests import programs
-from tests.decodelab.test_reward import by_hf, classifier, tokenizer
+from tests.decodelab.reward.test_reward_model import by_hf, classifier, tokenizer
 from tests.models import VOCAB, shared, tiny
 from tests.references import assert_right, assert_same, close, needs_pinned_rules
 

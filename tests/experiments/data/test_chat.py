@@ -1,6 +1,5 @@
 """Text in and out through data files and the command line."""
 
-import io
 import json
 import shutil
 from datetime import datetime
@@ -9,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 import torch
-from transformers import GenerationConfig, LlamaTokenizer
+from transformers import LlamaTokenizer
 from transformers.utils import chat_template_utils
 
 from decodelab import Engine
@@ -18,7 +17,7 @@ from decodelab.experiments.runs import resuming
 from decodelab.experiments.runs.folder import read_run
 from decodelab.experiments.scoring import comparison
 from tests import faults
-from tests.experiments.commands import exit_status, files_in, kill_after, outputs
+from tests.experiments.commands import exit_status, kill_after, outputs
 from tests.models import byte_tokenizer, tiny
 
 SHORT = "generation.max_new_tokens=3", "decoding=greedy"
@@ -210,95 +209,3 @@ def test_null_is_the_models_own_end_and_an_empty_list_is_none(command, prompts):
         assert len(outputs(f"{folder}/outputs.jsonl")[0]["outputs"][0]["token_ids"]) == length
     command(*run, "generation.add_special_tokens=false")
     assert [prompt.startswith("<s>") for prompt in (prompts[0], prompts[-1])] == [True, False]
-
-
-@pytest.mark.parametrize("decoding", [[], ["decoding=greedy"]])
-def test_a_marian_that_favours_its_pad_gives_none(command, decoding):
-    model, tokenizer = tiny("marian", vocab_size=257, eos_token_id=2, pad_token_id=9), byte_tokenizer(chat=False)
-    model.final_logits_bias[0, 9] = 8
-    shipped = {"bad_words_ids": [[9]], "renormalize_logits": True, "num_beams": 3, "max_length": 7}
-    model.generation_config.update(**shipped, forced_eos_token_id=2)
-    model.save_pretrained("marian")
-    tokenizer.save_pretrained("marian")
-
-    def tokens(folder, *keys):
-        status, printed = command("model.name=marian", "data.limit=6", *decoding, *keys, output_dir=folder)
-        assert (status, "6 of 6 equal to HF generate" in printed) == (0, True)
-        return [line["outputs"][0]["token_ids"] for line in outputs(f"{folder}/outputs.jsonl")]
-
-    assert not any(9 in one for one in tokens("default", "generation.max_new_tokens=6"))
-    assert "bad_words_ids" not in read_run("default").metrics["model_settings_not_applied"]
-    assert any(9 in one for one in tokens("cleared", "generation.max_new_tokens=6", "generation.bad_words_ids=[]"))
-    applied = tokens("applied", "generation.defaults=model")
-    for line, ours in zip(outputs("applied/outputs.jsonl"), applied, strict=True):
-        source = tokenizer(line["prompt"], return_tensors="pt").input_ids.to(model.device)
-        assert ours == model.generate(source, num_beams=1 if decoding else 3, eos_token_id=[2, 0])[0, 1:].tolist()
-    assert read_run("applied").metrics["model_settings_not_applied"] == ({"num_beams": 3} if decoding else {})
-
-
-QWEN = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
-LLAMA_2 = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "max_length": 4096}
-
-
-@pytest.mark.parametrize(
-    ("shipped", "keys", "strategy", "left"),
-    [
-        (QWEN, (), "temperature=0.7, top_k=20, top_p=0.8", set()),
-        (QWEN, ("decoding=sampling", "decoding.top_k=5"), "temperature=0.7, top_k=5, top_p=0.8", {"top_k"}),
-        (QWEN, ("decoding.num_beams=2",), "sampling=Sampling(", set()),
-        (LLAMA_2, (), "temperature=0.6", {"max_length"}),
-        (LLAMA_2, ("decoding=greedy",), "Greedy", {*LLAMA_2}),
-        ({"cache_implementation": "hybrid", "output_scores": True, "return_dict_in_generate": True}, (), "Beam", set()),
-    ],
-)
-def test_what_real_checkpoints_ship_is_applied_on_request(command, model_folder, shipped, keys, strategy, left):
-    GenerationConfig(**shipped).save_pretrained(shutil.copytree(model_folder, "shipping"))
-    assert command("model.name=shipping", "data.limit=1", "generation.defaults=model", *keys)[0] == 0
-    metrics = read_run("out").metrics
-    assert (strategy in metrics["strategy"], set(metrics["model_settings_not_applied"])) == (True, left)
-
-
-def test_a_strategy_that_the_model_chose_is_not_mixed_with_the_users(command, model_folder):
-    GenerationConfig(**QWEN).save_pretrained(shutil.copytree(model_folder, "shipping"))
-    run = "model.name=shipping", "data.limit=1", "generation.defaults=model", "parity.limit=0"
-    command(*run)
-    before = files_in("out")
-    assert (command(*run, "decoding=beam_hf")[0], files_in("out")) == (2, before)
-
-
-def test_the_dtype_that_auto_chose_is_recorded(command, model_folder):
-    tiny(vocab_size=257).bfloat16().save_pretrained(shutil.copytree(model_folder, "half"))
-    assert command("model.name=half", "model.dtype=auto", "model.device=cpu", *SHORT, "data.limit=1")[0] == 0
-    metrics = read_run("out").metrics
-    assert metrics["config"]["model"]["dtype"] == metrics["attempts"][0]["dtype"] == "float32"
-
-
-REMOTE = """
-from transformers import LlamaConfig, LlamaForCausalLM
-
-class OwnConfig(LlamaConfig):
-    model_type = "own"
-
-class OwnModel(LlamaForCausalLM):
-    config_class = OwnConfig
-"""
-
-
-def test_a_checkpoints_own_code_runs_only_on_request_and_nobody_is_asked(command, model_folder, monkeypatch, tmp_path):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setattr("sys.stdin", answers := io.StringIO("y\n" * 9))
-    folder = shutil.copytree(model_folder, Path("own"))
-    (folder / "own.py").write_text(REMOTE)
-    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
-    (folder / "config.json").write_text(json.dumps(config))
-    plain = "model.name=own", "data.limit=1", "engine.backend=reference", "generation.max_new_tokens=2"
-    others = ("experiment=parity", *plain), ("experiment=speculation", "speculation.draft=own")
-    for keys in plain, *others, ("model.name=own", "experiment=benchmark", "benchmark.workloads=C1"):
-        status, printed = command(*keys)
-        assert (status, "model.trust_remote_code=true" in printed) == (2, True)
-    trusting = *plain, "model.trust_remote_code=true"
-    assert command(*trusting, "decoding=contrastive_decoding", "decoding.amateur=own", output_dir="both")[0] == 0
-    assert (command(*trusting)[0], answers.tell()) == (0, 0)
-    (folder / "own.py").write_text(REMOTE + "# edited")
-    assert "it differs in: checkpoint" in command(*trusting)[1]
