@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from decodelab.decoding.arguments import check_sampling
 from decodelab.decoding.sampling import Sampling
+from decodelab.decoding.splitting import split_seed_of
 from decodelab.engine.base import checks
 from decodelab.engine.inputs.bounds import Bounds
 from decodelab.engine.protocol.branches import Branches
@@ -30,16 +32,14 @@ class StochasticBeam(Strategy):
 
     def __post_init__(self) -> None:
         checks.integer("num_beams", self.num_beams, 1)
-        if not (isinstance(self.sampling, Sampling) and self.sampling.n == 1):
-            raise ValueError(f"sampling must be a Sampling with n=1, not {self.sampling!r}")
+        check_sampling(self.sampling)
 
     @property
     def capturable(self) -> bool:
         return self.sampling.capturable
 
     def split_seed(self) -> tuple[Self, int | None]:
-        sampling, seed = self.sampling.split_seed()
-        return replace(self, sampling=sampling), seed
+        return split_seed_of(self, "sampling")
 
     def bounds(self, max_new_tokens: int) -> Bounds:
         return Bounds(rows=self.num_beams, outputs=self.num_beams)

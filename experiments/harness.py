@@ -13,11 +13,12 @@ import numpy as np
 from decodelab import Compute
 from decodelab.engine.base import checks
 from decodelab.engine.results.compute import metered
-from decodelab.experiments.config.errors import UsageError, blaming_input
-from decodelab.experiments.config.settings import EngineSettings, Invocation, ModelSettings, build_strategy
+from decodelab.experiments.config.errors import UsageError, blaming_input, needs_extra
+from decodelab.experiments.config.settings import EngineSettings, Invocation, ModelSettings, build_strategy, listed
 from decodelab.experiments.metrics import Flops, RowsComputed, TokensForwarded
 from decodelab.experiments.runs import engine_cache, environment, fingerprint
 from decodelab.experiments.runs.folder import RunFolder
+from decodelab.experiments.runs.formats import finite_or_none
 from decodelab.experiments.runs.identity import without_later_defaults
 from decodelab.experiments.scoring import bootstrap, scorer, scores
 from decodelab.experiments.scoring.bootstrap import Estimate
@@ -56,10 +57,6 @@ class HarnessSettings:
             if (value := getattr(self, name)) is not None:
                 checks.integer(f"harness.{name}", value, least)
 
-    @property
-    def names(self) -> list[str]:
-        return [self.tasks] if isinstance(self.tasks, str) else list(self.tasks or ())
-
 
 def run(invocation: Invocation) -> bool:
     """Unless a strategy is named, each task decodes as it says itself."""
@@ -69,7 +66,7 @@ def run(invocation: Invocation) -> bool:
             raise ValueError("experiment=harness has no use for model.chat_template; set harness.apply_chat_template")
         settings, model = invocation.section("harness", HarnessSettings), invocation.section("model", ModelSettings)
         seed = checks.integer("seed", invocation.config["seed"], 0)
-        chosen = any(key.partition(".")[0] == "decoding" for key in invocation.overridden)
+        chosen = invocation.sets("decoding")
         strategy = build_strategy(invocation.mapping("decoding")) if chosen else None
         config: dict[str, Any] = invocation.config | {"metrics": {}}
         if not chosen:
@@ -89,7 +86,7 @@ def run(invocation: Invocation) -> bool:
         with metered() as meter:
             found = evaluate(
                 model_class(engine, strategy, report_progress=invocation.report_progress, **for_model),
-                **arguments | {"tasks": settings.names},
+                **arguments | {"tasks": listed(settings.tasks)},
                 task_manager=tasks,
                 torch_random_seed=seed,  # the examples of a few-shot prompt keep the harness's own seed
                 bootstrap_iters=0,
@@ -128,11 +125,11 @@ def _harness(settings: HarnessSettings) -> tuple[Any, Any, Any]:
 
         from decodelab.integrations.lm_eval import DecodelabLM
     except ImportError as error:
-        raise ValueError("experiment=harness needs lm-eval: run pip install '.[lm-eval]' in the clone") from error
+        raise ValueError(needs_extra("experiment=harness", "lm-eval")) from error
     tasks = TaskManager(include_path=settings.include_path, include_defaults=False)
-    if not set(settings.names) <= set(tasks.all_tasks):  # reading the harness's own takes seconds
+    if not set(listed(settings.tasks)) <= set(tasks.all_tasks):  # reading the harness's own takes seconds
         tasks = TaskManager(include_path=settings.include_path)
-    if unknown := [name for name in settings.names if name not in tasks.all_tasks]:
+    if unknown := [name for name in listed(settings.tasks) if name not in tasks.all_tasks]:
         raise ValueError(f"the harness has no task {unknown[0]}; name the folder of your own in harness.include_path")
     return simple_evaluate, tasks, DecodelabLM
 
@@ -187,5 +184,5 @@ def _costs(total: Compute, documents: int) -> dict[str, Score]:
 
 def _score(value: float, replicates: list[float], prompts: int, kind: str, unit: str) -> Score:
     low, high = Estimate(value, np.array(replicates)).interval if replicates else (None, None)
-    known = {"value": value if math.isfinite(value) else None, "low": low, "high": high, "replicates": replicates}
+    known = {"value": finite_or_none(value), "low": low, "high": high, "replicates": replicates}
     return Score.of({**known, "prompts": prompts, "signature": None, "kind": kind, "unit": unit, "meaning": ""})

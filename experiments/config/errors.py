@@ -1,7 +1,8 @@
-"""Errors that are the user's to mend, and so are shown as one message without a traceback."""
+"""What the user is told on standard error: notes, and errors that are theirs to mend and so have no traceback."""
 
 import errno
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,9 +20,17 @@ def lack_of_room(error: BaseException | None) -> OSError | None:
     return error
 
 
+def needs_extra(what: str, extra: str) -> str:
+    return f"{what} needs the extra `{extra}`: run pip install '.[{extra}]' in a clone"
+
+
 def printable(text: str) -> str:
     """With control characters other than line breaks and tabs escaped, so that no text can steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
 
 
 @contextmanager

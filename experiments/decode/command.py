@@ -1,7 +1,6 @@
 """The main experiment: decode a file of prompts, check the first of them against HF, and write it all down."""
 
 import dataclasses
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from decodelab import RequestStats, Result
 from decodelab.engine.inputs.options import Options
 from decodelab.experiments.config import model_defaults
-from decodelab.experiments.config.errors import blaming_input
+from decodelab.experiments.config.errors import blaming_input, say
 from decodelab.experiments.config.settings import Invocation
 from decodelab.experiments.data.examples import Example
 from decodelab.experiments.decode import finalize
@@ -17,7 +16,7 @@ from decodelab.experiments.decode.plan import make_plan
 from decodelab.experiments.decode.run import DecodeRun, prepare
 from decodelab.experiments.metrics.cost import model_size
 from decodelab.experiments.parity import spot_check
-from decodelab.experiments.parity.verdicts import Parity
+from decodelab.experiments.parity.verdicts import Parity, has_run
 from decodelab.experiments.runs import environment, resuming, traces
 from decodelab.experiments.runs.formats import Attempt, OutputLine, Provenance, RunMetrics
 from decodelab.experiments.runs.progress import Progress
@@ -92,10 +91,10 @@ def _begin_attempt(run: DecodeRun, made_with: Provenance) -> Progress:
 def _decode_rest(run: DecodeRun, progress: Progress) -> _Decoded:
     examples, done = run.plan.examples, run.folder.done
     if done:
-        print(f"note: {len(done)} of {len(examples)} prompts are in the folder already", file=sys.stderr)
+        say(f"note: {len(done)} of {len(examples)} prompts are in the folder already")
     if not (run.plan.scorer.timed and progress.shared_cache):
         return _decode(run, [example for example in examples if example.id not in done], progress)
-    print("note: decoding again for the time alone, as the earlier run shared its cache", file=sys.stderr)
+    say("note: decoding again for the time alone, as the earlier run shared its cache")
     again = _decode(run, examples, Progress(shared_cache=True))  # a time counts only once it is whole
     progress = dataclasses.replace(again.progress, shared_cache=False)
     run.folder.note(progress=progress)
@@ -169,8 +168,7 @@ def _line(run: DecodeRun, example: Example, result: Result | None, error: str | 
 
 
 def _traced(run: DecodeRun, results: Sequence[Result]) -> dict[str, Result]:
-    started = (result for result in results if result.stats.time_to_first_token is not None)
-    return {result.id: result for result in started if run.is_checked(result.id)}
+    return {result.id: result for result in results if has_run(result) and run.is_checked(result.id)}
 
 
 def _results_to_check(run: DecodeRun, traced: dict[str, Result], resumed: set[str]) -> dict[str, Result]:
