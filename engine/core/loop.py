@@ -258,7 +258,10 @@ class Loop:
                         (call := self._open[sight.request][0]).inbox.append(sight)
                         call.notify()
                     for job in stepped.ended:
-                        self.end(job.request) if job.request.error else self._end(job)
+                        if job.request.error:
+                            self.end(job.request)
+                        else:
+                            self._end(job)
 
     def _stream(self, job: Job, links: np.ndarray) -> None:
         call = self._open[job.request][0]

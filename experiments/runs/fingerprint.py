@@ -90,8 +90,8 @@ def plug_ins(config: object) -> list[str]:
         fixed = stand_in(target := get_object(config["_target_"]))
         found += _sources(inspect.getmodule(target)) if fixed is None else fixed
         for key, value in sorted(_strings(config)):
-            if os.path.isfile(value):
-                found.append(_file(Path(value)))
+            if os.path.isfile(file := os.path.expanduser(value)):
+                found.append(_file(Path(file)))
             elif os.path.isfile(os.path.join(value, _CONFIGS[0])) or (key in _MODEL_KEYS and value != "ngram"):
                 found.append(str(checkpoint(value)))
     return found
