@@ -111,7 +111,7 @@ def blurred(model, noise=0.03):
     draft, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)
     with torch.no_grad():
         for parameter in draft.parameters():
-            parameter.add_(noise * torch.randn(parameter.shape, generator=generator).to(DEVICE))
+            parameter.add_(noise * torch.randn(parameter.shape, generator=generator).to(parameter.device))
     return draft
 
 
