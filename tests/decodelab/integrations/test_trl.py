@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import decodelab
 from decodelab import Engine, Sampling, StochasticBeam
+from decodelab.experiments.hf.reference import Rescorer
 from decodelab.integrations import trl as integration
 from decodelab.integrations.trl import rollout
 from tests import media
@@ -23,6 +24,10 @@ def letters(completion_ids, **_):
     return [sum(token < 64 for token in ids) / len(ids) for ids in completion_ids]
 
 
+def untrained():
+    return copy.deepcopy(tiny(vocab_size=len(byte_tokenizer()), eos_token_id=0, initializer_range=0.1))
+
+
 @pytest.fixture
 def trainer_with(tmp_path, monkeypatch):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
@@ -30,7 +35,7 @@ def trainer_with(tmp_path, monkeypatch):
     def make(rollout_func, prompts=("ab", "c") * 8, **settings):
         tokenizer = byte_tokenizer()
         tokenizer.pad_token = tokenizer.eos_token
-        model = copy.deepcopy(tiny(vocab_size=len(tokenizer), eos_token_id=0, initializer_range=0.1))
+        model = untrained()
         usual = {"per_device_train_batch_size": 16, "num_generations": 8, "max_completion_length": 6, "max_steps": 1}
         quiet = {"report_to": [], "disable_tqdm": True, "logging_steps": 1, "use_cpu": not torch.cuda.is_available()}
         config = trl.GRPOConfig(str(tmp_path), bf16=True, learning_rate=0.02, **usual | quiet | settings)
@@ -89,6 +94,9 @@ def test_the_logprobs_are_the_trainers_and_given_tokens_are_masked(trainer_with,
     trainer.train()
     ((batch, differences),) = batches
     assert differences.abs().max() < 0.05
+    rescore = Rescorer(untrained().bfloat16())
+    for prompt, completion, own in zip(batch["prompt_ids"], batch["completion_ids"], differences, strict=True):
+        assert own.abs().max() <= rescore(prompt.tolist(), completion.tolist()).allowed / trainer.args.temperature
     assert len(batch["completion_ids"].unique(dim=0)) > 12
     given = (batch["tool_mask"] == 0) & (batch["completion_mask"] == 1)
     assert batch["completion_ids"][given].tolist() == [70, 71] * 16 * (strategy == with_a_hint())

@@ -61,8 +61,9 @@ def test_two_ranks_give_a_single_processes_results(two, folder, name, pace):
 
 
 @pytest.mark.parametrize("name", usually(ASKED_FOR, extended=["beam", "draft", "program"]))
-def test_four_ranks_do_so_under_preemption(four, folder, name):
-    assert assert_as_in_one_process(four, folder, name, "in_step", preempts=True).preemptions
+@pytest.mark.parametrize("world", usually(["two", "four"], ["four"]))
+def test_two_and_four_ranks_do_so_under_preemption(request, world, folder, name):
+    assert assert_as_in_one_process(request.getfixturevalue(world), folder, name, "in_step", preempts=True).preemptions
 
 
 @pytest.mark.parametrize("family", usually(FAMILIES, extended=["llama", "phi3"]))
