@@ -1,7 +1,6 @@
 """`experiment=benchmark`: the engine and its peers on the same weights and prompts. See docs/performance.md."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -24,8 +23,8 @@ from decodelab.experiments.bench import (
     step_times,
 )
 from decodelab.experiments.bench.end_to_end import measure_workload, workload_row
-from decodelab.experiments.config.errors import blaming_input, printable
-from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings, build_strategy
+from decodelab.experiments.config.errors import blaming_input, printable, say
+from decodelab.experiments.config.settings import DataSettings, Invocation, ModelSettings, build_strategy, listed
 from decodelab.experiments.data.examples import Example, read_examples
 from decodelab.experiments.measuring import report
 from decodelab.experiments.measuring.peers import PEERS
@@ -131,9 +130,7 @@ class BenchmarkSettings:
 
 
 def _names(value: object) -> list[str]:
-    if isinstance(value, list | tuple):
-        return [str(name) for name in value]
-    return [] if value is None else [str(value)]
+    return list(map(str, listed(value)))
 
 
 def run(invocation: Invocation) -> bool:
@@ -168,7 +165,7 @@ def run(invocation: Invocation) -> bool:
 
     def keep(row: Mapping[str, object], cells: Cells) -> None:
         folder.add(row)
-        print(printable(" | ".join(cells.values())), file=sys.stderr, flush=True)
+        say(" | ".join(cells.values()))
 
     special_rows: dict[str, list[SpecialRow]] = {name: [] for name in _TABLE_KEYS}
     for name, measured in _special_tables(settings, special, device, tokenizer, examples):

@@ -260,7 +260,7 @@ def _delta_state(config: Any, dtype: torch.dtype) -> int:
     return matrices + (config.linear_conv_kernel_dim - 1) * (2 * keys + values)
 
 
-def cache_bytes(model: Any, tokens: int, states: int = 0) -> int:
+def cache_bytes(model: Any, tokens: int, states: int) -> int:
     """The keys and values of so many tokens, and the recurrent states of so many rows."""
     sizes = _sizes(model)
     return (tokens * sizes.cache_entry + states * sizes.state) * model.dtype.itemsize
